@@ -1,0 +1,161 @@
+"""How values lie in memory (as in C), and the conversions between Python values and bytes."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import ArgumentTypeError, ArgumentValueError
+from treadle.types import scalars
+from treadle.types.annotations import (
+    ArrayBase,
+    ArrayType,
+    StructValue,
+    canonical_type,
+    describe_value,
+    is_composite_type,
+    is_generic,
+    matches,
+    type_repr,
+)
+from treadle.types.composites import Composite
+from treadle.types.missing import Missing
+from treadle.types.scalars import ScalarValue
+
+# An array descriptor: data pointer, gradient pointer (0 if none; the gradient has the data's strides),
+# four extents, four strides in bytes. Unused axes are zero.
+DESCRIPTOR = struct.Struct("=2Q4i4q")
+NULL_DESCRIPTOR = bytes(DESCRIPTOR.size)
+
+
+class Record:
+    """What this module knows about a struct type."""
+
+    fields: dict[str, Any]
+    instance_type: Any
+
+
+def lay_out(types: Iterable[Any]) -> tuple[list[int], int]:
+    """The offsets and the total size of a C struct with members of these types."""
+    offsets, end, alignment = [], 0, 1
+    for t in types:
+        needed = alignment_of(t)
+        offsets.append(end + -end % needed)
+        end = offsets[-1] + size_of(t)
+        alignment = max(alignment, needed)
+    return offsets, end + -end % alignment
+
+
+@functools.cache
+def _measure(t: Any) -> tuple[int, int]:
+    """Size and alignment."""
+    t = canonical_type(t)
+    if isinstance(t, Missing):
+        raise t.error()
+    if isinstance(t, ArrayType):
+        return DESCRIPTOR.size, 8
+    if isinstance(t, Record):
+        # An empty struct takes one byte, as in C++.
+        return lay_out(t.fields.values())[1] or 1, max(map(alignment_of, t.fields.values()), default=1)
+    if t in scalars.SCALAR_TYPES or (is_composite_type(t) and not is_generic(t)):
+        size = scalar_type_of(t)._storage_.itemsize
+        return size * t._length_, size
+    raise ArgumentTypeError(f"values of type {type_repr(t)} cannot be stored")
+
+
+def scalar_type_of(t: Any) -> Any:
+    """The type of a composite's components; any other type itself."""
+    return t._wp_scalar_type_ if is_composite_type(t) else t
+
+
+def size_of(t: Any) -> int:
+    return _measure(t)[0]
+
+
+def alignment_of(t: Any) -> int:
+    return _measure(t)[1]
+
+
+@functools.cache
+def field_offsets(record: Any) -> dict[str, int]:
+    """The byte offset of each field of a struct, by name."""
+    return dict(zip(record.fields, lay_out(record.fields.values())[0], strict=True))
+
+
+@functools.cache
+def numpy_dtype(t: Any) -> np.dtype:
+    """The NumPy type with the layout of a canonical type. For a composite it is a subarray type."""
+    if isinstance(t, ArrayType):
+        return np.dtype([("data", "u8"), ("grad", "u8"), ("shape", "i4", 4), ("strides", "i8", 4)])
+    size = size_of(t)
+    if isinstance(t, Record):
+        formats = [numpy_dtype(field) for field in t.fields.values()]
+        offsets = list(field_offsets(t).values())
+        return np.dtype({"names": list(t.fields), "formats": formats, "offsets": offsets, "itemsize": size})
+    return np.dtype((t._wp_scalar_type_._storage_, t._shape_)) if is_composite_type(t) else t._storage_
+
+
+def convert(t: Any, value: Any) -> Any:
+    """Check a Python value against a canonical type and return it as a value of that type."""
+    if isinstance(t, Missing):
+        raise t.error()
+    if isinstance(t, ArrayType):
+        if value is None or (isinstance(value, ArrayBase) and matches(t, value.array_type)):
+            return value
+    elif isinstance(t, Record):
+        if isinstance(value, StructValue) and value._struct_ == t:
+            return value
+    elif is_composite_type(t):
+        if isinstance(value, Composite) and value._canonical_ is t:
+            return value
+        if hasattr(value, "__len__") and not isinstance(value, str | ArrayBase):
+            try:
+                converted = t(value)
+                if t._kind_ != "transformation" or len(value) != 3:
+                    return converted
+            except ArgumentValueError:
+                pass
+            raise ArgumentValueError(f"expected {type_repr(t)}, got {describe_value(value)} of length {len(value)}")
+    elif scalars.is_number(value) or (isinstance(value, np.ndarray) and value.ndim == 0):
+        return t(scalars.rounded(t, value))
+    raise ArgumentTypeError(f"expected {type_repr(t)}, got {describe_value(value)}")
+
+
+def pack(t: Any, value: Any) -> bytes:
+    """The bytes of a Python value as the canonical type `t`. Lists become vectors, and None an empty array."""
+    return _pack_checked(t, convert(t, value))
+
+
+def _pack_checked(t: Any, value: Any) -> bytes:
+    if isinstance(t, ArrayType):
+        return NULL_DESCRIPTOR if value is None else value.descriptor
+    if isinstance(value, Composite):
+        return value._data.tobytes()
+    if isinstance(t, Record):
+        data = bytearray(size_of(t))
+        for name, offset in field_offsets(t).items():
+            field = _pack_checked(t.fields[name], getattr(value, name))
+            data[offset : offset + len(field)] = field
+        return bytes(data)
+    return struct.pack(t._format_, scalars.to_stored(t, value))
+
+
+def unpack(t: Any, data: bytes) -> Any:
+    """The Python value of the canonical type `t` at the start of `data`.
+
+    An array comes back as None: its descriptor does not say who keeps the memory alive.
+    """
+    if isinstance(t, ArrayType):
+        return None
+    if isinstance(t, Record):
+        instance = t.instance_type()
+        for name, offset in field_offsets(t).items():
+            setattr(instance, name, unpack(t.fields[name], data[offset:]))
+        return instance
+    if issubclass(t, ScalarValue):
+        return scalars.to_host(t, scalars.from_stored(t, struct.unpack_from(t._format_, data)[0]))
+    return t._wrap(np.frombuffer(data, t._wp_scalar_type_._storage_, t._length_).copy())
