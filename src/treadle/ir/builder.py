@@ -243,7 +243,7 @@ class Builder:
             self.region, region.open = outer, False
 
     def exit(self, target: Region, results: Sequence[Value]) -> None:
-        """End the current region by leaving the loop or scope whose body is `target`. Its yields may be filled in later."""
+        """End the current region by leaving the loop or scope whose body is `target`. Its yields may change later."""
         self.region.target, self.region.yields = target, list(results)
 
     def if_(self, condition: Value, then: Region, otherwise: Region) -> list[Value]:

@@ -86,7 +86,8 @@ class _Thread:
         type = node.results[0].type
         if evaluate := PRIMITIVES[node.op].evaluate:
             return type.convert(evaluate(node.args[0].type, *operands))
-        match node.op, *operands:
+        operation: tuple[Any, ...] = (node.op, *operands)
+        match operation:
             case "select", condition, yes, no:
                 return yes if condition else no
             case "cast" | "extent", number:

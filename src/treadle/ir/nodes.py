@@ -154,7 +154,7 @@ class AccessOperands(NamedTuple):
 
 
 class Check(NamedTuple):
-    """The attribute of `check`. `message` is a `str.format` template for the node's other arguments (8 integers at most)."""
+    """The attribute of `check`. `message` is a `str.format` template for the other arguments, up to 8 integers."""
 
     kind: str  # a key of `faults.ERROR_CLASSES`; "index" checks go when `check_bounds` is off
     message: str

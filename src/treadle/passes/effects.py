@@ -1,0 +1,73 @@
+"""Works out which of a kernel's arrays each memory access may touch."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from treadle.ir import ACCESSES, PTR, ArrayParameter, Function, Node, Value
+
+Origin = ArrayParameter | None
+"""None is memory that no argument names: a descriptor read from an array, or a raw address."""
+
+
+def walk_calls(function: Function) -> Iterator[Node]:
+    """Every node of a function and, once each, of all that it calls."""
+    functions = [function]
+    for current in functions:
+        for node in current.body.walk():
+            yield node
+            if node.op == "call" and node.attr not in functions:
+                functions.append(node.attr)
+
+
+def count_uses(function: Function) -> Counter[Value]:
+    """How often each value is read, callees included."""
+    used = list(function.body.yields)
+    for node in walk_calls(function):
+        used += node.args
+        for region in (node.attr.body,) if node.op == "call" else node.regions:
+            used += region.yields
+    return Counter(used)
+
+
+def access_origins(function: Function, arrays: Sequence[ArrayParameter]) -> dict[Node, frozenset[Origin]]:
+    """For each load, store and atomic of a kernel in normal form, the arrays that its pointer may come from."""
+    sources: dict[Value, list[Value]] = defaultdict(list)
+    accesses = []
+
+    def flow(targets: Sequence[Value], values: Sequence[Value]) -> None:
+        for target, value in zip(targets, values, strict=True):
+            if target.type is PTR:
+                sources[target].append(value)
+
+    for node in walk_calls(function):
+        if node.op in ACCESSES:
+            accesses.append(node)
+        elif node.op == "ptr_add":
+            flow(node.results, node.args[:1])
+        elif node.op == "select":
+            flow(node.results * 2, node.args[1:])
+        elif node.op == "if":
+            flow(node.results * 2, node.regions[0].yields + node.regions[1].yields)
+        elif node.op == "call":
+            flow(node.attr.body.params + node.results, node.args + node.attr.body.yields)
+        elif node.op == "loop":
+            body = node.regions[0]
+            flow(body.params * 2, node.args + body.yields)
+            for inner in body.nodes:
+                if inner.op == "break_if":
+                    flow(node.results, inner.args[1:])
+
+    named = {function.body.params[array.data]: array for array in arrays}
+
+    def trace(pointer: Value) -> frozenset[Origin]:
+        reached, pending = {pointer}, [pointer]
+        while pending:
+            fresh = set(sources.get(pending.pop(), ())) - reached
+            reached |= fresh
+            pending += fresh
+        return frozenset(named.get(value) for value in reached if value not in sources and value.const is None)
+
+    traced = {pointer: trace(pointer) for pointer in {node.args[0] for node in accesses}}
+    return {node: traced[node.args[0]] for node in accesses}

@@ -1,0 +1,45 @@
+"""Recognises loops that count."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from treadle.ir import Node, Value
+from treadle.ir.folding import made_by
+
+
+class Counter(NamedTuple):
+    """A loop parameter that moves by a constant `step` from `start`, and ends the loop on reaching `stop`."""
+
+    param: Value
+    start: Value
+    stop: Value
+    step: int
+
+    @property
+    def trips(self) -> int | None:
+        """The most iterations there can be, if that is known at compile time."""
+        if self.start.const is None or self.stop.const is None:
+            return None
+        return len(range(self.start.const, self.stop.const, self.step))
+
+
+def find_counter(loop: Node) -> Counter | None:
+    body = loop.regions[0]
+    first = next((node for node in body.nodes if node.op == "break_if"), None)
+    if first is None:
+        return None
+    negated = made_by(first.args[0], "not")
+    below = made_by(negated[0], "lt") if negated else (made_by(first.args[0], "le") or [])[::-1]
+    if not below:
+        return None
+    inner = {*body.params, *(result for node in body.nodes for result in node.results)}
+    for param, start, following in zip(body.params, loop.args, body.yields, strict=True):
+        added = made_by(following, "add")
+        if not added or added[0] is not param or not param.type.is_int:
+            continue
+        step = added[1].const
+        moving, stop = below if step and step > 0 else below[::-1]
+        if step and moving is param and stop not in inner:
+            return Counter(param, start, stop, step)
+    return None
