@@ -129,8 +129,15 @@ FITS = (
 )
 
 
+def horner(coefficients, x):
+    total = mp.mpf(0)
+    for coefficient in reversed(coefficients):
+        total = total * x + coefficient
+    return total
+
+
 def weighted_errors(coefficients, samples):
-    return [weight * (mp.polyval(coefficients[::-1], x) - target) for x, target, weight in samples]
+    return [weight * (horner(coefficients, x) - target) for x, target, weight in samples]
 
 
 def alternating_peaks(errors, count):
