@@ -282,6 +282,14 @@ class Builder:
             body.yields = [self.op("add", index, 1), *following]
         return self.loop([self.const(count.type, 0), *initial], body, types)
 
+    def parallel(
+        self, counts: Sequence[Value], step: Callable[..., Sequence[Value]], reductions: Sequence[str] = ()
+    ) -> list[Value]:
+        """`step(*index)` for every index below `counts`, shared out in the block; gives the reductions of its results."""
+        with self.inside(Region([I32] * len(counts))) as body:
+            body.yields = list(step(*body.params))
+        return self.append("parallel", counts, [value.type for value in body.yields], tuple(reductions), (body,))
+
     def scope(self, body: Region, result_types: Sequence[Any]) -> list[Value]:
         return self.append("scope", (), result_types, None, (body,))
 

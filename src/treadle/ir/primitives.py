@@ -153,6 +153,15 @@ _define("atomic", effect="write")
 _define("check", effect="report")  # attr: a `Check`; faults, and carries on, unless its first argument is true
 _define("print", effect="report")  # attr: a Python %-format for the arguments
 
+# Threads form blocks, in row-major order of the launch. The last block may have inactive lanes, which run nothing.
+_define("launch_dim", 0)  # attr: the axis; gives int32, and 1 beyond the launch's axes
+_define("lane", 0)  # int32 position of the thread in its block
+_define("block", 0)  # int64 position of the block in the launch
+_define("active_lanes", 0)  # int32
+_define("shared", 0, effect="read")  # attr: bytes; a pointer to the block's own memory, the same each time this node runs
+_define("barrier", 0, effect="write")  # every running lane waits here, and then sees what the others wrote
+_define("parallel", effect="control")  # attr: a reduction ("add", "min", ...) for each result; see nodes.py
+
 _define("call", effect="control")  # attr: the `Function`
 _define("if", 1, effect="control")
 _define("loop", effect="control")
