@@ -1,0 +1,43 @@
+; Part of both launch.ll and parallel.ll. source.py explains the records and the shorthands.
+
+declare ptr @PyMem_RawMalloc(i64)
+declare void @PyMem_RawFree(ptr)
+$CLOCK_DECLARATION
+
+; Monotonic nanoseconds. Needs no GIL.
+define internal i64 @now() nounwind {
+  $READ_CLOCK
+  ret i64 %time
+}
+
+; Gives a zeroed worker its scratch memory. False if there is not enough memory.
+define internal i1 @allocate_scratch(ptr %worker, ptr %plan) nounwind {
+  %bytes = load i64, ptr %plan->scratch_bytes
+  %wanted = icmp ne i64 %bytes, 0
+  br i1 %wanted, label %allocate, label %nothing
+allocate:
+  %padded = add i64 %bytes, $SCRATCH_ALIGNMENT
+  %allocation = call ptr @PyMem_RawMalloc(i64 %padded)
+  store ptr %allocation, ptr %worker->allocation
+  %beyond = getelementptr i8, ptr %allocation, i64 $SCRATCH_ALIGNMENT
+  %aligned = call ptr @llvm.ptrmask.p0.i64(ptr %beyond, i64 -$SCRATCH_ALIGNMENT)
+  store ptr %aligned, ptr %worker->scratch
+  %succeeded = icmp ne ptr %allocation, null
+  ret i1 %succeeded
+nothing:
+  ret i1 true
+}
+
+define internal void @free_scratch(ptr %worker) nounwind {
+  %allocation = load ptr, ptr %worker->allocation
+  call void @PyMem_RawFree(ptr %allocation)
+  ret void
+}
+
+define internal i64 @divide_up(i64 %dividend, i64 %divisor) nounwind {
+  %less = sub i64 %divisor, 1
+  %raised = add i64 %dividend, %less
+  %quotient = udiv i64 %raised, %divisor
+  ret i64 %quotient
+}
+

@@ -1,0 +1,323 @@
+; A launch as its caller sees it, and the three services that kernels call.
+
+declare ptr @PyTuple_GetItem(ptr, i64)
+declare ptr @PyByteArray_AsString(ptr)
+declare ptr @PyBytes_AsString(ptr)
+declare ptr @PyObject_CallFunction(ptr, ptr, ...)
+declare ptr @PyErr_NoMemory()
+declare i32 @PyErr_CheckSignals()
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+declare $C_ULONG @PyThread_get_thread_ident()
+declare void @Py_IncRef(ptr)
+declare void @Py_DecRef(ptr)
+@_Py_NoneStruct = external global i8
+
+@object_and_int64 = private constant [3 x i8] c"OL\00"
+@int32_and_int64 = private constant [3 x i8] c"iL\00"
+@one_int64 = private constant [2 x i8] c"L\00"
+
+; Task.run, a built-in Python function of one argument. Returns None or a Fault, or null with an exception set.
+define ptr @run(ptr %bound, ptr %block_object) nounwind {
+start:
+  %launch = alloca [$sizeof_launch x i8], align $CACHE_LINE
+  %worker = alloca [$sizeof_worker x i8], align $CACHE_LINE
+  %block = call ptr @PyBytes_AsString(ptr %block_object)
+  %not_bytes = icmp eq ptr %block, null
+  br i1 %not_bytes, label %failed, label %choose
+choose:
+  %plan_object = call ptr @PyTuple_GetItem(ptr %bound, i64 $BOUND_PLAN)
+  %plan = call ptr @PyByteArray_AsString(ptr %plan_object)
+  %workers = call i64 @choose_workers(ptr %bound, ptr %plan)
+  %no_workers = icmp eq i64 %workers, 0
+  br i1 %no_workers, label %failed, label %prepare
+prepare:
+  call void @llvm.memset.p0.i64(ptr %launch, i8 0, i64 $sizeof_launch, i1 false)
+  store ptr %plan, ptr %launch->plan
+  store ptr %block, ptr %launch->block
+  store ptr %worker, ptr %launch->caller
+  store i64 %workers, ptr %launch->workers
+  store i64 $NO_FAULT, ptr %launch->fault_thread
+  %on_print = call ptr @PyTuple_GetItem(ptr %bound, i64 $BOUND_ON_PRINT)
+  store ptr %on_print, ptr %launch->on_print
+  call void @llvm.memset.p0.i64(ptr %worker, i8 0, i64 $sizeof_worker, i1 false)
+  store ptr @fault, ptr %worker->fault
+  store ptr @poll, ptr %worker->poll
+  store ptr @print, ptr %worker->print
+  store i64 $POLL_BUDGET, ptr %worker->budget
+  store ptr %launch, ptr %worker->launch
+  %has_scratch = call i1 @allocate_scratch(ptr %worker, ptr %plan)
+  br i1 %has_scratch, label %dispatch, label %out_of_memory
+dispatch:
+  %alone = icmp eq i64 %workers, 1
+  br i1 %alone, label %serial, label %parallel
+serial:
+  %serial_time = call i64 @run_serial(ptr %worker, ptr %launch, ptr %plan)
+  br label %finish
+parallel:
+  %pool = load ptr, ptr %plan->pool
+  %run_parallel = load ptr, ptr %pool->run_parallel
+  %parallel_time = call i64 %run_parallel(ptr %worker, ptr %launch, ptr %plan)
+  br label %finish
+finish:
+  %work = phi i64 [%serial_time, %serial], [%parallel_time, %parallel]
+  call void @free_scratch(ptr %worker)
+  call void @take_gil(ptr %launch)
+  %raised = load i64, ptr %launch->raised
+  %has_raised = icmp ne i64 %raised, 0
+  br i1 %has_raised, label %failed, label %learn
+learn:
+  store atomic i64 %work, ptr %plan->work monotonic, align 8
+  %fault_thread = load i64, ptr %launch->fault_thread
+  %clean = icmp eq i64 %fault_thread, $NO_FAULT
+  br i1 %clean, label %succeeded, label %faulted
+succeeded:
+  call void @Py_IncRef(ptr @_Py_NoneStruct)
+  ret ptr @_Py_NoneStruct
+faulted:
+  %make_fault = call ptr @PyTuple_GetItem(ptr %bound, i64 $BOUND_MAKE_FAULT)
+  %record = ptrtoint ptr %launch->fault_thread to i64
+  %fault = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %make_fault, ptr @one_int64, i64 %record)
+  ret ptr %fault
+out_of_memory:
+  call ptr @PyErr_NoMemory()
+  br label %failed
+failed:
+  ret ptr null
+}
+
+; As many workers as the work pays for, the caller included, with their threads started. 0 if Python raised.
+define internal i64 @choose_workers(ptr %bound, ptr %plan) nounwind {
+  %work = load atomic i64, ptr %plan->work monotonic, align 8
+  %paid_for = udiv i64 %work, $WORK_PER_WORKER
+  %allowed = load i64, ptr %plan->max_workers
+  %fewer = call i64 @llvm.umin.i64(i64 %paid_for, i64 %allowed)
+  %workers = call i64 @llvm.umax.i64(i64 %fewer, i64 1)
+  %wanted = sub i64 %workers, 1
+  %pool = load ptr, ptr %plan->pool
+  %helpers = load i64, ptr %pool->helpers
+  %enough = icmp uge i64 %helpers, %wanted
+  br i1 %enough, label %ready, label %grow
+ready:
+  ret i64 %workers
+grow:
+  %start = call ptr @PyTuple_GetItem(ptr %bound, i64 $BOUND_START_HELPERS)
+  %cache = call ptr @PyTuple_GetItem(ptr %bound, i64 $BOUND_CACHE)
+  %result = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %start, ptr @object_and_int64, ptr %cache, i64 %wanted)
+  %raised = icmp eq ptr %result, null
+  br i1 %raised, label %failed, label %grown
+grown:
+  call void @Py_DecRef(ptr %result)
+  ; The system may have refused some of the threads.
+  %started = load i64, ptr %pool->helpers
+  %available = add i64 %started, 1
+  %granted = call i64 @llvm.umin.i64(i64 %available, i64 %workers)
+  ret i64 %granted
+failed:
+  ret i64 0
+}
+
+; Runs the whole launch on the calling thread, in order. Returns the plan's next `work`.
+; The slices never depend on timing, so a kernel that sums per chunk gets the same bits every time.
+define internal i64 @run_serial(ptr %worker, ptr %launch, ptr %plan) nounwind {
+start:
+  %entry = load ptr, ptr %plan->entry
+  %block = load ptr, ptr %launch->block
+  %total = load i64, ptr %plan->total
+  %slice = load i64, ptr %plan->slice
+  %expected = load atomic i64, ptr %plan->work monotonic, align 8
+  %long = icmp ugt i64 %expected, $WORK_UNDER_GIL
+  %learns = load i64, ptr %plan->learns
+  %timed = icmp ne i64 %learns, 0
+  br i1 %timed, label %start_clock, label %next
+start_clock:
+  %started = call i64 @now()
+  br label %next
+next:
+  %begin = phi i64 [0, %start], [0, %start_clock], [%end, %execute]
+  %start_time = phi i64 [0, %start], [%started, %start_clock], [%start_time, %execute]
+  %more = icmp ult i64 %begin, %total
+  br i1 %more, label %cut, label %done
+cut:
+  %unclipped = add i64 %begin, %slice
+  %end = call i64 @llvm.umin.i64(i64 %unclipped, i64 %total)
+  store i64 %begin, ptr %worker->chunk_begin
+  store i64 %end, ptr %worker->chunk_end
+  %later = icmp ne i64 %begin, 0
+  %polls = or i1 %long, %later
+  br i1 %polls, label %ask, label %execute
+ask:
+  %answer = call i32 @poll(ptr %worker)
+  %stop = icmp ne i32 %answer, 0
+  br i1 %stop, label %done, label %execute
+execute:
+  call void %entry(ptr %worker, ptr %block, i64 %begin, i64 %end)
+  br label %next
+done:
+  br i1 %timed, label %measured, label %estimated
+measured:
+  %end_time = call i64 @now()
+  %elapsed = sub i64 %end_time, %start_time
+  ret i64 %elapsed
+estimated:
+  ret i64 %expected
+}
+
+; Keeps the first fault of the lowest thread.
+define internal void @fault(ptr %worker, i32 %site, i64 %thread, ptr %values) nounwind {
+  %launch = load ptr, ptr %worker->launch
+  br label %compare
+compare:
+  %seen = load atomic i64, ptr %launch->fault_thread monotonic, align 8
+  %may_be_lower = icmp slt i64 %thread, %seen
+  br i1 %may_be_lower, label %lock, label %done
+lock:
+  %held = atomicrmw xchg ptr %launch->fault_lock, i64 1 acquire
+  %contended = icmp ne i64 %held, 0
+  br i1 %contended, label %compare, label %locked
+locked:
+  %lowest = load atomic i64, ptr %launch->fault_thread monotonic, align 8
+  %first = icmp eq i64 %lowest, $NO_FAULT
+  br i1 %first, label %note_time, label %compare_again
+note_time:
+  %time = call i64 @now()
+  store i64 %time, ptr %launch->first_fault_time
+  br label %record
+compare_again:
+  %lower = icmp slt i64 %thread, %lowest
+  br i1 %lower, label %record, label %unlock
+record:
+  %wide_site = sext i32 %site to i64
+  store i64 %wide_site, ptr %launch->fault_site
+  call void @llvm.memcpy.p0.p0.i64(ptr %launch->fault_values, ptr %values, i64 $FAULT_VALUE_BYTES, i1 false)
+  store atomic i64 %thread, ptr %launch->fault_thread release, align 8
+  br label %unlock
+unlock:
+  store atomic i64 0, ptr %launch->fault_lock release, align 8
+  br label %done
+done:
+  ret void
+}
+
+; Nonzero if the worker must abandon its chunk. Called by kernels inside loops, and by the pool before each chunk.
+define internal i32 @poll(ptr %worker) nounwind {
+  store i64 $POLL_BUDGET, ptr %worker->budget
+  %launch = load ptr, ptr %worker->launch
+  %time = call i64 @now()
+  %index = load i64, ptr %worker->index
+  %is_caller = icmp eq i64 %index, 0
+  br i1 %is_caller, label %python, label %check_stop
+python:
+  call void @attend_to_python(ptr %launch, i64 %time)
+  br label %check_stop
+check_stop:
+  %stop = load atomic i64, ptr %launch->stop monotonic, align 8
+  %stopped = icmp ne i64 %stop, 0
+  br i1 %stopped, label %abandon, label %check_fault
+check_fault:
+  %lowest = load atomic i64, ptr %launch->fault_thread acquire, align 8
+  %clean = icmp eq i64 %lowest, $NO_FAULT
+  br i1 %clean, label %carry_on, label %check_grace
+check_grace:
+  ; A chunk that may hold a lower fault gets a period of grace of its own, so that a long launch still finds the lowest.
+  %begin = load i64, ptr %worker->chunk_begin
+  %above = icmp sgt i64 %begin, %lowest
+  %fault_time = load i64, ptr %launch->first_fault_time
+  %chunk_time = load i64, ptr %worker->chunk_start_time
+  %later_time = call i64 @llvm.smax.i64(i64 %fault_time, i64 %chunk_time)
+  %since = select i1 %above, i64 %fault_time, i64 %later_time
+  %waited = sub i64 %time, %since
+  %overdue = icmp sgt i64 %waited, $FAULT_GRACE
+  br i1 %overdue, label %check_stuck, label %carry_on
+check_stuck:
+  ; If even a chunk below the fault does not end, the others there probably will not either.
+  %end = load i64, ptr %worker->chunk_end
+  %below = icmp sle i64 %end, %lowest
+  br i1 %below, label %stop_all, label %abandon
+stop_all:
+  store atomic i64 1, ptr %launch->stop monotonic, align 8
+  br label %abandon
+abandon:
+  ret i32 1
+carry_on:
+  ret i32 0
+}
+
+; Lets other Python threads run, and now and then runs signal handlers.
+define internal void @attend_to_python(ptr %launch, i64 %time) nounwind {
+  %state = load ptr, ptr %launch->thread_state
+  %holds_gil = icmp eq ptr %state, null
+  br i1 %holds_gil, label %release, label %check_due
+check_due:
+  %due_time = load i64, ptr %launch->next_signal_check
+  %due = icmp sge i64 %time, %due_time
+  br i1 %due, label %check_thread, label %done
+check_thread:
+  ; Only the main thread has signals. Python would also end a daemon thread that asked for the GIL at exit, while
+  ; helpers still use the launch on its stack.
+  %plan = load ptr, ptr %launch->plan
+  %pool = load ptr, ptr %plan->pool
+  %main = load $C_ULONG, ptr %pool->main_thread
+  %this = call $C_ULONG @PyThread_get_thread_ident()
+  %is_main = icmp eq $C_ULONG %this, %main
+  %raised = load i64, ptr %launch->raised
+  %not_raised = icmp eq i64 %raised, 0
+  %listens = and i1 %is_main, %not_raised
+  br i1 %listens, label %check_signals, label %done
+check_signals:
+  call void @take_gil(ptr %launch)
+  %status = call i32 @PyErr_CheckSignals()
+  %handler_raised = icmp ne i32 %status, 0
+  br i1 %handler_raised, label %interrupted, label %release
+interrupted:
+  call void @stop_for_exception(ptr %launch)
+  br label %release
+release:
+  %saved = call ptr @PyEval_SaveThread()
+  store ptr %saved, ptr %launch->thread_state
+  %next_time = add i64 %time, $SIGNAL_INTERVAL
+  store i64 %next_time, ptr %launch->next_signal_check
+  br label %done
+done:
+  ret void
+}
+
+; Only ever called on the calling thread: a task that prints has one worker.
+define internal void @print(ptr %worker, i32 %site, ptr %values) nounwind {
+  %launch = load ptr, ptr %worker->launch
+  %raised = load i64, ptr %launch->raised
+  %has_raised = icmp ne i64 %raised, 0
+  br i1 %has_raised, label %done, label %call_python
+call_python:
+  call void @take_gil(ptr %launch)
+  %on_print = load ptr, ptr %launch->on_print
+  %address = ptrtoint ptr %values to i64
+  %result = call ptr (ptr, ptr, ...) @PyObject_CallFunction(ptr %on_print, ptr @int32_and_int64, i32 %site, i64 %address)
+  call void @Py_DecRef(ptr %result)
+  %failed = icmp eq ptr %result, null
+  br i1 %failed, label %stop, label %done
+stop:
+  call void @stop_for_exception(ptr %launch)
+  br label %done
+done:
+  ret void
+}
+
+define internal void @stop_for_exception(ptr %launch) nounwind {
+  store i64 1, ptr %launch->raised
+  store atomic i64 1, ptr %launch->stop monotonic, align 8
+  ret void
+}
+
+; Does nothing if the caller holds the GIL already.
+define internal void @take_gil(ptr %launch) nounwind {
+  %state = load ptr, ptr %launch->thread_state
+  %held = icmp eq ptr %state, null
+  br i1 %held, label %done, label %take
+take:
+  call void @PyEval_RestoreThread(ptr %state)
+  store ptr null, ptr %launch->thread_state
+  br label %done
+done:
+  ret void
+}

@@ -1,0 +1,86 @@
+"""The processor that code is compiled for."""
+
+import functools
+import os
+from dataclasses import dataclass
+
+_X86_V1 = ("sse", "sse2")
+_X86_V2 = (*_X86_V1, "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
+_X86_V3 = (*_X86_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_X86_V4 = (*_X86_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+# The names that TREADLE_CPU accepts, by architecture. llvmlite cannot list the features of a named processor.
+_NAMED_CPUS: dict[str, dict[str, tuple[str, ...]]] = {
+    "x86_64": {
+        "x86-64": _X86_V1,
+        **dict.fromkeys(("x86-64-v2", "nehalem", "westmere"), _X86_V2),
+        "sandybridge": (*_X86_V2, "avx"),
+        "ivybridge": (*_X86_V2, "avx", "f16c"),
+        **dict.fromkeys(("x86-64-v3", "haswell", "broadwell", "skylake", "alderlake"), _X86_V3),
+        **dict.fromkeys(("znver1", "znver2", "znver3"), _X86_V3),
+        **dict.fromkeys(("x86-64-v4", "skylake-avx512", "cascadelake", "icelake-server", "sapphirerapids"), _X86_V4),
+        **dict.fromkeys(("znver4", "znver5"), _X86_V4),
+    },
+    "aarch64": {"generic": ("neon",)},
+    "arm64": {"generic": ("neon",)},
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    """An LLVM triple, processor name and feature string, such as "+avx2,-avx512f"."""
+
+    triple: str
+    cpu: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        """Whether code may use the feature with this LLVM name."""
+        return f",+{feature}," in f",{self.features},"
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0]
+
+    @property
+    def vector_bits(self) -> int:
+        """The width of the widest registers that serve for every element type."""
+        if self.has("avx512bw") and self.has("avx512dq") and self.has("avx512vl"):
+            return 512
+        return 256 if self.has("avx2") else 128
+
+
+def host_target() -> Target:
+    """This machine, or the lesser processor that the environment variable TREADLE_CPU names."""
+    return _target_named(os.environ.get("TREADLE_CPU", ""))
+
+
+@functools.cache
+def _target_named(name: str) -> Target:
+    host = _detect_host()
+    if not name:
+        return host
+    known = _NAMED_CPUS.get(host.architecture, {})
+    if name not in known:
+        if name == host.cpu:
+            return host
+        names = ", ".join(sorted({host.cpu, *known}))
+        raise ValueError(f"TREADLE_CPU={name} is not a processor that Treadle knows. Choose one of: {names}.")
+    # LLVM reports no features at all on some systems; those get only baseline entries in the table.
+    missing = [feature for feature in known[name] if host.features and not host.has(feature)]
+    if missing:
+        raise ValueError(f"TREADLE_CPU={name} needs {', '.join(missing)}, which this processor ({host.cpu}) lacks.")
+    # The name implies more features than the table lists, so switch off all that the host lacks.
+    absent = [feature for feature in host.features.split(",") if feature.startswith("-")]
+    return Target(host.triple, name, ",".join([f"+{feature}" for feature in known[name]] + absent))
+
+
+@functools.cache
+def _detect_host() -> Target:
+    from llvmlite import binding as llvm
+
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:
+        features = ""
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
