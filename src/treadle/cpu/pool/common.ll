@@ -1,4 +1,4 @@
-; Part of both launch.ll and parallel.ll. source.py explains the records and the shorthands.
+; Part of each of the other .ll files. source.py explains the records and the shorthands.
 
 declare ptr @PyMem_RawMalloc(i64)
 declare void @PyMem_RawFree(ptr)

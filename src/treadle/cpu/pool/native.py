@@ -57,14 +57,14 @@ _stack_size_lock = threading.RLock()
 def bind_run(cache: Cache, bound: tuple[object, ...]) -> Any:
     """The native `run` as a built-in function, which costs a tenth of a ctypes call. See `source.BOUND_OBJECTS`."""
     if not _run.code:
-        _run.code = _library(cache, "launch").address("run")
+        _run.code = library(cache, "launch").address("run")
     return _new_builtin(_RUN_ADDRESS, bound, None)
 
 
 def start_helpers(cache: Cache, count: int) -> None:
     """Grow the pool to `count` helper threads, or as far as the system allows."""
     prototype = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-    start = prototype(_library(cache, "parallel").address("start_helpers"))
+    start = prototype(library(cache, "parallel").address("start_helpers"))
     with _stack_size_lock:
         previous = threading.stack_size(_HELPER_STACK_BYTES)
         try:
@@ -73,7 +73,8 @@ def start_helpers(cache: Cache, count: int) -> None:
             threading.stack_size(previous)
 
 
-def _library(cache: Cache, name: str) -> jit.Library:
+def library(cache: Cache, name: str) -> jit.Library:
+    """The code of `name`.ll, compiled and loaded on first use."""
     if name not in _libraries:
         target = host_target()
         text = llvm_text(name, target)

@@ -36,7 +36,11 @@ RECORDS: dict[str, tuple[str, ...]] = {
     # A helper thread's mailbox; slot w belongs to worker w. `job` is 0, an offered launch's address, or that
     # address + 1 once the helper has begun on it.
     "slot": ("job", "asleep", "wake_lock", "spin_time", "index"),
+    # One step of a replay. Jumps have their target's position first and the address of their condition second.
+    "instruction": ("operation", "first", "second", "third"),
 }
+
+OPERATIONS = ("RETURN", "CALL", "COPY", "SET", "JUMP", "JUMP_UNLESS")
 
 # The Python objects that the native `run` needs, in the order of the tuple that it is bound to.
 BOUND_OBJECTS = ("PLAN", "ON_PRINT", "CACHE", "START_HELPERS", "MAKE_FAULT")
@@ -44,6 +48,7 @@ BOUND_OBJECTS = ("PLAN", "ON_PRINT", "CACHE", "START_HELPERS", "MAKE_FAULT")
 # Times are in nanoseconds.
 CONSTANTS = {
     **{f"BOUND_{name}": index for index, name in enumerate(BOUND_OBJECTS)},
+    **{f"OPERATION_{name}": index for index, name in enumerate(OPERATIONS)},
     "POLL_BUDGET": abi.POLL_BUDGET,
     "SCRATCH_ALIGNMENT": abi.SCRATCH_ALIGNMENT,
     "FAULT_VALUE_BYTES": 8 * abi.FAULT_VALUES,
@@ -59,6 +64,7 @@ CONSTANTS = {
     "SPIN_TIME": 300_000,  # covers the Python code between the launches of a simulation step
     "LONGEST_NAP": 5_000_000,
     "SIGNAL_INTERVAL": 40_000_000,
+    "GIL_TURN": 10_000_000,  # longer than Python's switch interval, so that a waiting thread has asked for its turn
     "FAULT_GRACE": 1_000_000_000,
 }
 
