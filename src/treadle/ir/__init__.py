@@ -11,6 +11,7 @@ from treadle.ir.nodes import (
     Kernel,
     Location,
     Node,
+    Parallel,
     Region,
     Value,
 )

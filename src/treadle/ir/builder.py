@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from treadle.ir.folding import IDENTITIES, made_by
-from treadle.ir.nodes import Access, AccessOperands, ArrayView, Check, Function, Location, Node, Region, Value
+from treadle.ir.nodes import Access, AccessOperands, ArrayView, Check, Function, Location, Node, Parallel, Region, Value
 from treadle.ir.primitives import PRIMITIVES
 from treadle.ir.scalars import BOOL, I32, I64, PTR, U32, U64, BufferType, Number, ScalarType
 
@@ -283,12 +283,17 @@ class Builder:
         return self.loop([self.const(count.type, 0), *initial], body, types)
 
     def parallel(
-        self, counts: Sequence[Value], step: Callable[..., Sequence[Value]], reductions: Sequence[str] = ()
+        self,
+        counts: Sequence[Value],
+        step: Callable[..., Sequence[Value]],
+        reductions: Sequence[str] = (),
+        owned: bool = False,
     ) -> list[Value]:
         """`step(*index)` for every index below `counts`, shared out in the block; gives the reductions of its results."""
         with self.inside(Region([I32] * len(counts))) as body:
             body.yields = list(step(*body.params))
-        return self.append("parallel", counts, [value.type for value in body.yields], tuple(reductions), (body,))
+        types = [value.type for value in body.yields]
+        return self.append("parallel", counts, types, Parallel(tuple(reductions), owned), (body,))
 
     def scope(self, body: Region, result_types: Sequence[Any]) -> list[Value]:
         return self.append("scope", (), result_types, None, (body,))

@@ -7,8 +7,8 @@
                                `break_if(condition, results...)` directly in the body, or an exit, ends the loop.
     scope() body               Runs once; its yields are the results.
     parallel(counts...) body   The block shares out one run of the body for each int32 index below `counts`, in any order,
-                               between two barriers. Each result combines that yield of all runs. The counts, and what
-                               the body uses from outside, are the same in every lane. Nothing cooperative is inside.
+                               between two barriers. Each result combines that yield of all runs. The counts are
+                               the same in every lane. Nothing cooperative is inside. See `Parallel`.
 
 A region with a `target` does not yield to its own node. It *exits*: the enclosing loop or scope whose body is `target`
 ends at once, with the yields as its results. `passes.normalize_exits` rewrites exits and scopes into `if` and
@@ -154,6 +154,21 @@ class AccessOperands(NamedTuple):
     def flatten(self) -> list[Value]:
         array = self.array
         return [array.data, array.grad, self.offset, *self.indices, *array.shape, *array.strides, *self.values]
+
+
+class Parallel(NamedTuple):
+    """The attribute of `parallel`.
+
+    Without `owned`, every run is made, and what the body uses from outside is the same in every lane. With it, the
+    n-th run in row-major order belongs to lane `n % block_dim`: it sees that lane's values, and is left out if the
+    lane is not there.
+
+    Each reduction is "add", "mul", "min", "max", "and" or "or", which give all lanes one result, or "own", which
+    gives each lane the sum over the runs that it made.
+    """
+
+    reductions: tuple[str, ...] = ()
+    owned: bool = False
 
 
 class Check(NamedTuple):

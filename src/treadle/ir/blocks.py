@@ -1,0 +1,105 @@
+"""What the passes and back ends share about blocks of cooperating threads.
+
+The lanes of a block run in lockstep as far as `barrier` and `parallel` can tell: those that take a branch, or go round
+a loop again, meet at such a node without the others, who wait where the paths join. Only `converge` insists that every
+lane which has not retired is there.
+
+A pointer into shared memory never passes through an `if` or a `loop`, so once calls are inlined `shared_root` finds its
+`shared` node. The memory starts out undefined if all lanes reach that node, and as zeros otherwise.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from treadle.ir.builder import Builder
+from treadle.ir.nodes import Access, AccessOperands, ArrayView, Function, Node, Region, Value
+from treadle.ir.scalars import I32, I64, PTR, Number, ScalarType
+
+COOPERATIVE = frozenset(("shared", "barrier", "parallel", "converge", "active_lanes"))
+BLOCK_PRIMITIVES = COOPERATIVE | {"lane", "block", "retire"}
+
+DIVERGENCE_MESSAGE = "only {{0}} of the {{1}} running lanes of block {{2}} reached {operation}, which needs all of them"
+
+
+class Routine(Function):
+    """A whole tile operation, such as a product or a factorisation, that is worth treating as one.
+
+    It has no results. `adjoint` takes the same arguments, sees memory as it was just after the call, and changes only
+    what `shadow` leads to. A back end may swap in a library's version of `operation`, which `details` describes.
+    """
+
+    __slots__ = ("adjoint", "details", "operation")
+
+    def __init__(self, operation: str, body: Region, adjoint: Function | None, details: Mapping[str, Any]) -> None:
+        super().__init__(operation, body, inline=True)
+        self.operation = operation
+        self.adjoint = adjoint
+        self.details = details
+
+
+def reachable_nodes(function: Function) -> Iterator[Node]:
+    """Every node of a function and, once each, of all that it calls."""
+    functions, seen = [function], {function}
+    for current in functions:
+        for node in current.body.walk():
+            yield node
+            if node.op == "call" and node.attr not in seen:
+                seen.add(node.attr)
+                functions.append(node.attr)
+
+
+def uses_blocks(function: Function) -> bool:
+    return any(node.op in BLOCK_PRIMITIVES for node in reachable_nodes(function))
+
+
+def shared_root(pointer: Value) -> Node | None:
+    """The `shared` node whose memory a pointer leads into, if any."""
+    node = pointer.node
+    while node is not None and node.op == "ptr_add":
+        node = node.args[0].node
+    return node if node is not None and node.op == "shared" else None
+
+
+def arms_in_order(branch: Node) -> tuple[int, int]:
+    """The order in which a block takes the arms of an `if`: lanes that retire do so before the others are counted."""
+    retires = any(node.op == "retire" for node in branch.regions[1].walk())
+    return (1, 0) if retires and any(node.op in ("converge", "call") for node in branch.regions[0].walk()) else (0, 1)
+
+
+def reduction_identity(reduction: str, type: ScalarType) -> Number:
+    """The result of a reduction over no runs."""
+    if reduction in ("min", "max") and type.is_float:
+        return math.inf if reduction == "min" else -math.inf
+    if reduction in ("min", "max"):
+        largest = (1 << (type.bits - type.signed)) - 1
+        return type.convert(largest if reduction == "min" else ~largest)
+    return type.convert({"mul": 1, "and": -1}.get(reduction, 0))
+
+
+class SharedScalars:
+    """A row of scalars in shared memory, reached without index checks."""
+
+    def __init__(self, b: Builder, type: ScalarType, length: int) -> None:
+        self.b = b
+        self.type = type
+        data = b.append("shared", (), (PTR,), type.size * length)[0]
+        self.view = ArrayView(data, b.const(PTR, 0), (b.const(I32, length),), (b.const(I64, type.size),))
+
+    def _access(self, op: str, index: Value | int, values: Sequence[Value], operation: str = "") -> list[Value]:
+        b = self.b
+        position = index if isinstance(index, Value) else b.const(I32, index)
+        operands = AccessOperands(self.view, b.const(I32, 0), (position,), tuple(values))
+        return b.access(op, Access("shared", 1, self.type, 1, operation, checked=False), operands)
+
+    def read(self, index: Value | int) -> Value:
+        return self._access("load", index, ())[0]
+
+    def write(self, index: Value | int, value: Value) -> None:
+        self._access("store", index, (value,))
+
+    def add(self, index: Value | int, value: Value) -> Value:
+        """Atomically; gives the old value."""
+        return self._access("atomic", index, (value,), "add")[0]
