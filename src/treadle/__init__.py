@@ -1,6 +1,10 @@
 """Treadle compiles Warp-style Python kernels to vectorised, multi-threaded code: `import treadle as wp`."""
 
-from treadle import types
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
+
+from treadle import _exports, config, types
+from treadle._version import VERSION as _VERSION
 from treadle.errors import (
     WarpCodegenAttributeError,
     WarpCodegenError,
@@ -10,6 +14,7 @@ from treadle.errors import (
     WarpCodegenValueError,
     WarpDeterminismError,
 )
+from treadle.settings.option import LOG_DEBUG, LOG_ERROR, LOG_INFO, LOG_WARNING, DeterministicMode
 from treadle.types.aliases import (
     mat22,
     mat22d,
@@ -123,3 +128,17 @@ from treadle.types.scalars import (
     uint32,
     uint64,
 )
+
+if _TYPE_CHECKING:
+    from treadle.runtime.exports import *  # noqa: F403
+
+__version__ = _VERSION
+
+
+def __getattr__(name: str) -> _Any:
+    found = globals()[name] = _exports.find(name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_exports.names()})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import typing
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -27,15 +27,16 @@ class AnnotationType:
         return typing.Union[other, self]  # noqa: UP007
 
 
-class ArrayType(AnnotationType):
-    """The type of arrays with one element type and number of dimensions. Equal types are the same object."""
+class ArrayLikeType(AnnotationType):
+    """One kind of array, with one element type and number of dimensions. Equal types are the same object."""
 
-    _interned: ClassVar[dict[tuple[Any, Any], ArrayType]] = {}
+    _interned: ClassVar[dict[tuple[Any, ...], Any]] = {}
+    kind: ClassVar[str]
     dtype: Any
     ndim: Any  # 1 to 4, or Any.
 
-    def __new__(cls, dtype: Any, ndim: Any = 1) -> ArrayType:
-        known = cls._interned.get((dtype, ndim))
+    def __new__(cls, dtype: Any, ndim: Any = 1) -> Self:
+        known = cls._interned.get((cls, dtype, ndim))
         if known is not None:
             return known
         if typing.get_origin(ndim) is typing.Literal:
@@ -46,13 +47,21 @@ class ArrayType(AnnotationType):
             raise ArgumentValueError(f"an array has 1 to {MAX_DIMENSIONS} dimensions, got {ndim!r}")
         made = super().__new__(cls)
         made.dtype, made.ndim = canonical_type(dtype), ndim
-        return cls._interned.setdefault((made.dtype, ndim), made)
+        return cls._interned.setdefault((cls, made.dtype, ndim), made)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ArrayType, (self.dtype, self.ndim)
+        return type(self), (self.dtype, self.ndim)
 
     def __repr__(self) -> str:
         return type_repr(self)
+
+
+class ArrayType(ArrayLikeType):
+    kind = "array"
+
+
+class IndexedArrayType(ArrayLikeType):
+    kind = "indexedarray"
 
 
 class RefType(AnnotationType):
@@ -81,7 +90,8 @@ class ref:
 class ArrayBase(AnnotationType):
     """What the layers below the runtime know about an array."""
 
-    array_type: ArrayType
+    type_class: ClassVar[type[ArrayLikeType]] = ArrayType
+    array_type: Any
     descriptor: bytes  # As laid out in `layout.py`.
     dtype: Any
     ndim: int
@@ -99,7 +109,7 @@ def canonical_type(annotation: Any) -> Any:
         if issubclass(annotation, ScalarValue | Composite):
             return annotation._canonical_
         if issubclass(annotation, ArrayBase):
-            return ArrayType(Any, Any)
+            return annotation.type_class(Any, Any)
         return scalars.PYTHON_SCALARS.get(annotation, annotation)
     if isinstance(annotation, ArrayBase):
         return annotation.array_type
@@ -169,7 +179,7 @@ def is_generic(t: Any) -> bool:
     """Whether a canonical type stands for more than one concrete type."""
     if t is Any or isinstance(t, TypeVar):
         return True
-    if isinstance(t, ArrayType):
+    if isinstance(t, ArrayLikeType):
         return t.ndim is Any or is_generic(t.dtype)
     if isinstance(t, RefType):
         return is_generic(t.target)
@@ -186,7 +196,7 @@ def matches(pattern: Any, concrete: Any) -> bool:
         return (pattern is not scalars.Float and concrete in scalars.INT_TYPES) or (
             pattern is not scalars.Int and concrete in scalars.FLOAT_TYPES
         )
-    if isinstance(pattern, ArrayType) and isinstance(concrete, ArrayType):
+    if isinstance(pattern, ArrayLikeType) and type(concrete) is type(pattern):
         return pattern.ndim in (Any, concrete.ndim) and matches(pattern.dtype, concrete.dtype)
     if isinstance(pattern, RefType) and isinstance(concrete, RefType):
         return matches(pattern.target, concrete.target)
@@ -228,8 +238,8 @@ def type_repr(t: Any) -> str:
     """A type as messages spell it."""
     if isinstance(t, ArrayBase):
         t = t.array_type
-    if isinstance(t, ArrayType):
-        return f"array(ndim={type_repr(t.ndim)}, dtype={type_repr(t.dtype)})"
+    if isinstance(t, ArrayLikeType):
+        return f"{t.kind}(ndim={type_repr(t.ndim)}, dtype={type_repr(t.dtype)})"
     if isinstance(t, RefType):
         return f"ref[{type_repr(t.target)}]"
     if typing.get_origin(t) is tuple:

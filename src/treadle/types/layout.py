@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.types import scalars
 from treadle.types.annotations import (
     ArrayBase,
+    ArrayLikeType,
     ArrayType,
+    IndexedArrayType,
     StructValue,
     canonical_type,
     describe_value,
@@ -29,7 +31,9 @@ from treadle.types.scalars import ScalarValue
 # An array descriptor: data pointer, gradient pointer (0 if none; the gradient has the data's strides),
 # four extents, four strides in bytes. Unused axes are zero.
 DESCRIPTOR = struct.Struct("=2Q4i4q")
-NULL_DESCRIPTOR = bytes(DESCRIPTOR.size)
+# An indexed array: the descriptor of its data, then for each axis a pointer to contiguous int32 indices (0 if that
+# axis has none), then its own four extents.
+INDEXED_DESCRIPTOR = struct.Struct(f"={DESCRIPTOR.size}s4Q4i")
 
 
 class Record:
@@ -56,8 +60,8 @@ def _measure(t: Any) -> tuple[int, int]:
     t = canonical_type(t)
     if isinstance(t, Missing):
         raise t.error()
-    if isinstance(t, ArrayType):
-        return DESCRIPTOR.size, 8
+    if isinstance(t, ArrayLikeType):
+        return (INDEXED_DESCRIPTOR if isinstance(t, IndexedArrayType) else DESCRIPTOR).size, 8
     if isinstance(t, Record):
         # An empty struct takes one byte, as in C++.
         return lay_out(t.fields.values())[1] or 1, max(map(alignment_of, t.fields.values()), default=1)
@@ -81,6 +85,12 @@ def alignment_of(t: Any) -> int:
 
 
 @functools.cache
+def holds_arrays(t: Any) -> bool:
+    """Whether values of this type contain array descriptors."""
+    return isinstance(t, ArrayLikeType) or (isinstance(t, Record) and any(map(holds_arrays, t.fields.values())))
+
+
+@functools.cache
 def field_offsets(record: Any) -> dict[str, int]:
     """The byte offset of each field of a struct, by name."""
     return dict(zip(record.fields, lay_out(record.fields.values())[0], strict=True))
@@ -89,6 +99,8 @@ def field_offsets(record: Any) -> dict[str, int]:
 @functools.cache
 def numpy_dtype(t: Any) -> np.dtype:
     """The NumPy type with the layout of a canonical type. For a composite it is a subarray type."""
+    if isinstance(t, IndexedArrayType):
+        return np.dtype([("data", numpy_dtype(ArrayType(t.dtype))), ("indices", "u8", 4), ("shape", "i4", 4)])
     if isinstance(t, ArrayType):
         return np.dtype([("data", "u8"), ("grad", "u8"), ("shape", "i4", 4), ("strides", "i8", 4)])
     size = size_of(t)
@@ -103,9 +115,11 @@ def convert(t: Any, value: Any) -> Any:
     """Check a Python value against a canonical type and return it as a value of that type."""
     if isinstance(t, Missing):
         raise t.error()
-    if isinstance(t, ArrayType):
+    if isinstance(t, ArrayLikeType):
         if value is None or (isinstance(value, ArrayBase) and matches(t, value.array_type)):
             return value
+        if isinstance(value, ArrayBase) and value.array_type.dtype is Any:  # `wp.array()` stands for no array.
+            return None
     elif isinstance(t, Record):
         if isinstance(value, StructValue) and value._struct_ == t:
             return value
@@ -130,31 +144,37 @@ def pack(t: Any, value: Any) -> bytes:
     return _pack_checked(t, convert(t, value))
 
 
+def pack_members(types: Sequence[Any], values: Sequence[Any]) -> bytes:
+    """The bytes of a C struct of values that `convert` has passed."""
+    offsets, size = lay_out(types)
+    data = bytearray(size)
+    for t, value, offset in zip(types, values, offsets, strict=True):
+        member = _pack_checked(t, value)
+        data[offset : offset + len(member)] = member
+    return bytes(data)
+
+
 def _pack_checked(t: Any, value: Any) -> bytes:
-    if isinstance(t, ArrayType):
-        return NULL_DESCRIPTOR if value is None else value.descriptor
+    if isinstance(t, ArrayLikeType):
+        return bytes(size_of(t)) if value is None else value.descriptor
     if isinstance(value, Composite):
         return value._data.tobytes()
     if isinstance(t, Record):
-        data = bytearray(size_of(t))
-        for name, offset in field_offsets(t).items():
-            field = _pack_checked(t.fields[name], getattr(value, name))
-            data[offset : offset + len(field)] = field
-        return bytes(data)
+        return pack_members(list(t.fields.values()), [getattr(value, name) for name in t.fields]) or bytes(1)
     return struct.pack(t._format_, scalars.to_stored(t, value))
 
 
-def unpack(t: Any, data: bytes) -> Any:
+def unpack(t: Any, data: bytes, find_array: Callable[[Any, bytes], Any] | None = None) -> Any:
     """The Python value of the canonical type `t` at the start of `data`.
 
-    An array comes back as None: its descriptor does not say who keeps the memory alive.
+    A descriptor does not say who keeps its memory alive, so an array is what `find_array` makes of it, or None.
     """
-    if isinstance(t, ArrayType):
-        return None
+    if isinstance(t, ArrayLikeType):
+        return find_array and find_array(t, data[: size_of(t)])
     if isinstance(t, Record):
         instance = t.instance_type()
         for name, offset in field_offsets(t).items():
-            setattr(instance, name, unpack(t.fields[name], data[offset:]))
+            setattr(instance, name, unpack(t.fields[name], data[offset:], find_array))
         return instance
     if issubclass(t, ScalarValue):
         return scalars.to_host(t, scalars.from_stored(t, struct.unpack_from(t._format_, data)[0]))

@@ -4,6 +4,66 @@ from __future__ import annotations
 
 from typing import Any
 
+# The names of Warp's that Treadle lacks. One that is found anywhere else is not looked for here.
+WARP_NAMES = frozenset(
+    [
+        "Allocator",
+        "Bvh",
+        "BvhQuery",
+        "BvhQueryTiled",
+        "CaptureMode",
+        "CudaManagedAllocator",
+        "Event",
+        "GLTextureResource",
+        "Graph",
+        "HashGrid",
+        "HashGridQuery",
+        "JaxCallableGraphMode",
+        "JaxModulePreloadMode",
+        "JetSpace",
+        "JetSpace2",
+        "Logger",
+        "MemoryKind",
+        "Mesh",
+        "MeshQuery",
+        "MeshQueryAABB",
+        "MeshQueryAABBTiled",
+        "MeshQueryPoint",
+        "MeshQueryRay",
+        "RegisteredGLBuffer",
+        "ScopedAllocator",
+        "ScopedCapture",
+        "ScopedCudaProfiler",
+        "ScopedLogLevel",
+        "ScopedLogger",
+        "ScopedMemoryTracker",
+        "ScopedMempool",
+        "ScopedMempoolAccess",
+        "ScopedPeerAccess",
+        "ScopedStream",
+        "ScopedTimer",
+        "Stream",
+        "Tape",
+        "Texture",
+        "Texture1D",
+        "Texture2D",
+        "Texture3D",
+        "TextureAddressMode",
+        "TextureFilterMode",
+        "TextureResourceFlags",
+        "Volume",
+        "tile",
+        "tile_stack",
+        "indexedarray",
+        "fixedarray",
+        "func_grad",
+        "func_replay",
+        "func_native",
+        "fabricarray",
+        "indexedfabricarray",
+    ]
+)
+
 # Warp also spells these annotations as calls: `wp.tile(dtype=float, shape=(4, 4))`.
 _CALLED_AS_ANNOTATIONS = ("tile", "tile_stack", "fixedarray", "indexedarray", "fabricarray", "indexedfabricarray")
 _ANNOTATION_KEYWORDS = {"dtype", "ndim", "shape", "storage", "layout", "strides", "owner", "capacity"}

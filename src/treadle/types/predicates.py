@@ -4,7 +4,7 @@ from typing import Any
 
 from treadle.errors import ArgumentTypeError
 from treadle.types import layout, scalars
-from treadle.types.annotations import ArrayBase, ArrayType, canonical_type, is_composite_type, matches, type_repr
+from treadle.types.annotations import ArrayBase, ArrayLikeType, canonical_type, is_composite_type, matches, type_repr
 from treadle.types.missing import missing
 from treadle.types.structs import Struct, StructInstance
 
@@ -125,7 +125,7 @@ def is_struct(x: Any) -> bool:
 
 def is_array(x: Any) -> bool:
     """Whether `x` has an array type."""
-    return isinstance(x, ArrayBase | ArrayType)
+    return isinstance(x, ArrayBase | ArrayLikeType)
 
 
 def is_tile(x: Any) -> bool:

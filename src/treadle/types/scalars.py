@@ -76,7 +76,7 @@ class IntValue(ScalarValue):
 
 
 class FloatValue(ScalarValue):
-    """Base of the floating-point types. As in Warp, `value` keeps full precision until it is stored or computed with."""
+    """Base of the float types. As in Warp, `value` keeps full precision until it is stored or computed with."""
 
     def __init__(self, x: Any = 0.0) -> None:
         self.value = float(x)

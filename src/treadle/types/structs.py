@@ -13,7 +13,7 @@ from treadle.types import layout
 from treadle.types.annotations import (
     AnnotationType,
     ArrayBase,
-    ArrayType,
+    ArrayLikeType,
     StructValue,
     is_composite_type,
     resolve_annotations,
@@ -23,6 +23,11 @@ from treadle.types.missing import Missing
 from treadle.types.scalars import SCALAR_TYPES, ScalarValue
 
 
+def qualified_key(declared: Any) -> str:
+    """The qualified name of a function or class, as an identifier."""
+    return declared.__qualname__.replace(".<locals>.", "__locals__").replace(".", "__").replace("<lambda>", "lambda")
+
+
 class Struct(AnnotationType, layout.Record):
     """A struct type. Two declarations with the same name and fields are the same type."""
 
@@ -30,13 +35,13 @@ class Struct(AnnotationType, layout.Record):
         if any(isinstance(base, Struct) for base in cls.__bases__):
             raise ArgumentTypeError(f"struct {cls.__name__} cannot derive from another struct")
         self.cls = cls
-        self.key = key or cls.__qualname__.replace(".<locals>.", "__locals__").replace(".", "__")
+        self.key = key or qualified_key(cls)
         self.module = module
         self.fields: dict[str, Any] = resolve_annotations(cls)
         self.__name__, self.__qualname__ = cls.__name__, cls.__qualname__
         self.__module__, self.__doc__ = cls.__module__, cls.__doc__
         for name, t in self.fields.items():
-            if not (t in SCALAR_TYPES or is_composite_type(t) or isinstance(t, ArrayType | Struct | Missing)):
+            if not (t in SCALAR_TYPES or is_composite_type(t) or isinstance(t, ArrayLikeType | Struct | Missing)):
                 raise ArgumentTypeError(
                     f"field '{name}' of struct {cls.__name__} has the type {type_repr(t)}; a field is a scalar, "
                     "vector, matrix, quaternion, transform, array or struct"
@@ -86,13 +91,14 @@ class Struct(AnnotationType, layout.Record):
         return layout.unpack(self, ctypes.string_at(ptr, layout.size_of(self)))
 
 
-def _zero(t: Any) -> Any:
-    if isinstance(t, ArrayType | Missing):
+def zero_value(t: Any) -> Any:
+    if isinstance(t, ArrayLikeType | Missing):
         return None
     return t(0) if is_composite_type(t) else t()
 
 
-def _owned_copy(value: Any) -> Any:
+def owned_copy(value: Any) -> Any:
+    """A value that later changes to `value` do not reach. Arrays are shared."""
     if isinstance(value, StructInstance):
         return value.__copy__()
     return +value if is_composite_type(type(value)) else value
@@ -102,7 +108,7 @@ class StructInstance(StructValue):
     """A value of a struct type. Its fields are attributes, checked when they are assigned."""
 
     def __init__(self) -> None:
-        self.__dict__.update((name, _zero(t)) for name, t in self._struct_.fields.items())
+        self.__dict__.update((name, zero_value(t)) for name, t in self._struct_.fields.items())
 
     def __setattr__(self, name: str, value: Any) -> None:
         struct = self._struct_
@@ -110,7 +116,7 @@ class StructInstance(StructValue):
         if t is None:
             raise AttributeError(f"struct {struct.__name__} has no field '{name}'; it has {', '.join(struct.fields)}")
         try:
-            checked = _zero(t) if value is None else layout.convert(t, value)
+            checked = zero_value(t) if value is None else layout.convert(t, value)
         except (TypeError, ValueError) as error:
             raise type(error)(f"field '{name}' of struct {struct.__name__}: {error}") from None
         # A number stays as it was given, tagged or plain. Structs and arrays are shared, as Python objects are.
@@ -119,7 +125,7 @@ class StructInstance(StructValue):
     def assign(self, value: StructInstance) -> None:
         """Copy every field of another instance of this struct."""
         layout.convert(self._struct_, value)
-        self.__dict__.update((name, _owned_copy(getattr(value, name))) for name in self._struct_.fields)
+        self.__dict__.update((name, owned_copy(getattr(value, name))) for name in self._struct_.fields)
 
     def __copy__(self) -> Self:
         duplicate = type(self)()

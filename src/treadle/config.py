@@ -1,0 +1,30 @@
+"""The global options, as attributes: `wp.config.cpu_threads = 4`. docs/settings.md lists them."""
+
+import sys as _sys
+from types import ModuleType as _ModuleType
+from typing import Any as _Any
+
+from treadle.settings import log as _log
+from treadle.settings import registry as _registry
+from treadle.settings import scopes as _scopes
+from treadle.settings.option import DeterministicMode as DeterministicMode
+from treadle.settings.option import LaunchArrayAccessMode as LaunchArrayAccessMode
+
+
+class _Config(_ModuleType):
+    def __setattr__(self, name: str, value: _Any) -> None:
+        if not name.startswith("__"):
+            is_late = name in _scopes.read_for_good and value != _scopes.global_values[name]
+            _scopes.set_global(name, value)
+            if is_late:
+                _log.warn(f"config.{name} has already been used, so this change has no effect; set it before wp.init()")
+        super().__setattr__(name, value)
+
+
+def __getattr__(name: str) -> _Any:
+    return _scopes.global_values[_registry.find_option(name, "global", AttributeError).name]
+
+
+# Real attributes, so that `dir`, `vars` and `mock.patch` see them.
+globals().update(_scopes.global_values)
+_sys.modules[__name__].__class__ = _Config

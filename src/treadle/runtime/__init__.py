@@ -1,0 +1,1 @@
+"""Devices, arrays, kernels, modules, the cache and launches."""

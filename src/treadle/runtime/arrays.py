@@ -1,0 +1,477 @@
+"""`wp.array`: typed, strided memory with one to four dimensions."""
+
+from __future__ import annotations
+
+import builtins
+import ctypes
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import ArgumentTypeError, ArgumentValueError
+from treadle.runtime import copying, devices, host_data, memory, observers
+from treadle.runtime.cpu_device import CPU
+from treadle.runtime.device import Device, Span
+from treadle.runtime.devices import DeviceLike, get_device
+from treadle.runtime.memory import Region, Shape
+from treadle.types import layout, scalars
+from treadle.types.annotations import ArrayBase, ArrayType, canonical_type, is_generic, type_repr
+from treadle.types.missing import missing
+from treadle.types.predicates import type_ctype
+from treadle.types.structs import Struct
+
+_PADDING = [(0,) * (4 - ndim) for ndim in range(5)]
+
+
+class array(ArrayBase):
+    """An array of scalars, vectors, matrices or structs.
+
+    Give `data` to copy it (or with `copy=False`, to share it), `ptr` and `shape` to wrap memory from elsewhere, or
+    `shape` alone to allocate. With none of them the result is empty and serves as an annotation.
+    """
+
+    shape: Shape
+    strides: Shape  # In bytes.
+    size: int
+    ptr: int | None
+    device: Device
+    is_contiguous: bool
+    read_only: bool
+    # `array_type`, or None if read-only: one comparison tells a launch that the array needs no further check.
+    writable_type: ArrayType | None
+
+    _grad: array | None = None
+    _retain_grad = False
+    _owner: Any = None
+
+    def __init__(
+        self,
+        data: Any = None,
+        dtype: Any = Any,
+        shape: Any = None,
+        strides: Any = None,
+        ptr: int | None = None,
+        capacity: int | None = None,
+        device: DeviceLike = None,
+        pinned: bool = False,
+        copy: bool = True,
+        deleter: Callable[[int, int], None] | None = None,
+        ndim: Any = None,
+        grad: array | None = None,
+        requires_grad: bool = False,
+        retain_grad: bool = False,
+    ) -> None:
+        self.dtype = Any if dtype is None else scalars.PYTHON_SCALARS.get(dtype, dtype)
+        is_annotation = data is None and ptr is None and shape is None
+        self.device = CPU if is_annotation and device is None else get_device(device)
+        self.pinned = pinned and self.device.is_cpu
+        # Arrays that struct elements point to, by descriptor. Shared with views, and keeps those arrays alive.
+        self._referenced: dict[bytes, tuple[ArrayBase, ...]] = {}
+        if data is not None:
+            if ptr is not None:
+                raise ArgumentValueError("an array is made from data or from ptr, not both")
+            self._read(data, shape, strides, copy)
+        elif ptr is not None:
+            self._wrap_pointer(ptr, shape, strides, capacity, deleter)
+        elif shape is not None:
+            self._allocate(memory.check_shape(shape), strides)
+        else:
+            self._become_annotation(1 if ndim is None else ndim)
+        if grad is not None:
+            self.grad = grad
+        elif requires_grad:
+            self.requires_grad = True
+        self.retain_grad = retain_grad
+
+    def __class_getitem__(cls, parameters: Any) -> ArrayType:
+        """`wp.array[float]` and `wp.array[float, 2]` are annotations."""
+        return ArrayType(*parameters) if isinstance(parameters, tuple) else ArrayType(parameters)
+
+    # Construction
+
+    @property
+    def _element(self) -> Any:
+        return canonical_type(self.dtype)
+
+    @property
+    def _element_size(self) -> int:
+        if self.dtype is Any:
+            raise ArgumentTypeError("an array without data needs a dtype")
+        return layout.size_of(self.dtype)
+
+    def _place(self, region: Region) -> None:
+        self.shape, self.strides, self.read_only = region.shape, region.strides, region.read_only
+        self.ndim, self.size = len(region.shape), math.prod(region.shape)
+        self.ptr = region.ptr if self.size else None
+        self._owner = region.owner
+        self.array_type = ArrayType(self.dtype, self.ndim)
+        self.writable_type = None if region.read_only else self.array_type
+        dense = memory.contiguous_strides(region.shape, self._element_size)
+        self.is_contiguous = memory.same_layout(region.shape, region.strides, dense)
+        self._pack_descriptor()
+
+    def _pack_descriptor(self) -> None:
+        padding = _PADDING[len(self.shape)]
+        grad_ptr = 0 if self._grad is None else self._grad.ptr or 0
+        self.descriptor = layout.DESCRIPTOR.pack(
+            self.ptr or 0, grad_ptr, *self.shape, *padding, *self.strides, *padding
+        )
+
+    def _become_annotation(self, ndim: Any) -> None:
+        self.array_type = ArrayType(self.dtype, ndim)
+        self.ndim = self.array_type.ndim
+        self.shape = self.strides = (0,) * (1 if self.ndim is Any else self.ndim)
+        self.size, self.ptr, self.is_contiguous, self.read_only = 0, None, True, False
+        self.writable_type = self.array_type
+        self._pack_descriptor()
+
+    def _allocate(self, shape: Shape, strides: Any) -> None:
+        size = self._element_size
+        allocator = devices.get_preferred_device().allocate_pinned if self.pinned else self.device.allocate
+        self._place(memory.allocate(shape, memory.check_strides(strides, shape, size), size, allocator))
+        if self.size and layout.holds_arrays(self.dtype):  # Pointers must never be garbage.
+            self.device.fill(self.span(), bytes(size))
+
+    def _wrap_pointer(self, ptr: int, shape: Any, strides: Any, capacity: int | None, deleter: Any) -> None:
+        if shape is None:
+            raise ArgumentValueError("an array made from ptr needs a shape")
+        ptr, shape = operator.index(ptr), memory.check_shape(shape)
+        strides = memory.check_strides(strides, shape, self._element_size)
+        needed = memory.byte_range(shape, strides, self._element_size)[1]
+        if needed and ptr <= 0:
+            raise ArgumentValueError(f"an array of shape {shape} cannot be made from the pointer {ptr}")
+        if capacity is not None and capacity < needed:
+            raise ArgumentValueError(f"an array of shape {shape} needs {needed} bytes, but capacity is {capacity}")
+        self._place(Region(ptr, shape, strides, deleter and memory.Lease(ptr, capacity or needed, deleter)))
+
+    def _read(self, data: Any, shape: Any, strides: Any, copy: bool) -> None:
+        if isinstance(data, array):
+            self._referenced.update(data._referenced)
+            self.dtype = data.dtype if self.dtype is Any else self.dtype
+            data = data.numpy() if layout.scalar_type_of(self.dtype) is scalars.bfloat16 else data._numbers()
+        if self.dtype is Any:
+            data = host_data.as_numpy(data)
+            self.dtype = host_data.infer_dtype(data)
+        element = self._element
+        if is_generic(element):
+            raise ArgumentTypeError(f"the elements of an array cannot have the generic type {type_repr(element)}")
+        self._element_size  # noqa: B018 (raises for what is not an element type)
+        if isinstance(element, Struct):
+            data = host_data.as_numpy(data)
+            self._keep_alive(data.flat if data.dtype == object else ())
+        stored = host_data.stored_form(data, element)
+        if strides is not None:
+            stored, shape = self._restride(stored, shape, strides), None
+        grouped = host_data.group_elements(stored, element, shape)
+        region = host_data.region_of(grouped, element)
+        if region is not None and not copy and self.device.is_cpu:
+            self._place(region)
+            return
+        self._allocate(grouped.shape[: grouped.ndim - len(host_data.element_shape(element))], None)
+        if self.device.is_cpu:
+            self.numpy()[...] = grouped
+        elif self.size:
+            dense = np.ascontiguousarray(grouped)
+            target = self.span()
+            self.device.copy(target, target._replace(device=CPU, ptr=memory.address_of(dense), owner=dense))
+
+    def _restride(self, stored: np.ndarray, shape: Any, strides: Any) -> np.ndarray:
+        """Read the memory of `stored` with strides that the caller chose."""
+        shape = memory.check_shape(host_data.outer_shape(stored.shape, self._element) if shape is None else shape)
+        strides = memory.check_strides(strides, shape, self._element_size)
+        if strides == stored.strides[: len(shape)] and stored.shape == shape + host_data.element_shape(self._element):
+            return stored
+        try:
+            return np.ndarray(shape, layout.numpy_dtype(self._element), np.ascontiguousarray(stored), 0, strides)
+        except (TypeError, ValueError):
+            raise ArgumentValueError(f"the shape {shape} with strides {strides} reaches outside the data") from None
+
+    def _keep_alive(self, values: Iterable[Any]) -> None:
+        for value in values:
+            for held in host_data.arrays_in(value):
+                self._referenced[held.descriptor] = (held, held.grad)  # type: ignore[attr-defined]
+
+    @classmethod
+    def _over(cls, region: Region, dtype: Any, device: Device, pinned: bool = False) -> array:
+        made = cls.__new__(cls)
+        made.dtype, made.device, made.pinned, made._referenced = dtype, device, pinned, {}
+        made._place(region)
+        return made
+
+    def _view(self, offset: int, shape: Shape, strides: Shape, dtype: Any = None) -> array:
+        """Another arrangement of this memory, with the same view of the gradient."""
+        region = Region((self.ptr or 0) + offset, memory.check_shape(shape), strides, self._owner, self.read_only)
+        view = self._over(region, dtype or self.dtype, self.device, self.pinned)
+        view._referenced = self._referenced
+        if self._grad is not None:
+            view._set_grad(self._grad._view(offset, shape, strides, dtype))
+            view._retain_grad = self._retain_grad
+        return view
+
+    def span(self, keep_shape: bool = False) -> Span:
+        """The elements, as devices take them. A contiguous array is one run, unless `keep_shape`."""
+        size, owner = self._element_size, (self._owner, self._referenced)
+        if self.is_contiguous and not keep_shape:
+            return Span(self.device, self.ptr or 0, (self.size,), (size,), size, owner)
+        return Span(self.device, self.ptr or 0, self.shape, self.strides, size, owner)
+
+    # Gradient storage
+
+    def _set_grad(self, grad: array | None) -> None:
+        self._grad = grad
+        self._retain_grad &= grad is not None
+        self._pack_descriptor()
+
+    @property
+    def grad(self) -> array | None:
+        """The array that holds this one's gradient, with the same type, shape and strides; or None."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, grad: array | None) -> None:
+        if grad is not None:
+            if not isinstance(grad, array) or grad.array_type is not self.array_type or grad.shape != self.shape:
+                raise ArgumentValueError(f"the gradient of {self!r} must have its type and shape, got {grad!r}")
+            if grad.device is not self.device:
+                raise ArgumentValueError(f"the gradient must be on device '{self.device}', not '{grad.device}'")
+            if not memory.same_layout(self.shape, self.strides, grad.strides):
+                raise ArgumentValueError(f"the gradient must have the strides {self.strides}, got {grad.strides}")
+        self._set_grad(grad)
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether the array has a gradient. Setting it allocates one, filled with zeros, or drops it."""
+        return self._grad is not None
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if not wanted:
+            self._set_grad(None)
+        elif self._grad is None:
+            grad = array(None, self.dtype, self.shape, self.strides, device=self.device, pinned=self.pinned)
+            grad.zero_()
+            self._set_grad(grad)
+
+    @property
+    def retain_grad(self) -> bool:
+        """Whether a backward pass leaves this array's gradient in place after using it."""
+        return self._retain_grad
+
+    @retain_grad.setter
+    def retain_grad(self, wanted: bool) -> None:
+        if wanted and self._grad is None:
+            raise ArgumentValueError("retain_grad=True needs requires_grad=True")
+        self._retain_grad = bool(wanted)
+
+    # Reading from Python
+
+    @property
+    def capacity(self) -> int:
+        """The number of bytes from the lowest element to the end of the highest."""
+        low, high = memory.byte_range(self.shape, self.strides, self._element_size if self.size else 0)
+        return high - low
+
+    def _interface(self) -> dict[str, Any]:
+        element = layout.numpy_dtype(self._element)
+        inner_strides = memory.contiguous_strides(element.shape, element.base.itemsize) if element.shape else ()
+        return {
+            "data": (self.ptr or memory.ALIGNMENT, self.read_only),  # NumPy rejects null even with no elements.
+            "shape": self.shape + element.shape,
+            "strides": self.strides + inner_strides,
+            "typestr": element.base.str,
+            "version": 3,
+        }
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        if not self.device.is_cpu:
+            raise AttributeError(f"an array on '{self.device}' has no __array_interface__; .numpy() copies it")
+        return self._interface()
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if not self.device.is_cuda:
+            raise AttributeError(f"an array on '{self.device}' has no __cuda_array_interface__")
+        return self._interface() | {"data": (self.ptr or 0, self.read_only), "version": 2}
+
+    def numpy(self) -> np.ndarray:
+        """A NumPy array that shares this memory, or from a GPU, a copy.
+
+        Vectors and matrices add axes, and structs are records.
+        """
+        if not self.device.is_cpu:
+            on_host = array(None, self.dtype, self.shape, device=CPU)
+            copying.transfer(on_host, self)
+            self.device.synchronize()
+            return on_host.numpy()
+        shared = np.asarray(memory.Exported(self._interface(), (self._owner, self._referenced)))
+        return shared.view(layout.numpy_dtype(self.dtype)) if isinstance(self.dtype, Struct) else shared
+
+    def _numbers(self) -> np.ndarray:
+        """`numpy()`, but with bfloat16 as numbers and not as bits."""
+        is_bfloat = layout.scalar_type_of(self.dtype) is scalars.bfloat16
+        return scalars.bfloat16_values(self.numpy()) if is_bfloat else self.numpy()
+
+    def list(self) -> builtins.list[Any]:
+        """A copy of the elements, as a flat list of Python values."""
+        element = self._element
+        if element in scalars.SCALAR_TYPES and element is not scalars.bfloat16:
+            return self.numpy().ravel().tolist()
+        data, size = self.numpy().tobytes(), self._element_size
+        return [layout.unpack(element, data[at : at + size], self._held_array) for at in range(0, len(data), size)]
+
+    def _held_array(self, t: ArrayType, descriptor: bytes) -> Any:
+        """The array that was stored in a struct element; an empty one if a kernel put it there."""
+        held = self._referenced.get(descriptor, (None,))[0]
+        return held if held is not None and held.array_type is t else array(dtype=t.dtype, ndim=t.ndim)
+
+    def cptr(self) -> Any:
+        """A ctypes pointer to the elements of a contiguous array."""
+        self._require_contiguous("cptr")
+        if not self.device.is_cpu:
+            raise ArgumentValueError(f"cptr() needs an array on the CPU, got one on '{self.device}'")
+        return ctypes.cast(self.ptr or 0, ctypes.POINTER(type_ctype(self.dtype)))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return self.size > 0
+
+    def __iter__(self) -> Iterator[array]:
+        return (self[i] for i in range(len(self)))
+
+    def __str__(self) -> str:
+        return repr(self) if is_generic(self.array_type) else str(self._numbers())
+
+    def __repr__(self) -> str:
+        if is_generic(self.array_type):
+            return type_repr(self)
+        return f"array(shape={self.shape}, dtype={type_repr(self.dtype)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if is_generic(self.array_type):
+            return _annotation, (self.array_type,)
+        elements = self.list() if isinstance(self.dtype, Struct) else self.numpy()
+        return _restore, (elements, self.dtype, self.shape, self._grad)
+
+    # Views
+
+    def __getitem__(self, key: Any) -> array:
+        if any(isinstance(k, ArrayBase) for k in (key if isinstance(key, tuple) else (key,))):
+            raise missing("indexedarray").error()
+        offset, shape, strides = memory.select(self.shape, self.strides, key)
+        if not shape:
+            raise ArgumentTypeError("Python cannot index one element of an array; use .numpy()[i], or a slice")
+        return self._view(offset, shape, strides)
+
+    def _require_contiguous(self, method: str) -> None:
+        if not self.is_contiguous:
+            raise ArgumentValueError(f"{method}() needs a contiguous array; .contiguous() makes a copy that is")
+
+    def reshape(self, shape: Any) -> array:
+        """A view with another shape, in which one extent may be -1."""
+        self._require_contiguous("reshape")
+        new = memory.reshaped(self.shape, shape)
+        return self._view(0, new, memory.contiguous_strides(new, self._element_size))
+
+    def flatten(self) -> array:
+        """A one-dimensional view."""
+        self._require_contiguous("flatten")
+        return self.reshape(self.size)
+
+    def transpose(self, axes: Any = None) -> array:
+        """A view with the axes in the given order; reversed by default."""
+        order = tuple(reversed(range(self.ndim))) if axes is None else memory.as_integers(axes, "axes")
+        if sorted(axis + self.ndim * (axis < 0) for axis in order) != [*range(self.ndim)]:
+            raise ArgumentValueError(f"axes must name each of the {self.ndim} axes once, got {axes}")
+        return self._view(0, tuple(self.shape[axis] for axis in order), tuple(self.strides[axis] for axis in order))
+
+    def view(self, dtype: Any) -> array:
+        """The same bits as another type of equal size, or with vectors and matrices split into or made from axes."""
+        dtype = scalars.PYTHON_SCALARS.get(dtype, dtype)
+        old, new = self._element, canonical_type(dtype)
+        old_inner, new_inner = host_data.element_shape(old), host_data.element_shape(new)
+        if layout.size_of(new) == self._element_size:
+            return self._view(0, self.shape, self.strides, dtype)
+        scalar_size = layout.size_of(layout.scalar_type_of(old))
+        if scalar_size == layout.size_of(layout.scalar_type_of(new)):
+            shape = self.shape + old_inner
+            strides = self.strides + (memory.contiguous_strides(old_inner, scalar_size) if old_inner else ())
+            ndim = len(shape) - len(new_inner)
+            if ndim > 0 and shape[ndim:] == new_inner:
+                if new_inner and not memory.same_layout(
+                    new_inner, strides[ndim:], memory.contiguous_strides(new_inner, scalar_size)
+                ):
+                    raise ArgumentValueError(f"the components of each {type_repr(new)} must be adjacent in memory")
+                return self._view(0, shape[:ndim], strides[:ndim], dtype)
+        raise ArgumentTypeError(f"{self!r} cannot be viewed as elements of type {type_repr(new)}")
+
+    def contiguous(self) -> array:
+        """This array if it is contiguous, otherwise a copy that is."""
+        return self if self.is_contiguous else self._duplicate(self.device, None)
+
+    def to(self, device: DeviceLike, requires_grad: bool | None = None) -> array:
+        """This array if it is on the device, otherwise a copy there."""
+        device = get_device(device)
+        return self if device is self.device else self._duplicate(device, requires_grad)
+
+    def _duplicate(self, device: Device, requires_grad: bool | None) -> array:
+        requires_grad = self.requires_grad if requires_grad is None else requires_grad
+        duplicate = array(None, self.dtype, self.shape, device=device, requires_grad=requires_grad)
+        copying.copy(duplicate, self)
+        return duplicate
+
+    # Writing from Python
+
+    def _require_writable(self) -> None:
+        if self.read_only:
+            raise ArgumentValueError(f"{self!r} shares read-only memory, so it cannot be written")
+
+    def _fill_bytes(self, element: bytes) -> None:
+        self._require_writable()
+        if self.size:
+            for observer in observers.active[:]:
+                observer.before_write(self)
+            self.device.fill(self.span(), element)
+
+    def zero_(self) -> None:
+        """Set every element to zero."""
+        self._fill_bytes(bytes(self._element_size))
+
+    def fill_(self, value: Any) -> None:
+        """Set every element to `value`. One number fills all components of a vector or matrix."""
+        self._fill_bytes(host_data.element_bytes(self._element, value))
+        self._keep_alive([value])
+
+    def assign(self, src: Any) -> None:
+        """Copy an array, a NumPy array or a list into this array."""
+        copying.copy(self, src if isinstance(src, ArrayBase) else array(src, self.dtype, device=CPU, copy=False))
+
+
+def _annotation(t: ArrayType) -> array:
+    return array(dtype=t.dtype, ndim=t.ndim)
+
+
+def _restore(elements: Any, dtype: Any, shape: Shape, grad: array | None) -> array:
+    return array(elements, dtype, shape, grad=None if grad is None else grad.contiguous())
+
+
+class _FixedDimensions:
+    """`wp.array2d` and its kin: `wp.array` with `ndim` given, in either spelling of an annotation."""
+
+    def __init__(self, ndim: int) -> None:
+        self.ndim = ndim
+        self.__name__ = f"array{ndim}d"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> array:
+        return array(*args, **kwargs | {"ndim": self.ndim})
+
+    def __getitem__(self, dtype: Any) -> ArrayType:
+        return ArrayType(dtype, self.ndim)
+
+
+array1d, array2d, array3d, array4d = (_FixedDimensions(ndim) for ndim in (1, 2, 3, 4))

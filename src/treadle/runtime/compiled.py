@@ -1,0 +1,60 @@
+"""One kernel, built for one device and block width."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from treadle.runtime import arguments
+from treadle.runtime.device import Device
+from treadle.runtime.packer import make_packer
+from treadle.settings import scopes
+from treadle.types import layout
+
+if TYPE_CHECKING:
+    from treadle import ir
+
+# Takes `dim` and the arguments. Launches and returns True, or does nothing and returns False.
+Shortcut = Callable[[Any, Sequence[Any]], bool]
+
+
+class Compiled:
+    def __init__(
+        self, key: str, parameters: Mapping[str, Any], device: Device, kernel: ir.Kernel, options: dict[str, Any]
+    ) -> None:
+        self.key = key
+        self.parameters = parameters
+        self.device = device
+        self.ir = kernel
+        self.options = options
+        self.program = device.build(kernel, options)
+        self.derived: dict[Any, Any] = {}  # What others build from this IR, such as backward programs.
+        self.version = -1  # Of the settings under which it was last found current.
+        self.pack_quickly = make_packer(parameters, device, self.program.written_arrays)
+
+    def pack(self, dim: tuple[int, ...], args: Sequence[Any]) -> bytes:
+        """The launch block for arguments that `arguments.convert` has passed."""
+        packed = self.pack_quickly(args)
+        if packed is None:
+            arguments.refuse_read_only(self.key, self.parameters, args, self.program.written_arrays)
+            packed = layout.pack_members(list(self.parameters.values()), args)
+        return arguments.pack_dim(dim) + packed
+
+    def shortcut(self) -> Shortcut:
+        """The whole of a plain launch, for as long as no setting changes."""
+        version, device, pack, run = self.version, self.device, self.pack_quickly, self.program.launch
+        pack_dim = arguments.pack_dim
+
+        def launch(dim: Any, args: Sequence[Any]) -> bool:
+            packed = pack(args)
+            if packed is None or scopes.version != version or device.is_capturing:
+                return False
+            try:
+                header = pack_dim(tuple(dim) if type(dim) is list else dim)
+            except TypeError:
+                return False
+            if header:
+                run(header + packed)
+            return True
+
+        return launch

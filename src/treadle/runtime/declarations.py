@@ -1,0 +1,143 @@
+"""The decorators: `kernel`, `func`, `struct` and `overload`."""
+
+from __future__ import annotations
+
+import sys
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from treadle import frontend
+from treadle.errors import ArgumentTypeError
+from treadle.runtime.kernels import Kernel
+from treadle.runtime.modules import Module, as_module, get_module
+from treadle.settings.registry import check_options
+from treadle.types.annotations import describe_value, resolve_annotations
+from treadle.types.structs import Struct, qualified_key
+
+
+def _require_function(f: Any, decorator: str) -> None:
+    if not hasattr(f, "__code__"):
+        raise ArgumentTypeError(f"@wp.{decorator} goes on a Python function, got {describe_value(f)}")
+
+
+def _unique_module(key: str, *identity: Any) -> Module:
+    """A module named after a declaration and everything that tells it from others."""
+    import hashlib  # Slow to import, and most programs have no unique module.
+
+    return get_module(f"{key}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}")
+
+
+@typing.overload
+def kernel(f: Callable[..., Any], **options: Any) -> Kernel: ...
+@typing.overload
+def kernel(f: None = None, **options: Any) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(f: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """Declare a kernel. It is compiled when it is first launched.
+
+    The options are `name`, `module`, `module_options`, `enable_backward`, `launch_bounds`, `cuda_max_registers`,
+    `enable_cuda_smem_spilling`, `cluster_dim`, `grid_stride` and `entry_point_abi`; docs/settings.md explains them.
+    """
+    check_options(options, "kernel")
+    options = {option: value for option, value in options.items() if value is not None}
+    name, module, module_options = (options.pop(option, None) for option in ("name", "module", "module_options"))
+    if module_options is not None:
+        if module != "unique":
+            raise ValueError('module_options needs module="unique"; for a shared module, use wp.set_module_options')
+        check_options(module_options, "module")
+
+    def declare(f: Callable[..., Any]) -> Kernel:
+        _require_function(f, "kernel")
+        if module == "unique":
+            return _unique_kernel(f, name or qualified_key(f), options, module_options or {})
+        return Kernel(f, name, None if module is None else as_module(module), options)
+
+    return declare if f is None else declare(f)
+
+
+def _unique_kernel(f: Any, key: str, options: Mapping[str, Any], module_options: Mapping[str, Any]) -> Kernel:
+    """The same source, captures and options give the same Kernel, so a factory that is called again builds nothing."""
+    draft = Module(key)
+    draft.options.overrides.update(module_options)
+    declared = Kernel(f, key, draft, options)
+    identity = declared.definition.fingerprint(), sorted(options.items()), sorted(module_options.items())
+    module = _unique_module(key, *identity)
+    if key not in module.kernels:
+        declared.module, module.options = module, draft.options
+        module.register_kernel(declared)
+    return module.kernels[key]
+
+
+@typing.overload
+def func(f: Callable[..., Any], **options: Any) -> frontend.Function: ...
+@typing.overload
+def func(f: None = None, **options: Any) -> Callable[[Callable[..., Any]], frontend.Function]: ...
+def func(f: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """Declare a function that kernels, other functions and Python can call.
+
+    Another of the same name in the same scope adds an overload. The options are `name`, `module` and `inline`.
+    """
+    check_options(options, "function")
+    scope = sys._getframe(1).f_locals
+
+    def declare(f: Callable[..., Any]) -> frontend.Function:
+        _require_function(f, "func")
+        function = frontend.declare_function(f, name=options.get("name"), inline=options.get("inline"), scope=scope)
+        module = options.get("module") or str(f.__module__)
+        if module == "unique":
+            module = _unique_module(function.key, frontend.Definition(f).fingerprint())
+        function.module = as_module(module)
+        function.module.register_function(function)
+        return function
+
+    return declare if f is None else declare(f)
+
+
+def struct(c: type | None = None, module: Any = None) -> Any:
+    """Declare a struct from a class whose annotated attributes are its fields."""
+    if c is None:
+        return lambda c: struct(c, module)
+    if not isinstance(c, type):
+        raise ArgumentTypeError(f"@wp.struct goes on a class, got {describe_value(c)}")
+    declared = Struct(c)
+    if module == "unique":
+        module = _unique_module(declared.key, declared.fields)
+    declared.module = as_module(module or c.__module__)
+    declared.module.register_struct(declared)
+    return declared
+
+
+def overload(kernel: Kernel | Callable[..., Any], arg_types: Mapping[str, Any] | Sequence[Any] | None = None) -> Kernel:
+    """Give a generic kernel concrete types, as a list or by parameter name, and return that overload.
+
+    As a decorator it takes the types from an empty function with the kernel's name, and returns the generic kernel.
+    """
+    if not isinstance(kernel, Kernel):
+        _require_function(kernel, "overload")
+        return _overload_from_stub(kernel, sys._getframe(1).f_locals)
+    if not kernel.is_generic:
+        raise ArgumentTypeError(f"kernel '{kernel.key}' is not generic, so it has no overloads")
+    if isinstance(arg_types, Mapping):
+        for name in arg_types.keys() - kernel.parameters.keys():
+            raise ArgumentTypeError(f"kernel '{kernel.key}' has no parameter '{name}'")
+        arg_types = [arg_types.get(name, t) for name, t in kernel.parameters.items()]
+    if not isinstance(arg_types, list | tuple):
+        raise ArgumentTypeError(f"the types of an overload are a list or a dict, got {describe_value(arg_types)}")
+    return kernel.add_overload(arg_types)
+
+
+def _overload_from_stub(stub: Any, scope: Mapping[str, Any]) -> Kernel:
+    generic = scope.get(stub.__name__)
+    if not isinstance(generic, Kernel):
+        generic = get_module(stub.__module__).kernels.get(qualified_key(stub))
+    if generic is None:
+        raise ArgumentTypeError(f"@wp.overload found no kernel named '{stub.__name__}' before it")
+    types = resolve_annotations(stub)
+    if types.pop("return", None) not in (None, type(None)):
+        raise ArgumentTypeError(f"the overload of '{stub.__name__}' cannot return a value, since kernels do not")
+    if stub.__code__.co_names or len(types) != stub.__code__.co_argcount:
+        raise ArgumentTypeError(
+            f"the overload of '{stub.__name__}' needs a type for each parameter, and `...` as its body"
+        )
+    overload(generic, list(types.values()))
+    return generic

@@ -1,0 +1,134 @@
+"""What the runtime asks of a device. Everything that differs between the CPU and CUDA is behind `Device`."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from treadle import ir
+
+
+class Span(NamedTuple):
+    """Strided elements on a device: an operand of a copy or a fill. Never empty."""
+
+    device: Device
+    ptr: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # In bytes; may be zero or negative.
+    element_size: int
+    owner: Any  # The memory stays valid while this lives.
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements are one run of bytes. Contiguous arrays always come in this form."""
+        return self.strides == (self.element_size,)
+
+
+class Program(Protocol):
+    """One kernel, built for one device."""
+
+    @property
+    def written_arrays(self) -> Collection[str]:
+        """The names of the `ir.ArrayParameter`s that it may write."""
+
+    def launch(self, block: bytes) -> None:
+        """Run on the current stream. `block` is five int64 (ndim and four extents), then the packed arguments."""
+
+    def prepare(self) -> None:
+        """Do now the compiling that the first launch would do."""
+
+
+class LaunchSettings(NamedTuple):
+    """What a launch may ask of a device besides its size and arguments."""
+
+    stream: Any = None
+    max_blocks: int = 0
+    config: Any = None  # A LaunchConfig.
+
+
+class Device(abc.ABC):
+    """Where arrays live and kernels run. Compares equal to its alias."""
+
+    target: str  # "cpu" or "cuda": selects the options that its compiler gets.
+    is_cpu = is_cuda = False
+    is_capturing = False  # While true, copies, fills and launches are recorded in a graph and not run.
+
+    # Properties of a GPU, with the values that Warp reports for the CPU.
+    ordinal = -1
+    arch = sm_count = max_shared_memory_per_block = 0
+    uuid: str | None = None
+    pci_bus_id: str | None = None
+    is_primary = is_uva = is_mempool_supported = is_mempool_enabled = False
+
+    def __init__(self, alias: str, name: str) -> None:
+        self.alias = alias
+        self.name = name
+
+    @abc.abstractmethod
+    def allocate(self, size: int) -> tuple[int, Any]:
+        """The address of `size` > 0 uninitialised bytes, and an owner that frees them when it is collected."""
+
+    def allocate_pinned(self, size: int) -> tuple[int, Any]:
+        """As `allocate`, but host memory that this device can copy quickly."""
+        return self.allocate(size)
+
+    @abc.abstractmethod
+    def copy(self, dest: Span, src: Span, stream: Any = None) -> None:
+        """Copy between spans of one shape and element size. A copy that involves a GPU is given to the GPU."""
+
+    @abc.abstractmethod
+    def fill(self, dest: Span, element: bytes) -> None:
+        """Set every element."""
+
+    @abc.abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all work."""
+
+    @abc.abstractmethod
+    def block_width(self, requested: int | None, module_default: int) -> int:
+        """The number of threads in a block of a launch that passed `requested` as its `block_dim`."""
+
+    @abc.abstractmethod
+    def build(self, kernel: ir.Kernel, options: Mapping[str, Any]) -> Program:
+        """Make a program, with the options that `settings.scopes.resolve` gives for this target."""
+
+    @abc.abstractmethod
+    def launch(self, program: Program, block: bytes, settings: LaunchSettings, arguments: Any) -> None:
+        """The general form of `Program.launch`. A graph that records the launch keeps `arguments` alive."""
+
+    def can_access(self, other: Device | str) -> bool:
+        """Whether kernels on this device can use memory of the other."""
+        return self == other
+
+    @property
+    def stream(self) -> Any:
+        """The stream that takes this device's work."""
+        raise RuntimeError(f"device '{self}' has no streams")
+
+    @property
+    def has_stream(self) -> bool:
+        return self.is_cuda
+
+    @property
+    def context(self) -> int | None:
+        """The handle of the CUDA context."""
+        return None
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, str) and other == self.alias)
+
+    def __hash__(self) -> int:
+        return hash(self.alias)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from treadle.runtime.devices import get_device
+
+        return get_device, (self.alias,)
+
+    def __str__(self) -> str:
+        return self.alias
+
+    def __repr__(self) -> str:
+        return repr(self.alias)

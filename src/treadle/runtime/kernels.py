@@ -1,0 +1,171 @@
+"""`wp.Kernel`: a declared kernel, its overloads, and what has been built from it."""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from treadle import frontend, library  # noqa: F401 (importing the library gives the frontend its built-ins)
+from treadle.errors import ArgumentTypeError, ArgumentValueError
+from treadle.runtime import arguments
+from treadle.runtime.compiled import Compiled, Shortcut
+from treadle.runtime.device import Device
+from treadle.runtime.modules import Module, get_module
+from treadle.settings import log, scopes
+from treadle.settings.registry import check_options
+from treadle.types.annotations import canonical_type, is_generic, matches, type_repr
+from treadle.types.structs import qualified_key
+
+if TYPE_CHECKING:
+    from treadle import ir
+
+# The compiler's caches are not made for several threads. Launches of kernels that are built never take this lock.
+build_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=build_lock.acquire, after_in_parent=build_lock.release, after_in_child=build_lock.release
+    )
+
+
+class Kernel:
+    """A function that `wp.launch` runs once for each thread. `@wp.kernel` makes one, and compiles nothing yet."""
+
+    def __init__(
+        self,
+        func: Callable[..., Any],
+        key: str | None = None,
+        module: Module | None = None,
+        options: Mapping[str, Any] | None = None,
+        code_transformers: Sequence[Any] | None = None,
+        source: str | None = None,
+    ) -> None:
+        if code_transformers:
+            raise NotImplementedError("Treadle does not support code_transformers; make the source with exec_source")
+        self.func = func
+        self.definition = frontend.Definition(func, source)
+        self.key = key or qualified_key(func)
+        self.options = scopes.ScopeOptions("kernel", options)
+        self.parameters: dict[str, Any] = dict(self.definition.parameters)
+        self.is_generic = any(map(is_generic, self.parameters.values()))
+        self.overloads: dict[tuple[Any, ...], Kernel] = {}
+        self.generic_parent: Kernel | None = None
+        self.has_failed = False
+        self.shortcuts: dict[tuple[Any, Any], Shortcut] = {}  # By the `device` and `block_dim` of a launch.
+        self._builds: dict[tuple[str, int], Compiled] = {}
+        self.__name__, self.__qualname__ = func.__name__, func.__qualname__
+        self.__module__, self.__doc__ = func.__module__, func.__doc__
+        self.module = module or get_module(func.__module__)
+        self._check_options()
+        self.module.register_kernel(self)
+
+    def _check_options(self) -> None:
+        check_options(self.options, "kernel")
+        if self.option("launch_bounds") is not None and self.option("cuda_max_registers") is not None:
+            raise ValueError(f"kernel '{self.key}' cannot have both launch_bounds and cuda_max_registers")
+        if not self.can_be_launched and self.option("enable_backward"):
+            raise ValueError(f"kernel '{self.key}' needs enable_backward=False for this entry_point_abi")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise ArgumentTypeError(f"a kernel cannot be called; use wp.launch({self.__name__}, dim=..., inputs=[...])")
+
+    def __repr__(self) -> str:
+        parameters = ", ".join(f"{name}: {type_repr(t)}" for name, t in self.parameters.items())
+        return f"<Kernel {self.key}({parameters})>"
+
+    def option(self, name: str) -> Any:
+        """The value of an option for this kernel, from the narrowest scope that sets it."""
+        return scopes.look_up(name, self.module.options, self.options)[0]
+
+    @property
+    def can_be_launched(self) -> bool:
+        return bool(self.option("entry_point_abi") == "warp")
+
+    # Generic kernels
+
+    def add_overload(self, arg_types: Sequence[Any]) -> Kernel:
+        """The form of this generic kernel that has these parameter types."""
+        signature = tuple(map(canonical_type, arg_types))
+        known = self.overloads.get(signature)
+        if known is not None:
+            return known
+        if len(signature) != len(self.parameters):
+            raise ArgumentTypeError(
+                f"kernel '{self.key}' has {len(self.parameters)} parameters, got {len(signature)} types"
+            )
+        for (name, pattern), t in zip(self.parameters.items(), signature, strict=True):
+            if is_generic(t) or not matches(pattern, t):
+                problem = TypeError(f"expected a concrete form of {type_repr(pattern)}, got {type_repr(t)}")
+                raise arguments.about_parameter(problem, name, self.key)
+        overload = copy.copy(self)
+        overload.parameters = dict(zip(self.parameters, signature, strict=True))
+        overload.is_generic, overload.generic_parent = False, self
+        overload.overloads, overload.shortcuts, overload._builds = {}, {}, {}
+        return self.overloads.setdefault(signature, overload)
+
+    def get_overload(self, arg_types: Sequence[Any]) -> Kernel | None:
+        """The overload with these parameter types, if it has been made."""
+        return self.overloads.get(tuple(map(canonical_type, arg_types)))
+
+    def infer_argument_types(self, args: Sequence[Any]) -> list[Any]:
+        """The parameter types that a launch with these arguments needs."""
+        args = arguments.complete(self.key, self.parameters, self.definition.defaults, args)
+        inferred = []
+        for (name, pattern), value in zip(self.parameters.items(), args, strict=True):
+            try:
+                inferred.append(arguments.infer_type(pattern, value))
+            except (TypeError, ValueError) as error:
+                raise arguments.about_parameter(error, name, self.key) from None
+        return inferred
+
+    def require_concrete(self) -> None:
+        if self.is_generic:
+            raise ArgumentValueError(f"kernel '{self.key}' is generic; give it types with wp.overload(kernel, [...])")
+
+    # Building
+
+    def _compiler_options(self, target: str, block_dim: int | None) -> dict[str, Any]:
+        options = scopes.resolve(target, self.module.options, self.options)
+        return options | {"block_dim": block_dim or options["block_dim"]}
+
+    def lower(self, target: str, block_dim: int | None = None) -> tuple[ir.Kernel, dict[str, Any]]:
+        """This kernel's IR, and the options for the compiler for "cpu" or "cuda". It needs no device."""
+        self.require_concrete()
+        options = self._compiler_options(target, block_dim)
+        with build_lock:
+            return frontend.lower_kernel(
+                self.definition, list(self.parameters.values()), options, name=self.key
+            ), options
+
+    def compiled(self, device: Device, block_dim: int | None = None) -> Compiled:
+        """The build for a launch on `device` with this `block_dim`, made anew only if its options have changed."""
+        width = device.block_width(block_dim, self.option("block_dim"))
+        known = self._builds.get((device.alias, width))
+        if known is not None and known.version == scopes.version:
+            return known
+        with build_lock:
+            version, known = scopes.version, self._builds.get((device.alias, width))
+            if known is None or known.options != self._compiler_options(device.target, width):
+                known = self._builds[device.alias, width] = self._build(device, width)
+            known.version = version
+            return known
+
+    def _build(self, device: Device, width: int) -> Compiled:
+        start = time.perf_counter()
+        self.has_failed = True
+        built = Compiled(self.key, self.parameters, device, *self.lower(device.target, width))
+        self.has_failed = False
+        log.debug(f"Built kernel {self.key} for '{device}' in {1000 * (time.perf_counter() - start):.1f} ms")
+        return built
+
+    def unload(self) -> None:
+        """Forget every build."""
+        with build_lock:
+            self.has_failed = False
+            self._builds.clear()
+            self.shortcuts.clear()
+            for overload in self.overloads.values():
+                overload.unload()

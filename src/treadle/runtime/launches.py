@@ -1,0 +1,260 @@
+"""`wp.launch`, and launches kept for later."""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+import operator
+from collections.abc import Sequence
+from typing import Any, Self
+
+from treadle.errors import ArgumentTypeError, ArgumentValueError
+from treadle.runtime import arguments, devices, observers
+from treadle.runtime.compiled import Compiled, Shortcut
+from treadle.runtime.device import LaunchSettings
+from treadle.runtime.devices import DeviceLike, get_device
+from treadle.runtime.kernels import Kernel
+from treadle.settings.option import suggestion
+from treadle.settings.scopes import global_values
+from treadle.types.annotations import describe_value, is_generic
+from treadle.types.structs import owned_copy, zero_value
+
+MAX_BLOCK_DIM = 1024
+
+
+class Launch:
+    """A launch that can be changed and run many times. `wp.launch(..., record_cmd=True)` makes one.
+
+    It has its own copies of vectors and structs, so later changes to those that it was given do not reach it.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        device: DeviceLike = None,
+        *,
+        max_blocks: int = 0,
+        block_dim: int | None = None,
+        adjoint: bool = False,
+    ) -> None:
+        _require_kernel(kernel)
+        kernel.require_concrete()
+        if not kernel.can_be_launched:
+            raise ArgumentValueError(f"kernel '{kernel.key}' has an external entry_point_abi, so it cannot be launched")
+        self.kernel = kernel
+        self.device = get_device(device)
+        self.block_dim = _check_block_dim(block_dim)
+        self.settings = LaunchSettings(max_blocks=max(operator.index(max_blocks), 0))
+        self.adjoint = adjoint
+        self.record_tape = True
+        self.dim: tuple[int, ...] = (0,)
+        self.adj_args: list[Any] = []
+        self._args: list[Any] | None = None
+
+    @property
+    def args(self) -> list[Any]:
+        """The arguments, each of its parameter's type. They are zero until they are set."""
+        if self._args is None:
+            self._args = [zero_value(t) for t in self.kernel.parameters.values()]
+        return self._args
+
+    @property
+    def compiled(self) -> Compiled:
+        return self.kernel.compiled(self.device, self.block_dim)
+
+    def copy(self) -> Self:
+        """An equal launch that later changes to this one do not reach."""
+        duplicate = copy.copy(self)
+        duplicate._args, duplicate.adj_args = list(self.args), list(self.adj_args)
+        return duplicate
+
+    def set_dim(self, dim: int | Sequence[int]) -> None:
+        """Set the number of threads in each dimension."""
+        self.dim = arguments.check_dim(dim)
+
+    def set_params(self, values: Sequence[Any]) -> None:
+        """Set the arguments, starting with the first."""
+        for index, value in enumerate(values):
+            self.set_param_at_index(index, value)
+
+    def set_param_by_name(self, name: str, value: Any, adjoint: bool = False) -> None:
+        """Set one argument, or its adjoint."""
+        names = list(self.kernel.parameters)
+        if name not in names:
+            raise ArgumentValueError(f"kernel '{self.kernel.key}' has no parameter '{name}'" + suggestion(name, names))
+        self.set_param_at_index(names.index(name), value, adjoint)
+
+    def set_param_at_index(self, index: int, value: Any, adjoint: bool = False) -> None:
+        """Set one argument, or its adjoint."""
+        parameters = list(self.kernel.parameters.items())
+        if not 0 <= index < len(parameters):
+            raise IndexError(f"kernel '{self.kernel.key}' has {len(parameters)} parameters, so none at index {index}")
+        value = value.value if isinstance(value, ctypes._SimpleCData) else value
+        if adjoint:
+            self.adj_args += [None] * (len(parameters) - len(self.adj_args))
+            self.adj_args[index] = value
+        else:
+            self.args[index] = self._converted(*parameters[index], value)
+
+    # Warp has these to skip conversions. Here they are as quick as the others.
+    set_params_from_ctypes = set_params
+    set_param_by_name_from_ctype = set_param_by_name
+    set_param_at_index_from_ctype = set_param_at_index
+
+    def _converted(self, name: str, t: Any, value: Any) -> Any:
+        try:
+            return owned_copy(arguments.convert(t, value, self.device))
+        except (TypeError, ValueError) as error:
+            raise arguments.about_parameter(error, name, self.kernel.key) from None
+
+    def _bind(self, args: Sequence[Any]) -> None:
+        kernel = self.kernel
+        args = arguments.complete(kernel.key, kernel.parameters, kernel.definition.defaults, args)
+        self._args = [
+            self._converted(name, t, value) for (name, t), value in zip(kernel.parameters.items(), args, strict=True)
+        ]
+
+    def launch(self, stream: Any = None) -> None:
+        """Run it."""
+        if stream is not None:
+            on_stream = self.copy()
+            on_stream.settings = self.settings._replace(stream=stream)
+            return on_stream.launch()
+        if 0 in self.dim:
+            return None
+        if global_values["print_launches"]:
+            print(self)
+        compiled = self.compiled
+        block = b"" if self.adjoint else compiled.pack(self.dim, self.args)
+        watching = observers.active[:]
+        if not sum(bool(observer.before_launch(self)) for observer in watching):
+            self._run(compiled, block)
+        if global_values["verify_cuda"] and not self.device.is_capturing:
+            self.device.synchronize()
+        for observer in watching:
+            observer.after_launch(self)
+        return None
+
+    def _run(self, compiled: Compiled, block: bytes) -> None:
+        if self.adjoint:
+            from treadle.runtime.tape_backward import launch_backward  # Most programs never need the gradient pass.
+
+            launch_backward(self)
+        else:
+            self.device.launch(compiled.program, block, self.settings, tuple(self.args))
+
+    def __repr__(self) -> str:
+        args = ", ".join(f"{name}={value!r}" for name, value in zip(self.kernel.parameters, self.args, strict=True))
+        return f"kernel: {self.kernel.key}({args}) dim: {self.dim} device: {self.device}" + " adjoint" * self.adjoint
+
+
+def _require_kernel(kernel: Any) -> None:
+    if not isinstance(kernel, Kernel):
+        hint = "; declare it with @wp.kernel" if callable(kernel) else ""
+        raise ArgumentTypeError(f"expected a kernel, got {describe_value(kernel)}{hint}")
+
+
+def _check_block_dim(block_dim: Any) -> int | None:
+    if block_dim is None:
+        return None
+    if not hasattr(block_dim, "__index__"):
+        raise ArgumentTypeError(f"block_dim must be an integer, got {block_dim!r}")
+    if block_dim > MAX_BLOCK_DIM:
+        raise ArgumentValueError(f"block_dim must be at most {MAX_BLOCK_DIM}, got {block_dim}")
+    return operator.index(block_dim) if block_dim > 0 else None
+
+
+def _joined(inputs: Any, outputs: Any) -> list[Any]:
+    for what, given in (("inputs", inputs), ("outputs", outputs)):
+        if given is not None and (not hasattr(given, "__iter__") or hasattr(given, "shape")):
+            raise ArgumentTypeError(f"{what} must be a list of arguments, got {describe_value(given)}")
+    return [*(inputs or ()), *(outputs or ())]
+
+
+def launch(
+    kernel: Kernel,
+    dim: int | Sequence[int],
+    inputs: Sequence[Any] = (),
+    outputs: Sequence[Any] = (),
+    adj_inputs: Sequence[Any] = (),
+    adj_outputs: Sequence[Any] = (),
+    device: DeviceLike = None,
+    stream: Any = None,
+    adjoint: bool = False,
+    record_tape: bool = True,
+    record_cmd: bool = False,
+    max_blocks: int = 0,
+    block_dim: int | None = None,
+) -> Any:
+    """Run a kernel once for each index in `dim`, which has one to four dimensions.
+
+    The arguments are `inputs` followed by `outputs`. `adjoint` runs the backward pass, with `adj_inputs` and
+    `adj_outputs` as the gradients. `record_cmd` returns a `Launch` and runs nothing. `block_dim` is the number of
+    threads that share tiles. On CUDA, `max_blocks` limits the grid and `stream` takes the work.
+    """
+    is_plain = not (adjoint or record_cmd or max_blocks or observers.active) and stream is None
+    if is_plain and type(inputs) in (list, tuple) and type(outputs) in (list, tuple):
+        try:
+            shortcut = kernel.shortcuts[device or devices.default, block_dim]
+        except (AttributeError, KeyError, TypeError):
+            pass
+        else:
+            if shortcut(dim, [*inputs, *outputs] if outputs else inputs):
+                return None
+
+    _require_kernel(kernel)
+    args = _joined(inputs, outputs)
+    concrete = kernel.add_overload(kernel.infer_argument_types(args)) if kernel.is_generic else kernel
+    device = getattr(stream, "device", device)
+    command = Launch(concrete, device, max_blocks=max_blocks, block_dim=block_dim, adjoint=adjoint)
+    command.set_dim(dim)
+    command.record_tape = record_tape
+    command.adj_args = _joined(adj_inputs, adj_outputs)
+    if 0 in command.dim and not record_cmd:
+        return None
+    command._bind(args)
+    if record_cmd:
+        command.compiled  # noqa: B018 (a kernel that cannot be built fails here, not at the first replay)
+        return command
+    command.launch(stream)
+    if is_plain and not (global_values["print_launches"] or global_values["verify_cuda"]):
+        _remember_shortcut(kernel, (command.device, block_dim), command.compiled, args)
+    return None
+
+
+def _remember_shortcut(kernel: Kernel, key: tuple[Any, Any], compiled: Compiled, args: Sequence[Any]) -> None:
+    if not kernel.is_generic:
+        kernel.shortcuts[key] = compiled.shortcut()
+    elif len(args) == len(kernel.parameters):
+        chooser = kernel.shortcuts.setdefault(key, _OverloadChooser(kernel))
+        assert isinstance(chooser, _OverloadChooser)
+        chooser.shortcuts[chooser.kinds(args)] = compiled.shortcut()
+
+
+class _OverloadChooser:
+    """The shortcut of a generic kernel: finds that of an overload by the types of the generic arguments."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.count = len(kernel.parameters)
+        self.positions = [position for position, t in enumerate(kernel.parameters.values()) if is_generic(t)]
+        self.shortcuts: dict[tuple[Any, ...], Shortcut] = {}
+
+    def kinds(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple([getattr(args[at], "array_type", None) or type(args[at]) for at in self.positions])
+
+    def __call__(self, dim: Any, args: Sequence[Any]) -> bool:
+        shortcut = self.shortcuts.get(self.kinds(args)) if len(args) == self.count else None
+        return shortcut is not None and shortcut(dim, args)
+
+
+def launch_tiled(
+    kernel: Kernel, dim: int | Sequence[int], *args: Any, block_dim: int | None = None, **kwargs: Any
+) -> Any:
+    """Run one block of `block_dim` threads for each index in `dim`. The other arguments are those of `launch`."""
+    _require_kernel(kernel)
+    blocks = arguments.check_dim(dim)
+    if len(blocks) > 3:
+        raise ArgumentValueError(f"dim has at most 3 dimensions in a tiled launch, got {blocks}")
+    device = get_device(getattr(kwargs.get("stream"), "device", args[4] if len(args) > 4 else kwargs.get("device")))
+    width = device.block_width(_check_block_dim(block_dim), kernel.option("block_dim"))
+    return launch(kernel, (*blocks, width), *args, block_dim=width, **kwargs)

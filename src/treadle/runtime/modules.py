@@ -1,0 +1,164 @@
+"""Modules: scopes for options, and lists of kernels to load. The unit of compilation is the kernel."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterable, Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from treadle.errors import ArgumentTypeError
+from treadle.runtime.devices import DeviceLike, get_device, get_devices
+from treadle.settings.registry import check_options
+from treadle.settings.scopes import ScopeOptions
+
+if TYPE_CHECKING:
+    from treadle.runtime.kernels import Kernel
+
+
+class Module:
+    """A group of kernels, functions and structs that share options. By default there is one for each Python file."""
+
+    def __init__(self, name: str | None, loader: Any = None) -> None:
+        self.name = str(name)
+        self.loader = loader
+        self.options = ScopeOptions("module")
+        # The latest of each key.
+        self.kernels: dict[str, Kernel] = {}
+        self.functions: dict[str, Any] = {}
+        self.structs: dict[str, Any] = {}
+        # A factory makes many kernels with one key. Each belongs here for as long as it is in use.
+        self._live_kernels: weakref.WeakKeyDictionary[Kernel, None] = weakref.WeakKeyDictionary()
+
+    def register_kernel(self, kernel: Kernel) -> None:
+        self.kernels[kernel.key] = kernel
+        self._live_kernels[kernel] = None
+
+    def register_function(self, function: Any) -> None:
+        self.functions[function.key] = function
+
+    def register_struct(self, struct: Any) -> None:
+        self.structs[struct.key] = struct
+
+    def concrete_kernels(self) -> list[Kernel]:
+        """The kernels that can be compiled: those that are not generic, and the overloads of those that are."""
+        declared = list(self._live_kernels)
+        return [k for kernel in declared for k in (kernel.overloads.values() if kernel.is_generic else (kernel,))]
+
+    def load(self, device: DeviceLike = None, block_dim: int | None = None) -> None:
+        """Compile the kernels now, and not at their first launch.
+
+        One that cannot be compiled does not stop the others. Its error is raised afterwards, unless it has been
+        raised before or is only that Treadle lacks a feature: a launch of that kernel will say so.
+        """
+        device, failures = get_device(device), []
+        for kernel in self.concrete_kernels():
+            if kernel.has_failed or (device.is_cpu and not kernel.can_be_launched):
+                continue
+            try:
+                kernel.compiled(device, block_dim).program.prepare()
+            except Exception as error:
+                kernel.has_failed = True
+                if not isinstance(error, NotImplementedError):
+                    failures.append(error)
+        if failures:
+            for other in failures[1:]:
+                failures[0].add_note(f"Another kernel of the module failed too: {other}")
+            raise failures[0]
+
+    def unload(self) -> None:
+        """Forget the compiled kernels. Their next launch reads their source and the globals that they use again."""
+        for kernel in list(self._live_kernels):
+            kernel.unload()
+
+    mark_modified = unload
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return get_module, (self.name,)
+
+    def __repr__(self) -> str:
+        return f"<Module {self.name!r}>"
+
+
+_modules: dict[str, Module] = {}
+
+
+def get_module(name: str) -> Module:
+    """The module with this name, which is made if there is none."""
+    return _modules.get(name) or _modules.setdefault(name, Module(name))
+
+
+def as_module(module: Any) -> Module:
+    """The Module that a Module, a name or a Python module stands for; for None, that of the calling file."""
+    if module is None:
+        frame: Any = sys._getframe()
+        while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(__package__):
+            frame = frame.f_back
+        module = frame.f_globals.get("__name__")
+        return get_module(str(module))
+    if isinstance(module, str | ModuleType):
+        return get_module(module if isinstance(module, str) else module.__name__)
+    if not isinstance(module, Module):
+        raise ArgumentTypeError(f"expected a Module, a Python module or a name, got {type(module).__name__}")
+    return module
+
+
+def set_module_options(options: Mapping[str, Any], module: Any = None) -> None:
+    """Set options of a module, by default that of the calling file. If one is wrong, none is set."""
+    if not isinstance(options, Mapping):
+        raise ArgumentTypeError(f"options are given as a dict, got {type(options).__name__}")
+    check_options(options, "module")
+    as_module(module).options.update(options)
+
+
+class _ModuleOptions(dict[str, Any]):
+    """A dict of a module's options that passes assignments on to the module."""
+
+    def __init__(self, module: Module) -> None:
+        super().__init__(module.options)
+        self._module = module
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.update({name: value})
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        changes = dict(*args, **kwargs)
+        set_module_options(changes, self._module)
+        super().update(changes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def get_module_options(module: Any = None) -> dict[str, Any]:
+    """The options of a module, by default that of the calling file."""
+    return _ModuleOptions(as_module(module))
+
+
+def force_load(
+    device: DeviceLike | Iterable[DeviceLike] = None,
+    modules: Iterable[Module] | None = None,
+    block_dim: int | None = None,
+    max_workers: int | None = None,
+) -> None:
+    """Compile modules now, for devices: by default, all of the program's modules for all devices."""
+    if modules is None:
+        modules = [module for name, module in _modules.items() if not name.startswith("treadle.")]
+    devices = get_devices() if device is None else device if isinstance(device, list | tuple) else [device]
+    for module in list(modules):
+        for each in devices:
+            as_module(module).load(each, block_dim)  # type: ignore[arg-type]
+
+
+def load_module(
+    module: Any = None,
+    device: DeviceLike | Iterable[DeviceLike] = None,
+    recursive: bool = False,
+    block_dim: int | None = None,
+    max_workers: int | None = None,
+) -> None:
+    """Compile a module now, by default that of the calling file. `recursive` adds those of its subpackages."""
+    root = as_module(module)
+    below = [other for name, other in _modules.items() if recursive and name.startswith(root.name + ".")]
+    force_load(device, [root, *below], block_dim, max_workers)

@@ -1,0 +1,33 @@
+"""Lets tapes and timers see the work that Python asks for."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from treadle.runtime.arrays import array
+    from treadle.runtime.launches import Launch
+
+
+class Observer:
+    """Is told of launches, copies and fills while it is in `active`. Work of size zero is not reported."""
+
+    def before_launch(self, launch: Launch) -> bool | None:
+        """The arguments have been checked. Return True if this has run the launch itself.
+
+        To keep the launch, keep `launch.copy()`.
+        """
+        return False
+
+    def after_launch(self, launch: Launch) -> None:
+        """The device has taken the launch without an error."""
+
+    def before_copy(self, dest: array, src: array, dest_offset: int, src_offset: int, count: int) -> None:
+        """`count` elements are about to be copied."""
+
+    def before_write(self, dest: array) -> None:
+        """The array is about to be filled."""
+
+
+# While this is empty, launches take a faster path. Change it in place.
+active: list[Observer] = []

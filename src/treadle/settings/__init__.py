@@ -1,0 +1,1 @@
+"""The registry of options, and their values at each scope."""
