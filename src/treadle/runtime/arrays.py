@@ -13,20 +13,20 @@ import numpy as np
 
 from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.runtime import copying, devices, host_data, memory, observers
+from treadle.runtime.array_operators import ArrayOperators
 from treadle.runtime.cpu_device import CPU
 from treadle.runtime.device import Device, Span
 from treadle.runtime.devices import DeviceLike, get_device
 from treadle.runtime.memory import Region, Shape
 from treadle.types import layout, scalars
 from treadle.types.annotations import ArrayBase, ArrayType, canonical_type, is_generic, type_repr
-from treadle.types.missing import missing
 from treadle.types.predicates import type_ctype
 from treadle.types.structs import Struct
 
 _PADDING = [(0,) * (4 - ndim) for ndim in range(5)]
 
 
-class array(ArrayBase):
+class array(ArrayOperators):
     """An array of scalars, vectors, matrices or structs.
 
     Give `data` to copy it (or with `copy=False`, to share it), `ptr` and `shape` to wrap memory from elsewhere, or
@@ -78,6 +78,8 @@ class array(ArrayBase):
             self._wrap_pointer(ptr, shape, strides, capacity, deleter)
         elif shape is not None:
             self._allocate(memory.check_shape(shape), strides)
+            if self.size and layout.holds_arrays(self.dtype):  # Pointers must never be garbage.
+                self.device.fill(self.span(), bytes(self._element_size))
         else:
             self._become_annotation(1 if ndim is None else ndim)
         if grad is not None:
@@ -132,8 +134,6 @@ class array(ArrayBase):
         size = self._element_size
         allocator = devices.get_preferred_device().allocate_pinned if self.pinned else self.device.allocate
         self._place(memory.allocate(shape, memory.check_strides(strides, shape, size), size, allocator))
-        if self.size and layout.holds_arrays(self.dtype):  # Pointers must never be garbage.
-            self.device.fill(self.span(), bytes(size))
 
     def _wrap_pointer(self, ptr: int, shape: Any, strides: Any, capacity: int | None, deleter: Any) -> None:
         if shape is None:
@@ -148,7 +148,8 @@ class array(ArrayBase):
         self._place(Region(ptr, shape, strides, deleter and memory.Lease(ptr, capacity or needed, deleter)))
 
     def _read(self, data: Any, shape: Any, strides: Any, copy: bool) -> None:
-        if isinstance(data, array):
+        if isinstance(data, ArrayBase):
+            data = data.contiguous() if not isinstance(data, array) else data  # type: ignore[attr-defined]
             self._referenced.update(data._referenced)
             self.dtype = data.dtype if self.dtype is Any else self.dtype
             data = data.numpy() if layout.scalar_type_of(self.dtype) is scalars.bfloat16 else data._numbers()
@@ -323,10 +324,10 @@ class array(ArrayBase):
         data, size = self.numpy().tobytes(), self._element_size
         return [layout.unpack(element, data[at : at + size], self._held_array) for at in range(0, len(data), size)]
 
-    def _held_array(self, t: ArrayType, descriptor: bytes) -> Any:
-        """The array that was stored in a struct element; an empty one if a kernel put it there."""
+    def _held_array(self, t: Any, descriptor: bytes) -> Any:
+        """The array that was stored in a struct element; None if a kernel put it there."""
         held = self._referenced.get(descriptor, (None,))[0]
-        return held if held is not None and held.array_type is t else array(dtype=t.dtype, ndim=t.ndim)
+        return held if held is not None and held.array_type is t else None
 
     def cptr(self) -> Any:
         """A ctypes pointer to the elements of a contiguous array."""
@@ -334,6 +335,10 @@ class array(ArrayBase):
         if not self.device.is_cpu:
             raise ArgumentValueError(f"cptr() needs an array on the CPU, got one on '{self.device}'")
         return ctypes.cast(self.ptr or 0, ctypes.POINTER(type_ctype(self.dtype)))
+
+    def __ctype__(self) -> array:
+        """What `Launch.set_param_at_index_from_ctype` takes."""
+        return self
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -360,13 +365,21 @@ class array(ArrayBase):
 
     # Views
 
-    def __getitem__(self, key: Any) -> array:
-        if any(isinstance(k, ArrayBase) for k in (key if isinstance(key, tuple) else (key,))):
-            raise missing("indexedarray").error()
+    def __getitem__(self, key: Any) -> Any:
+        keys = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(k, ArrayBase) for k in keys):
+            return self._indexed(keys)
         offset, shape, strides = memory.select(self.shape, self.strides, key)
         if not shape:
             raise ArgumentTypeError("Python cannot index one element of an array; use .numpy()[i], or a slice")
         return self._view(offset, shape, strides)
+
+    def _indexed(self, keys: tuple[Any, ...]) -> Any:
+        from treadle.runtime.indexed_arrays import indexedarray  # It launches kernels, which need arrays.
+
+        keys = memory.without_ellipsis(keys, self.ndim)
+        view = self[tuple(slice(None) if isinstance(k, ArrayBase) else k for k in keys)]
+        return indexedarray(view, [None if isinstance(k, slice) else k for k in keys if not hasattr(k, "__index__")])
 
     def _require_contiguous(self, method: str) -> None:
         if not self.is_contiguous:
@@ -460,18 +473,25 @@ def _restore(elements: Any, dtype: Any, shape: Shape, grad: array | None) -> arr
     return array(elements, dtype, shape, grad=None if grad is None else grad.contiguous())
 
 
-class _FixedDimensions:
-    """`wp.array2d` and its kin: `wp.array` with `ndim` given, in either spelling of an annotation."""
+class fixedarray(array):
+    """The type of the arrays that `wp.zeros` makes inside a kernel. As an annotation it means `wp.array`."""
 
-    def __init__(self, ndim: int) -> None:
-        self.ndim = ndim
-        self.__name__ = f"array{ndim}d"
-
-    def __call__(self, *args: Any, **kwargs: Any) -> array:
-        return array(*args, **kwargs | {"ndim": self.ndim})
-
-    def __getitem__(self, dtype: Any) -> ArrayType:
-        return ArrayType(dtype, self.ndim)
+    def __init__(self, dtype: Any = Any, shape: Any = None) -> None:
+        super().__init__(dtype=dtype, ndim=1 if shape is None else len(memory.check_shape(shape)))
 
 
-array1d, array2d, array3d, array4d = (_FixedDimensions(ndim) for ndim in (1, 2, 3, 4))
+class FixedDimensions:
+    """`wp.array2d` and its kin: a kind of array with `ndim` given, in either spelling of an annotation."""
+
+    def __init__(self, kind: Any, ndim: int) -> None:
+        self.kind, self.ndim = kind, ndim
+        self.__name__ = f"{kind.__name__}{ndim}d"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.kind(*args, **kwargs | {"ndim": self.ndim})
+
+    def __getitem__(self, dtype: Any) -> Any:
+        return self.kind[dtype, self.ndim]
+
+
+array1d, array2d, array3d, array4d = (FixedDimensions(array, ndim) for ndim in (1, 2, 3, 4))

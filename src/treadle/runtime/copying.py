@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.runtime import memory, observers
 from treadle.runtime.device import Span
-from treadle.types.annotations import ArrayBase, describe_value, type_repr
+from treadle.types.annotations import ArrayBase, IndexedArrayType, describe_value, type_repr
 
 if TYPE_CHECKING:
     from treadle.runtime.arrays import array
@@ -38,6 +38,11 @@ def copy(dest: Any, src: Any, dest_offset: int = 0, src_offset: int = 0, count: 
         if offset + count > side.size:
             raise ArgumentValueError(f"cannot copy {count} elements at offset {offset}: the {role} has {side.size}")
     dest._require_writable()
+    if IndexedArrayType in (dest.type_class, src.type_class):
+        from treadle.runtime.indexed_arrays import copy_elements  # It launches kernels, which need arrays.
+
+        copy_elements(dest, src, dest_offset, src_offset, count)
+        return
     spans = _matching_spans(dest, src, dest_offset, src_offset, count)
     for observer in observers.active[:]:
         observer.before_copy(dest, src, dest_offset, src_offset, count)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,16 +11,18 @@ import numpy as np
 
 from treadle.errors import ArgumentValueError
 from treadle.runtime import memory
-from treadle.runtime.device import Device, LaunchSettings, Program, Span
+from treadle.runtime.device import Body, Device, LaunchSettings, Program, Span
 from treadle.settings.scopes import global_values
 
 if TYPE_CHECKING:
     from treadle import ir
+    from treadle.runtime.cpu_graph import CpuGraph
 
 
 class CpuDevice(Device):
     target = "cpu"
     is_cpu = True
+    recording: CpuGraph | None = None
 
     def allocate(self, size: int) -> tuple[int, Any]:
         try:
@@ -30,17 +33,28 @@ class CpuDevice(Device):
         return start + -start % memory.ALIGNMENT, block
 
     def copy(self, dest: Span, src: Span, stream: Any = None) -> None:
-        if dest.is_dense and src.is_dense:
-            ctypes.memmove(dest.ptr, src.ptr, dest.shape[0] * dest.element_size)
+        if not (dest.is_dense and src.is_dense):
+            self.call(functools.partial(np.copyto, memory.host_view(dest), memory.host_view(src)))
+        elif self.recording is not None:
+            self.recording.add_copy(dest, src)
         else:
-            memory.host_view(dest)[...] = memory.host_view(src)
+            ctypes.memmove(dest.ptr, src.ptr, dest.shape[0] * dest.element_size)
 
     def fill(self, dest: Span, element: bytes) -> None:
-        if dest.is_dense and element.count(element[0]) == len(element):
+        if dest.is_dense and self.recording is not None:
+            self.recording.add_fill(dest, element)
+        elif dest.is_dense and element.count(element[0]) == len(element):
             ctypes.memset(dest.ptr, element[0], dest.shape[0] * dest.element_size)
         else:
             view = memory.host_view(dest)
-            view[...] = np.frombuffer(element, view.dtype)
+            self.call(functools.partial(np.copyto, view, np.frombuffer(element, view.dtype)))
+
+    def call(self, action: Body) -> None:
+        """Do some host work now, or during a capture, at this point of each replay."""
+        if self.recording is not None:
+            self.recording.add_call(action)
+        else:
+            action()
 
     def synchronize(self) -> None:
         """There is never anything to wait for."""
@@ -57,7 +71,35 @@ class CpuDevice(Device):
     def launch(self, program: Program, block: bytes, settings: LaunchSettings, arguments: Any) -> None:
         if settings.stream is not None:
             raise ArgumentValueError("a launch on the CPU cannot have a stream")
-        program.launch(block)
+        if self.recording is not None:
+            self.recording.add_launch(program, block, arguments)
+        else:
+            program.launch(block)
+
+    def begin_capture(self, stream: Any, external: bool, mode: int) -> None:
+        from treadle.runtime.cpu_graph import CpuGraph
+
+        if self.recording is not None:
+            raise RuntimeError("a capture is already in progress on the CPU")
+        if external or stream is not None:
+            raise ArgumentValueError("a capture on the CPU cannot be external or have a stream")
+        self.recording, self.is_capturing = CpuGraph(self), True
+
+    def end_capture(self, stream: Any) -> CpuGraph:
+        graph = self._require_capture()
+        self.recording, self.is_capturing = None, False
+        return graph
+
+    def capture_if(self, condition: Span, then: Body | None, otherwise: Body | None, stream: Any) -> None:
+        self._require_capture().add_if(condition, then, otherwise)
+
+    def capture_while(self, condition: Span, body: Body, stream: Any) -> None:
+        self._require_capture().add_while(condition, body)
+
+    def _require_capture(self) -> CpuGraph:
+        if self.recording is None:
+            raise RuntimeError("no capture is in progress on the CPU")
+        return self.recording
 
 
 CPU = CpuDevice("cpu", "CPU")

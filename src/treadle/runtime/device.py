@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from treadle import ir
+
+Body = Callable[[], None]  # Issues the work of a branch or loop.
 
 
 class Span(NamedTuple):
@@ -97,6 +99,22 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def launch(self, program: Program, block: bytes, settings: LaunchSettings, arguments: Any) -> None:
         """The general form of `Program.launch`. A graph that records the launch keeps `arguments` alive."""
+
+    @abc.abstractmethod
+    def begin_capture(self, stream: Any, external: bool, mode: int) -> None:
+        """Start recording. `external` and `mode` are those of `capture_begin`."""
+
+    @abc.abstractmethod
+    def end_capture(self, stream: Any) -> Any:
+        """Stop recording. The result's `launch(stream)` replays the work, or during a capture, records it again."""
+
+    @abc.abstractmethod
+    def capture_if(self, condition: Span, then: Body | None, otherwise: Body | None, stream: Any) -> None:
+        """During a capture, record a branch on an int32."""
+
+    @abc.abstractmethod
+    def capture_while(self, condition: Span, body: Body, stream: Any) -> None:
+        """During a capture, record a loop that runs while an int32 is not zero."""
 
     def can_access(self, other: Device | str) -> bool:
         """Whether kernels on this device can use memory of the other."""

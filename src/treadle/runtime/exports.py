@@ -7,6 +7,7 @@ from treadle.runtime.arrays import array1d as array1d
 from treadle.runtime.arrays import array2d as array2d
 from treadle.runtime.arrays import array3d as array3d
 from treadle.runtime.arrays import array4d as array4d
+from treadle.runtime.arrays import fixedarray as fixedarray
 from treadle.runtime.cache import clear_kernel_cache as clear_kernel_cache
 from treadle.runtime.copying import copy as copy
 from treadle.runtime.creation import clone as clone
@@ -41,6 +42,20 @@ from treadle.runtime.devices import is_device_available as is_device_available
 from treadle.runtime.devices import set_device as set_device
 from treadle.runtime.devices import synchronize as synchronize
 from treadle.runtime.devices import synchronize_device as synchronize_device
+from treadle.runtime.graphs import CaptureMode as CaptureMode
+from treadle.runtime.graphs import Graph as Graph
+from treadle.runtime.graphs import ScopedCapture as ScopedCapture
+from treadle.runtime.graphs import capture_begin as capture_begin
+from treadle.runtime.graphs import capture_end as capture_end
+from treadle.runtime.graphs import capture_if as capture_if
+from treadle.runtime.graphs import capture_launch as capture_launch
+from treadle.runtime.graphs import capture_while as capture_while
+from treadle.runtime.graphs import is_conditional_graph_supported as is_conditional_graph_supported
+from treadle.runtime.indexed_arrays import indexedarray as indexedarray
+from treadle.runtime.indexed_arrays import indexedarray1d as indexedarray1d
+from treadle.runtime.indexed_arrays import indexedarray2d as indexedarray2d
+from treadle.runtime.indexed_arrays import indexedarray3d as indexedarray3d
+from treadle.runtime.indexed_arrays import indexedarray4d as indexedarray4d
 from treadle.runtime.inspection import explain as explain
 from treadle.runtime.inspection import explain_options as explain_options
 from treadle.runtime.inspection import inspect as inspect
@@ -48,6 +63,7 @@ from treadle.runtime.kernels import Kernel as Kernel
 from treadle.runtime.launches import Launch as Launch
 from treadle.runtime.launches import launch as launch
 from treadle.runtime.launches import launch_tiled as launch_tiled
+from treadle.runtime.mapping import map as map
 from treadle.runtime.modules import Module as Module
 from treadle.runtime.modules import force_load as force_load
 from treadle.runtime.modules import get_module as get_module

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from treadle import frontend, library  # noqa: F401 (importing the library gives the frontend its built-ins)
 from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.runtime import arguments
+from treadle.runtime.cache import kernel_cache
 from treadle.runtime.compiled import Compiled, Shortcut
 from treadle.runtime.device import Device
 from treadle.runtime.modules import Module, get_module
@@ -149,7 +150,8 @@ class Kernel:
         with build_lock:
             version, known = scopes.version, self._builds.get((device.alias, width))
             if known is None or known.options != self._compiler_options(device.target, width):
-                known = self._builds[device.alias, width] = self._build(device, width)
+                build = self._build_with_trace if self.option("compile_time_trace") else self._build
+                known = self._builds[device.alias, width] = build(device, width)
             known.version = version
             return known
 
@@ -159,6 +161,16 @@ class Kernel:
         built = Compiled(self.key, self.parameters, device, *self.lower(device.target, width))
         self.has_failed = False
         log.debug(f"Built kernel {self.key} for '{device}' in {1000 * (time.perf_counter() - start):.1f} ms")
+        return built
+
+    def _build_with_trace(self, device: Device, width: int) -> Compiled:
+        from treadle.settings import trace
+
+        path = os.path.join(kernel_cache().folder, "traces", f"{self.key}.{device.target}.compile-time-trace.json")
+        with trace.recording(path):
+            built = self._build(device, width)
+            built.program.prepare()
+        log.debug(f"Wrote the trace of that build to {path}")
         return built
 
     def unload(self) -> None:

@@ -48,6 +48,7 @@ class Launch:
         self.adjoint = adjoint
         self.record_tape = True
         self.dim: tuple[int, ...] = (0,)
+        self.input_count = len(kernel.parameters)  # The arguments after these were given as outputs.
         self.adj_args: list[Any] = []
         self._args: list[Any] | None = None
 
@@ -209,6 +210,7 @@ def launch(
     command = Launch(concrete, device, max_blocks=max_blocks, block_dim=block_dim, adjoint=adjoint)
     command.set_dim(dim)
     command.record_tape = record_tape
+    command.input_count = len(args) - len(outputs or ())
     command.adj_args = _joined(adj_inputs, adj_outputs)
     if 0 in command.dim and not record_cmd:
         return None

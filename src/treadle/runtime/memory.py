@@ -131,12 +131,16 @@ def reshaped(shape: Shape, wanted: Any) -> Shape:
     return new
 
 
+def without_ellipsis(keys: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:
+    for at, key in enumerate(keys):
+        if key is ...:
+            return (*keys[:at], *[slice(None)] * (ndim - len(keys) + 1), *keys[at + 1 :])
+    return keys
+
+
 def select(shape: Shape, strides: Shape, key: Any) -> tuple[int, Shape, Shape]:
     """Apply an index of integers and slices: the byte offset, shape and strides of the view."""
-    keys = key if isinstance(key, tuple) else (key,)
-    if any(k is ... for k in keys):
-        at = [k is ... for k in keys].index(True)
-        keys = (*keys[:at], *[slice(None)] * (len(shape) - len(keys) + 1), *keys[at + 1 :])
+    keys = without_ellipsis(key if isinstance(key, tuple) else (key,), len(shape))
     if len(keys) > len(shape):
         raise IndexError(f"{len(keys)} indices are too many for an array of shape {shape}")
     offset, new_shape, new_strides = 0, [], []

@@ -95,6 +95,7 @@ class ArrayBase(AnnotationType):
     descriptor: bytes  # As laid out in `layout.py`.
     dtype: Any
     ndim: int
+    shape: tuple[int, ...]
 
 
 class StructValue:

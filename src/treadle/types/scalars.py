@@ -13,6 +13,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from treadle.errors import ArgumentTypeError
+from treadle.settings.scopes import global_values
 
 
 class ScalarValue:
@@ -224,7 +225,7 @@ def rounded(scalar: type[ScalarValue], value: Any) -> Any:
 
 def to_host(scalar: type[ScalarValue], number: Any) -> Any:
     """Present a result to Python: plain where a plain number means this type, otherwise tagged."""
-    if scalar is float32 or scalar is int32 or scalar is bool:
+    if scalar is float32 or scalar is int32 or scalar is bool or global_values["legacy_scalar_return_types"]:
         return number
     return scalar(number)  # type: ignore[call-arg]
 

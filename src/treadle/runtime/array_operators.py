@@ -1,0 +1,40 @@
+"""Arithmetic on whole arrays, element by element, through `wp.map`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from treadle.types.annotations import ArrayBase
+
+
+def _apply(name: str, *operands: Any, out: Any = None) -> Any:
+    from treadle import library
+    from treadle.runtime import mapping  # It launches kernels, which need arrays.
+
+    return mapping.map(library.find(name), *operands, out=out)
+
+
+def _binary(name: str) -> tuple[Callable[[Any, Any], Any], ...]:
+    """The plain, reflected and in-place forms of an operator."""
+    return (
+        lambda self, other: _apply(name, self, other),
+        lambda self, other: _apply(name, other, self),
+        lambda self, other: _apply(name, self, other, out=self),
+    )
+
+
+class ArrayOperators(ArrayBase):
+    __add__, __radd__, __iadd__ = _binary("add")
+    __sub__, __rsub__, __isub__ = _binary("sub")
+    __mul__, __rmul__, __imul__ = _binary("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _binary("div")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floordiv")
+    __mod__, __rmod__, __imod__ = _binary("mod")
+    __pow__, __rpow__, __ipow__ = _binary("pow")
+
+    def __pos__(self) -> Any:
+        return _apply("pos", self)
+
+    def __neg__(self) -> Any:
+        return _apply("neg", self)
