@@ -159,7 +159,6 @@ _define("lane", 0)  # int32 position of the thread in its block
 _define("block", 0)  # int64 position of the block in the launch
 _define("active_lanes", 0, effect="read")  # int32 count of the lanes that reach this node together
 _define("shared", 0, effect="read")  # attr: bytes; fresh memory of the block, until the end of this node's region
-_define("shadow", 1)  # in a declared adjoint: where the gradient of the shared memory at a pointer is
 _define("barrier", 0, effect="write")  # the lanes that reach it wait for each other, and see what the others wrote
 _define("parallel", effect="control")  # attr: a `Parallel`; see nodes.py and blocks.py
 _define("converge", 0, effect="report")  # attr: an operation's name; faults unless every running lane is here
