@@ -11,7 +11,7 @@ A pointer into shared memory never passes through an `if` or a `loop`, so once c
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from treadle.ir.builder import Builder
@@ -27,16 +27,15 @@ DIVERGENCE_MESSAGE = "only {{0}} of the {{1}} running lanes of block {{2}} reach
 class Routine(Function):
     """A whole tile operation, such as a product or a factorisation, that is worth treating as one.
 
-    It has no results. `adjoint` takes the same arguments, sees memory as it was just after the call, and changes only
-    what `shadow` leads to. A back end may swap in a library's version of `operation`, which `details` describes.
+    It has no results. Its arguments are the pointer and the strides of each tile. A back end may swap in a library's
+    version of `operation`, which `details` describes.
     """
 
-    __slots__ = ("adjoint", "details", "operation")
+    __slots__ = ("details", "operation")
 
-    def __init__(self, operation: str, body: Region, adjoint: Function | None, details: Mapping[str, Any]) -> None:
+    def __init__(self, operation: str, body: Region, details: Mapping[str, Any]) -> None:
         super().__init__(operation, body, inline=True)
         self.operation = operation
-        self.adjoint = adjoint
         self.details = details
 
 
@@ -82,24 +81,37 @@ def reduction_identity(reduction: str, type: ScalarType) -> Number:
 class SharedScalars:
     """A row of scalars in shared memory, reached without index checks."""
 
-    def __init__(self, b: Builder, type: ScalarType, length: int) -> None:
-        self.b = b
+    def __init__(self, data: Value, type: ScalarType, length: int) -> None:
         self.type = type
-        data = b.append("shared", (), (PTR,), type.size * length)[0]
-        self.view = ArrayView(data, b.const(PTR, 0), (b.const(I32, length),), (b.const(I64, type.size),))
+        self.view = ArrayView(data, Value(PTR, const=0), (Value(I32, const=length),), (Value(I64, const=type.size),))
 
-    def _access(self, op: str, index: Value | int, values: Sequence[Value], operation: str = "") -> list[Value]:
-        b = self.b
+    @classmethod
+    def allocate(cls, b: Builder, type: ScalarType, length: int) -> SharedScalars:
+        return cls(b.append("shared", (), (PTR,), type.size * length)[0], type, length)
+
+    def _access(self, b: Builder, op: str, index: Value | int, *values: Value) -> list[Value]:
         position = index if isinstance(index, Value) else b.const(I32, index)
-        operands = AccessOperands(self.view, b.const(I32, 0), (position,), tuple(values))
-        return b.access(op, Access("shared", 1, self.type, 1, operation, checked=False), operands)
+        access = Access("shared", 1, self.type, 1, "add" if op == "atomic" else "", checked=False)
+        return b.access(op, access, AccessOperands(self.view, b.const(I32, 0), (position,), values))
 
-    def read(self, index: Value | int) -> Value:
-        return self._access("load", index, ())[0]
+    def read(self, b: Builder, index: Value | int) -> Value:
+        return self._access(b, "load", index)[0]
 
-    def write(self, index: Value | int, value: Value) -> None:
-        self._access("store", index, (value,))
+    def write(self, b: Builder, index: Value | int, value: Value) -> list[Value]:
+        return self._access(b, "store", index, value)
 
-    def add(self, index: Value | int, value: Value) -> Value:
+    def add(self, b: Builder, index: Value | int, value: Value) -> Value:
         """Atomically; gives the old value."""
-        return self._access("atomic", index, (value,), "add")[0]
+        return self._access(b, "atomic", index, value)[0]
+
+
+def lane_id(b: Builder) -> Value:
+    return b.append("lane", (), (I32,))[0]
+
+
+def block_id(b: Builder) -> Value:
+    return b.append("block", (), (I64,))[0]
+
+
+def launch_extent(b: Builder, axis: int) -> Value:
+    return b.append("launch_dim", (), (I32,), axis)[0]

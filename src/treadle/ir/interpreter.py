@@ -1,78 +1,180 @@
-"""Runs IR slowly and plainly, on real memory. It is the reference for every pass and back end."""
+"""Runs IR slowly and plainly, on real memory. It is the reference for every pass and back end.
+
+Each thread is a generator that pauses at a cooperative node. Its block then serves the threads that are furthest behind.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import itertools
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+from treadle.ir.blocks import COOPERATIVE, DIVERGENCE_MESSAGE, arms_in_order, reduction_identity
 from treadle.ir.faults import bounds_check, fault_error
 from treadle.ir.nodes import AccessOperands, Check, Function, Kernel, Location, Node, Region, Value
 from treadle.ir.primitives import ACCESSES, PRIMITIVES
 from treadle.ir.scalars import Number, ScalarType
 
+_UNDEFINED_BYTE = b"\xcd"  # fills fresh shared memory, so that code which counts on its contents shows up
+
+
+class _Pause(NamedTuple):
+    position: tuple[int, ...]  # of the thread in the program, counting loop iterations; smaller is earlier
+    node: Node
+    operands: list[Any]
+
+
+_T = TypeVar("_T")
+_Run = Generator[_Pause, list[Any], _T]
+_Ending = tuple[Region | None, list[Any]]
+
 
 def run_function(function: Function, args: Sequence[Any]) -> list[Any]:
     """Scalars are Python numbers, pointers are addresses, and buffers are tuples. The first fault is raised."""
-    return _Thread(function.name, ()).call(function, args)
+    return _Block(function.name, (), 0, 1).run(function, args, [()])[0]
 
 
-def run_kernel(kernel: Kernel, dim: Sequence[int], arguments: bytes) -> None:
-    """Run every thread in order on the packed `arguments`. The first fault is raised."""
+def run_kernel(
+    kernel: Kernel, dim: Sequence[int], arguments: bytes, block_dim: int = 1, grid: Sequence[int] | None = None
+) -> None:
+    """Run every block in order on the packed `arguments`. The first fault is raised.
+
+    The threads come from `grid` where that is not the user's `dim`, as in a kernel whose thread is a whole block.
+    """
     params = kernel.function.body.params
     args = [p.type.decode(arguments[at : at + p.type.size]) for p, at in zip(params, kernel.offsets, strict=True)]
-    for index in itertools.product(*map(range, dim)):
-        _Thread(kernel.function.name, index).call(kernel.function, args)
+    threads = itertools.product(*map(range, dim if grid is None else grid))
+    for number, indices in enumerate(iter(lambda: list(itertools.islice(threads, block_dim)), [])):
+        _Block(kernel.function.name, dim, number, block_dim).run(kernel.function, args, indices)
+
+
+class _Block:
+    def __init__(self, name: str, dim: Sequence[int], number: int, width: int) -> None:
+        self.name = name
+        self.dim = dim
+        self.number = number
+        self.width = width
+        self.running = 0
+        self.memory: list[Any] = []  # keeps shared memory alive
+
+    def run(self, function: Function, args: Sequence[Any], indices: Sequence[Sequence[int]]) -> list[list[Any]]:
+        threads = [_Thread(self, lane, index) for lane, index in enumerate(indices)]
+        runs = {thread: thread.region(function.body, args, ()) for thread in threads}
+        self.running = len(threads)
+        results, paused = {}, {}
+        replies: dict[_Thread, Any] = dict.fromkeys(threads)
+        while replies:
+            for thread, reply in replies.items():
+                try:
+                    paused[thread] = runs[thread].send(reply)
+                except StopIteration as end:
+                    results[thread] = end.value[1]
+            earliest = min((pause.position for pause in paused.values()), default=None)
+            group = {t: paused.pop(t) for t in threads if t in paused and paused[t].position == earliest}
+            replies = self.serve(group) if group else {}
+        return [results[thread] for thread in threads]
+
+    def serve(self, group: dict[_Thread, _Pause]) -> dict[_Thread, list[Any]]:
+        """Carry out the node at which a group of threads has met, and give each its results."""
+        first, (_, node, counts) = next(iter(group.items()))
+        results: list[Any] = []
+        if node.op == "parallel":
+            return self.parallel(node, counts, list(group))
+        if node.op == "shared":
+            fill = _UNDEFINED_BYTE if len(group) == self.width else b"\0"
+            self.memory.append(ctypes.create_string_buffer(fill * node.attr))
+            results = [ctypes.addressof(self.memory[-1])]
+        elif node.op == "active_lanes":
+            results = [len(group)]
+        elif node.op == "retire":
+            self.running -= len(group)
+        elif node.op == "converge" and len(group) != self.running:
+            check = Check("runtime", DIVERGENCE_MESSAGE.format(operation=node.attr))
+            raise first.fault(check, (len(group), self.running, self.number))
+        return dict.fromkeys(group, results)
+
+    def parallel(self, node: Node, counts: list[int], group: list[_Thread]) -> dict[_Thread, list[Any]]:
+        lanes = {thread.lane: thread for thread in group}
+        made: list[tuple[_Thread, list[Any]]] = []
+        for number, index in enumerate(itertools.product(*map(range, counts))):
+            thread = lanes.get(number % self.width) if node.attr.owned else group[0]
+            if thread is not None:
+                made.append((thread, thread.alone(node.regions[0], index)))
+        results: dict[_Thread, list[Any]] = {thread: [] for thread in group}
+        for position, (reduction, result) in enumerate(zip(node.attr.reductions, node.results, strict=True)):
+            totals: dict[_Thread | None, Number] = {}
+            own, identity = reduction == "own", reduction_identity(reduction, result.type)
+            for thread, yields in made:
+                key = thread if own else None
+                operation = "add" if own else reduction
+                totals[key] = _updated(operation, result.type, totals.get(key, identity), [yields[position]])
+            for thread in group:
+                results[thread].append(totals.get(thread if own else None, identity))
+        return results
 
 
 class _Thread:
-    def __init__(self, name: str, index: Sequence[int]) -> None:
-        self.name = name
+    def __init__(self, block: _Block, lane: int, index: Sequence[int]) -> None:
+        self.block = block
+        self.lane = lane
         self.index = index
+        self.in_parallel = False
         self.values: dict[Value, Any] = {}
         self.location: Location | None = None
-
-    def call(self, function: Function, args: Sequence[Any]) -> list[Any]:
-        return self.region(function.body, args)[1]
 
     def read(self, values: Sequence[Value]) -> list[Any]:
         return [self.values[value] if value.const is None else value.const for value in values]
 
-    def region(self, region: Region, args: Sequence[Any]) -> tuple[Region | None, list[Any]]:
+    def alone(self, region: Region, args: Sequence[Any]) -> list[Any]:
+        self.in_parallel = True
+        try:
+            pause = next(self.region(region, args, ()))
+        except StopIteration as end:
+            self.in_parallel = False
+            return end.value[1]
+        raise RuntimeError(f"'{pause.node.op}' cannot run inside a parallel loop")
+
+    def region(self, region: Region, args: Sequence[Any], position: tuple[int, ...]) -> _Run[_Ending]:
         """Gives the body that is being left, if any, and the values that go with it."""
         self.values.update(zip(region.params, args, strict=True))
-        for node in region.nodes:
+        for number, node in enumerate(region.nodes):
             self.location = node.location or self.location
             operands = self.read(node.args)
             if node.op == "break_if":
                 if operands[0]:
                     return region, operands[1:]
                 continue
-            if node.regions:
-                target, results = self.control(node, operands)
+            if node.op in COOPERATIVE or node.op == "retire":
+                results = yield _Pause((*position, number), node, operands)
+            elif node.regions or node.op == "call":
+                target, results = yield from self.control(node, operands, (*position, number))
                 if target is not None:
                     return target, results
+                if self.block.width > 1 and not self.in_parallel:
+                    yield _Pause((*position, number, sys.maxsize), node, [])  # the paths join here
             else:
                 results = self.evaluate(node, operands)
             self.values.update(zip(node.results, results, strict=True))
         return region.target, self.read(region.yields)
 
-    def control(self, node: Node, operands: list[Any]) -> tuple[Region | None, list[Any]]:
+    def control(self, node: Node, operands: list[Any], position: tuple[int, ...]) -> _Run[_Ending]:
         if node.op == "if":
-            return self.region(node.regions[0 if operands[0] else 1], ())
-        target, values = self.region(node.regions[0], operands)
-        while node.op == "loop" and target is None:
-            target, values = self.region(node.regions[0], values)
-        return (None if target is node.regions[0] else target), values
+            arm = 0 if operands[0] else 1
+            turn = arms_in_order(node).index(arm) if self.block.width > 1 else 0
+            return (yield from self.region(node.regions[arm], (), (*position, turn)))
+        body = node.attr.body if node.op == "call" else node.regions[0]
+        for iteration in itertools.count():
+            target, operands = yield from self.region(body, operands, (*position, iteration))
+            if node.op != "loop" or target is not None:
+                break
+        return (None if target is body else target), operands
 
     def evaluate(self, node: Node, operands: list[Any]) -> list[Any]:
         op = node.op
         if op in ACCESSES:
             return self.access(node)
-        if op == "call":
-            return self.call(node.attr, operands)
         if op == "print":
             sys.stdout.write(node.attr % tuple(operands))
             return []
@@ -102,6 +204,12 @@ class _Thread:
                 return extent if valid else 0
             case ("tid",):
                 return self.index[node.attr] if node.attr < len(self.index) else 0
+            case ("launch_dim",):
+                return self.block.dim[node.attr] if node.attr < len(self.block.dim) else 1
+            case ("lane",):
+                return self.lane
+            case ("block",):
+                return self.block.number
             case "buffer_new", fill:
                 return (fill,) * type.length
             case "buffer_extract", buffer, index:
@@ -127,7 +235,7 @@ class _Thread:
         return old
 
     def fault(self, check: Check, values: Sequence[int]) -> Exception:
-        return fault_error(check, values, self.location, self.name, self.index)
+        return fault_error(check, values, self.location, self.block.name, self.index)
 
 
 def _updated(operation: str, type: ScalarType, old: Number, operands: list[Number]) -> Number:

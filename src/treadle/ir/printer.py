@@ -75,6 +75,9 @@ class _Printer:
             )
         if node.op == "if":
             return f"if {self.use(node.args)}:"
+        if node.op == "parallel":
+            notes = " owned" * node.attr.owned + "".join(f" {reduction}" for reduction in node.attr.reductions)
+            return f"parallel{notes} ({self.define(node.regions[0].params)}) below ({self.use(node.args)}):"
         if node.regions:
             body = node.regions[0]
             return f"{node.op} ^{self.number(body)} ({self.define(body.params)}) from ({self.use(node.args)}):"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from treadle.ir.blocks import COOPERATIVE
 from treadle.ir.nodes import AccessOperands, Function, Node, Region, Value
 from treadle.ir.primitives import ACCESSES, PRIMITIVES
 from treadle.ir.printer import format_function
@@ -92,6 +93,13 @@ class _Verifier:
             fine &= args == [BOOL]
             for arm in node.regions:
                 self.region(arm, results)
+        elif op == "parallel":
+            body = node.regions[0]
+            fine &= set(args) == {I32} and args == _types(body.params) and len(node.attr.reductions) == len(results)
+            _require(not any(inner.op in COOPERATIVE for inner in body.walk()), "a parallel loop cooperates inside")
+            outer, self.enclosing = self.enclosing, {}
+            self.region(body, results)
+            self.enclosing = outer
         elif node.regions:
             body = node.regions[0]
             fine &= args == _types(body.params)
