@@ -62,6 +62,8 @@ class _Interference:
                     if inner.op == "break_if":
                         self.move(node.results, inner.args[1:])
                 self.move(body.params, node.args)
+            elif node.regions:  # runs its body many times, and hands on no buffer
+                live = self.region(node.regions[0], live | _outside_uses(node.regions[0]))
             elif node.op == "buffer_insert" and not node.args[0].undefined:
                 self.updates.append((node.results[0], node.args[0]))
             live.update(_buffers(node.args))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 
 from treadle.ir import ACCESSES, I32, PRIMITIVES, AccessOperands, Function, Node, Region, Value
 
@@ -17,7 +18,7 @@ def _is_observable(node: Node) -> bool:
     if node.op == "load":
         return node.attr.checked  # its value may be unused, but a bad index still has to be reported
     if node.op == "call":
-        return any(map(_is_observable, node.attr.body.walk()))
+        return getattr(node.attr, "derivative", None) is not None or any(map(_is_observable, node.attr.body.walk()))
     return PRIMITIVES[node.op].effect in ("write", "report")
 
 
@@ -49,7 +50,7 @@ class _Liveness:
     def connect(self, node: Node) -> None:
         for region in node.regions:
             self.parents.update(dict.fromkeys(region.nodes, node))
-        if node.op == "if":
+        if node.op != "loop":
             self.conditions[node] = node.args
             incoming = [arm.yields for arm in node.regions]
         else:
@@ -85,7 +86,9 @@ class _Liveness:
     def prune(self, node: Node) -> None:
         keep = [result in self.values for result in node.results]
         node.results = _kept(node.results, keep)
-        if node.op == "if":
+        if node.op == "parallel":
+            node.attr = node.attr._replace(reductions=tuple(compress(node.attr.reductions, keep)))
+        if node.op != "loop":
             for arm in node.regions:
                 arm.yields = _kept(arm.yields, keep)
             return

@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Final, Literal
 
 from treadle.ir import ACCESSES, PTR, ArrayParameter, Function, Node, Value
+from treadle.ir.blocks import reachable_nodes
 
-Origin = ArrayParameter | None
+SHARED: Final = "shared"
+
+Origin = ArrayParameter | Literal["shared"] | None
 """None is memory that no argument names: a descriptor read from an array, or a raw address."""
-
-
-def walk_calls(function: Function) -> Iterator[Node]:
-    """Every node of a function and, once each, of all that it calls."""
-    functions = [function]
-    for current in functions:
-        for node in current.body.walk():
-            yield node
-            if node.op == "call" and node.attr not in functions:
-                functions.append(node.attr)
 
 
 def count_uses(function: Function) -> Counter[Value]:
     """How often each value is read, callees included."""
     used = list(function.body.yields)
-    for node in walk_calls(function):
+    for node in reachable_nodes(function):
         used += node.args
         for region in (node.attr.body,) if node.op == "call" else node.regions:
             used += region.yields
@@ -34,6 +28,7 @@ def count_uses(function: Function) -> Counter[Value]:
 def access_origins(function: Function, arrays: Sequence[ArrayParameter]) -> dict[Node, frozenset[Origin]]:
     """For each load, store and atomic of a kernel in normal form, the arrays that its pointer may come from."""
     sources: dict[Value, list[Value]] = defaultdict(list)
+    named: dict[Value, Origin] = {function.body.params[array.data]: array for array in arrays}
     accesses = []
 
     def flow(targets: Sequence[Value], values: Sequence[Value]) -> None:
@@ -41,9 +36,11 @@ def access_origins(function: Function, arrays: Sequence[ArrayParameter]) -> dict
             if target.type is PTR:
                 sources[target].append(value)
 
-    for node in walk_calls(function):
+    for node in reachable_nodes(function):
         if node.op in ACCESSES:
             accesses.append(node)
+        elif node.op == "shared":
+            named[node.results[0]] = SHARED
         elif node.op == "ptr_add":
             flow(node.results, node.args[:1])
         elif node.op == "select":
@@ -58,8 +55,6 @@ def access_origins(function: Function, arrays: Sequence[ArrayParameter]) -> dict
             for inner in body.nodes:
                 if inner.op == "break_if":
                     flow(node.results, inner.args[1:])
-
-    named = {function.body.params[array.data]: array for array in arrays}
 
     def trace(pointer: Value) -> frozenset[Origin]:
         reached, pending = {pointer}, [pointer]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle.ir import BOOL, BufferType, Function, Node, Region, Value
+from treadle.ir.blocks import uses_blocks
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.exits import normalize_exits
 from treadle.passes.rewriter import Rewriter
@@ -17,20 +19,31 @@ _SPECULATED = frozenset(
 _MOST_SPECULATED = 6
 
 
-def simplify(function: Function) -> Function:
-    """An equivalent function in normal form: no exits or scopes, and calls only to functions kept out of line."""
-    return _simplify(function, {}, {})
+def simplify(function: Function, keep: Callable[[Function], bool] = lambda callee: False) -> Function:
+    """An equivalent function in normal form: no exits or scopes, and calls only to functions kept out of line.
+
+    Calls to the functions that `keep` accepts stay as they are.
+    """
+    return _Callees(keep).simplified(function)
 
 
-def _simplify(function: Function, normalized: dict[Function, Function], done: dict[Function, Function]) -> Function:
-    if function not in done:
-        simplifier = _Simplifier(normalize_exits(function), normalized, done)
-        result = remove_dead_code(simplifier.run())
-        if simplifier.left_invariants:
-            done.update({callee: callee for callee in done.values()})
-            result = remove_dead_code(_Simplifier(result, normalized, done).run())
-        done[function] = result
-    return done[function]
+class _Callees:
+    """Does the work on each function once, however often it is called."""
+
+    def __init__(self, keep: Callable[[Function], bool]) -> None:
+        self.keep = keep
+        self.normalized = functools.cache(normalize_exits)
+        self.cooperates = functools.cache(uses_blocks)
+        self.done: dict[Function, Function] = {}
+
+    def simplified(self, function: Function) -> Function:
+        if function not in self.done:
+            simplifier = _Simplifier(normalize_exits(function), self)
+            result = remove_dead_code(simplifier.run())
+            if simplifier.left_invariants:
+                result = remove_dead_code(_Simplifier(result, self).run())
+            self.done[function] = self.done[result] = result
+        return self.done[function]
 
 
 def _defined_in(region: Region) -> set[Value]:
@@ -38,10 +51,9 @@ def _defined_in(region: Region) -> set[Value]:
 
 
 class _Simplifier(Rewriter):
-    def __init__(self, function: Function, normalized: dict[Function, Function], done: dict[Function, Function]):
+    def __init__(self, function: Function, callees: _Callees) -> None:
         super().__init__(function)
-        self.normalized = normalized
-        self.done = done
+        self.callees = callees
         self.loaded: dict[Any, tuple[Sequence[Value], Region]] = {}
         self.checked: dict[Value, Region] = {}
         self.decided: dict[Value, bool] = {}
@@ -62,7 +74,12 @@ class _Simplifier(Rewriter):
             if key not in self.loaded or not self.loaded[key][1].open:
                 self.loaded[key] = (b.rebuild(node, args), b.region)
             return self.loaded[key][0]
-        if op in ("store", "atomic"):
+        if op == "parallel":
+            self.loaded.clear()  # it stands between two barriers
+            results = super().rewrite(node, args)
+            self.loaded.clear()
+            return results
+        if op in ("store", "atomic", "barrier"):
             self.loaded.clear()
         elif op == "check":
             if args[0] in self.checked and self.checked[args[0]].open:
@@ -73,12 +90,12 @@ class _Simplifier(Rewriter):
         return super().rewrite(node, args)
 
     def call(self, callee: Function, args: list[Value]) -> Sequence[Value]:
-        if callee.inline is False:
-            self.loaded.clear()
-            return self.b.call(_simplify(callee, self.normalized, self.done), args)
-        if callee not in self.normalized:
-            self.normalized[callee] = normalize_exits(callee)
-        body = self.normalized[callee].body
+        kept = self.callees.keep(callee)
+        if kept or (callee.inline is False and not self.callees.cooperates(callee)):
+            if not callee.rare:
+                self.loaded.clear()
+            return self.b.call(callee if kept else self.callees.simplified(callee), args)
+        body = self.callees.normalized(callee).body
         self.bind(body.params, args)
         return self.splice(body)
 

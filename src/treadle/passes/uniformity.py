@@ -7,9 +7,9 @@ wrapped index and is worth testing for at run time.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from treadle.ir import I32, PRIMITIVES, BufferType, Function, Node, Region, Value
+from treadle.ir import I32, PRIMITIVES, BufferType, Node, Region, Value
 
 Stride = int | None
 _LARGEST_STRIDE = 1 << 16  # keeps lane * stride far from overflowing
@@ -17,16 +17,15 @@ _SHORTEST_PERIOD = 16  # an index that wraps more often than this is not contigu
 
 
 class Uniformity:
-    def __init__(self, function: Function, parameters: Sequence[Stride], tids: Mapping[int, Stride]) -> None:
-        """`tids` has the stride along each axis of the launch; those left out are uniform."""
-        self.tids = tids
-        self.strides: dict[Value, Stride] = dict(zip(function.body.params, parameters, strict=True))
+    def __init__(self, body: Region, parameters: Sequence[Stride]) -> None:
+        """`parameters` has the strides of the body's parameters. What it uses from outside is uniform."""
+        self.strides: dict[Value, Stride] = dict(zip(body.params, parameters, strict=True))
         self.guesses: dict[Value, Stride] = {}
         self.divergent: set[Node] = set()  # branches and loops that lanes leave in different ways
         self.changed = True
         while self.changed:
             self.changed = False
-            self.region(function.body)
+            self.region(body)
 
     def stride(self, value: Value) -> Stride:
         return self.strides.get(value, 0)
@@ -53,9 +52,7 @@ class Uniformity:
 
     def derive(self, node: Node, args: list[Stride]) -> Stride:
         op = node.op
-        if op == "tid":
-            return self.tids.get(node.attr, 0)
-        if None in args or op.startswith("buffer") or op == "atomic" or (op == "call" and not node.attr.rare):
+        if None in args or op in ("buffer_new", "buffer_insert", "atomic") or (op == "call" and not node.attr.rare):
             return None
         if not any(args):
             return 0
