@@ -1,0 +1,14 @@
+"""The attribute of `native`, the primitive that runs a snippet of C++."""
+
+from typing import NamedTuple
+
+
+class Native(NamedTuple):
+    """`source` defines `SNIPPET_ENTRY void name(uint64* slots)`, and `name` is unique to it.
+
+    Argument k is at the start of slot k on entry, and result k on return. The snippet may read and write any memory
+    that its arguments lead to.
+    """
+
+    name: str
+    source: str
