@@ -4,15 +4,15 @@ Each package lists its names as imports in an exports file. Those files are read
 that defines a name is imported. Type checkers and editors see them through the star imports in `__init__.py`.
 """
 
-import ast
+import functools
 import importlib
 import os
+import re
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from treadle.settings.option import suggestion
-from treadle.types.missing import WARP_NAMES, missing
+from treadle.types.missing import WARP_MODULES, WARP_NAMES, WARP_PREFIXES, MissingModuleFinder, missing
 
 _EXPORT_FILES = (
     "runtime/exports.py",
@@ -21,31 +21,32 @@ _EXPORT_FILES = (
     "library/tiles/exports.py",
     "accel/exports.py",
     "utils/exports.py",
+    "interop/exports.py",
     "aot/exports.py",
 )
-_SUBPACKAGES = ("autograd", "optim", "utils")
+_PUBLIC_MODULES = ("autograd", "config", "optim", "types", "utils")
 _ROOT = os.path.dirname(__file__)
+_IMPORT = r"(?m)^from ([\w.]+) import \(?\s*(\w+) as (\w+)"
+
+sys.meta_path.append(MissingModuleFinder())
 
 
-def _exported(containing: str = "") -> Iterator[tuple[str, str, str]]:
-    """Each public name, with its module and its name there. Files without the text `containing` are not parsed."""
-    for file in _EXPORT_FILES:
-        try:
-            with open(os.path.join(_ROOT, file), encoding="utf-8") as stream:
-                text = stream.read()
-        except FileNotFoundError:
-            continue
-        if containing in text:
-            for statement in ast.parse(text).body:
-                if isinstance(statement, ast.ImportFrom) and statement.module:
-                    yield from ((alias.asname or alias.name, statement.module, alias.name) for alias in statement.names)
+@functools.cache
+def _exported(file: str) -> dict[str, tuple[str, str]]:
+    """For each public name in an exports file, its module and its name there."""
+    try:
+        with open(os.path.join(_ROOT, file), encoding="utf-8") as stream:
+            return {public: (module, name) for module, name, public in re.findall(_IMPORT, stream.read())}
+    except FileNotFoundError:
+        return {}
 
 
 def names() -> list[str]:
     """Every public name of the package."""
     loaded = [name for name, value in vars(sys.modules["treadle"]).items() if not isinstance(value, type(sys))]
-    found_later = [*(name for name, _, _ in _exported()), *importlib.import_module("treadle.library").names()]
-    return sorted(name for name in {*loaded, *found_later, *_SUBPACKAGES, "config", "types"} if name[0] != "_")
+    exported = [name for file in _EXPORT_FILES for name in _exported(file)]
+    everything = {*loaded, *exported, *importlib.import_module("treadle.library").names(), *_PUBLIC_MODULES}
+    return sorted(name for name in everything - WARP_NAMES if name[0] != "_" and not name.startswith(WARP_PREFIXES))
 
 
 def find(name: str) -> Any:
@@ -54,14 +55,15 @@ def find(name: str) -> Any:
         return names()
     if name.startswith("_"):
         raise AttributeError(f"module 'treadle' has no attribute '{name}'")
-    if any(os.path.isfile(os.path.join(_ROOT, name + ending)) for ending in (".py", "/__init__.py")):
-        return importlib.import_module(f"treadle.{name}")
-    for public, module, original in _exported(name):
-        if public == name:
+    for file in _EXPORT_FILES:
+        if name in _exported(file):
+            module, original = _exported(file)[name]
             return getattr(importlib.import_module(module), original)
+    if name in WARP_MODULES or any(os.path.isfile(os.path.join(_ROOT, name + end)) for end in (".py", "/__init__.py")):
+        return importlib.import_module(f"treadle.{name}")
     builtin = importlib.import_module("treadle.library").find(name)
     if builtin is not None:
         return builtin
-    if name in WARP_NAMES:
+    if name in WARP_NAMES or name.startswith(WARP_PREFIXES):
         return missing(name)
     raise AttributeError(f"module 'treadle' has no attribute '{name}'" + suggestion(name, names()))

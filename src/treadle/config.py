@@ -13,12 +13,13 @@ from treadle.settings.option import LaunchArrayAccessMode as LaunchArrayAccessMo
 
 class _Config(_ModuleType):
     def __setattr__(self, name: str, value: _Any) -> None:
-        if not name.startswith("__"):
-            is_late = name in _scopes.read_for_good and value != _scopes.global_values[name]
-            _scopes.set_global(name, value)
-            if is_late:
-                _log.warn(f"config.{name} has already been used, so this change has no effect; set it before wp.init()")
-        super().__setattr__(name, value)
+        if name.startswith("__"):
+            super().__setattr__(name, value)
+            return
+        is_late = name in _scopes.read_for_good and value != _scopes.global_values[name]
+        _scopes.set_global(name, value)
+        if is_late:
+            _log.warn(f"config.{name} has already been used, so this change has no effect; set it before wp.init()")
 
 
 def __getattr__(name: str) -> _Any:
@@ -27,4 +28,5 @@ def __getattr__(name: str) -> _Any:
 
 # Real attributes, so that `dir`, `vars` and `mock.patch` see them.
 globals().update(_scopes.global_values)
+_scopes.mirrors.append(globals())
 _sys.modules[__name__].__class__ = _Config

@@ -70,3 +70,9 @@ from treadle.runtime.modules import get_module as get_module
 from treadle.runtime.modules import get_module_options as get_module_options
 from treadle.runtime.modules import load_module as load_module
 from treadle.runtime.modules import set_module_options as set_module_options
+from treadle.settings.build_options import ModuleBuildOptions as ModuleBuildOptions
+from treadle.settings.log import Logger as Logger
+from treadle.settings.log import ScopedLogger as ScopedLogger
+from treadle.settings.log import ScopedLogLevel as ScopedLogLevel
+from treadle.settings.log import get_logger as get_logger
+from treadle.settings.log import set_logger as set_logger

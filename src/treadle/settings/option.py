@@ -8,6 +8,8 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from treadle.settings.build_options import ModuleBuildOptions
+
 LOG_DEBUG, LOG_INFO, LOG_WARNING, LOG_ERROR = 10, 20, 30, 40
 
 
@@ -72,7 +74,7 @@ IDENTIFIER = Values("an ASCII identifier", TEXT.has_type, lambda name: name.isas
 MODULE_OR_NAME = Values(
     'a Module, a name or "unique"', lambda value: isinstance(value, str) or hasattr(value, "kernels")
 )
-BUILD_OPTIONS = Values("a ModuleBuildOptions", lambda value: hasattr(value, "extra_cpu_include_dirs"))
+BUILD_OPTIONS = Values("a ModuleBuildOptions", lambda value: isinstance(value, ModuleBuildOptions))
 ATTRIBUTES = Values("a KernelAttributes", lambda value: hasattr(value, "min_blocks_per_sm"))
 LAUNCH_BOUNDS = Values(
     "a positive integer, or a tuple of one or two",

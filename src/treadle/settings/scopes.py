@@ -10,6 +10,7 @@ from treadle.settings.option import Status
 from treadle.settings.registry import OPTIONS, check_options, find_option, options_at
 
 global_values: dict[str, Any] = {option.name: option.default for option in options_at("global")}
+mirrors: list[dict[str, Any]] = []  # Are kept equal to `global_values`.
 read_for_good: set[str] = set()  # Global options whose value has been used and will not be looked at again.
 
 # Takes a new value whenever a kernel may need rebuilding. A launch compares it and looks no further.
@@ -27,7 +28,8 @@ def set_global(name: str, value: Any) -> None:
     option.check(value, "global")
     if option.status is Status.REFUSED and value != option.default:
         raise NotImplementedError(f"Treadle does not support the option {name}={value!r}")
-    global_values[name] = value
+    for values in (global_values, *mirrors):
+        values[name] = value
     note_change()
 
 
@@ -91,4 +93,6 @@ def resolve(target: str, *scopes: ScopeOptions) -> dict[str, Any]:
     values = {name: look_up(name, *scopes)[0] for name, option in OPTIONS.items() if target in option.targets}
     if values["check_bounds"] is None:
         values["check_bounds"] = target == "cpu" or values["mode"] == "debug"
+    if values["extra_build_options"] is not None:
+        values["extra_build_options"] = values["extra_build_options"].for_target(target)
     return values

@@ -98,6 +98,10 @@ class ArrayBase(AnnotationType):
     shape: tuple[int, ...]
 
 
+class TileBase(AnnotationType):
+    """Base of `wp.tile`, whose instances are annotations."""
+
+
 class StructValue:
     """What this module knows about an instance of a struct."""
 

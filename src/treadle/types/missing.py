@@ -1,72 +1,31 @@
-"""Stand-ins for the parts of Warp that Treadle lacks, so that a file which mentions one still imports."""
+"""Stand-ins for the parts of Warp that Treadle lacks, so that a program runs for as long as it does not use one."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
-# The names of Warp's that Treadle lacks. One that is found anywhere else is not looked for here.
+# A name that Treadle defines is never looked for here.
 WARP_NAMES = frozenset(
-    [
-        "Allocator",
-        "Bvh",
-        "BvhQuery",
-        "BvhQueryTiled",
-        "CaptureMode",
-        "CudaManagedAllocator",
-        "Event",
-        "GLTextureResource",
-        "Graph",
-        "HashGrid",
-        "HashGridQuery",
-        "JaxCallableGraphMode",
-        "JaxModulePreloadMode",
-        "JetSpace",
-        "JetSpace2",
-        "Logger",
-        "MemoryKind",
-        "Mesh",
-        "MeshQuery",
-        "MeshQueryAABB",
-        "MeshQueryAABBTiled",
-        "MeshQueryPoint",
-        "MeshQueryRay",
-        "RegisteredGLBuffer",
-        "ScopedAllocator",
-        "ScopedCapture",
-        "ScopedCudaProfiler",
-        "ScopedLogLevel",
-        "ScopedLogger",
-        "ScopedMemoryTracker",
-        "ScopedMempool",
-        "ScopedMempoolAccess",
-        "ScopedPeerAccess",
-        "ScopedStream",
-        "ScopedTimer",
-        "Stream",
-        "Tape",
-        "Texture",
-        "Texture1D",
-        "Texture2D",
-        "Texture3D",
-        "TextureAddressMode",
-        "TextureFilterMode",
-        "TextureResourceFlags",
-        "Volume",
-        "tile",
-        "tile_stack",
-        "indexedarray",
-        "fixedarray",
-        "func_grad",
-        "func_replay",
-        "func_native",
-        "fabricarray",
-        "indexedfabricarray",
-    ]
+    """
+    Volume Texture Texture1D Texture2D Texture3D TextureAddressMode TextureFilterMode TextureResourceFlags
+    GLTextureResource RegisteredGLBuffer JetSpace JetSpace2
+    fabricarray fabricarrayarray indexedfabricarray indexedfabricarrayarray
+    Allocator CudaManagedAllocator ScopedAllocator get_device_allocator set_cuda_allocator set_device_allocator
+    ScopedMemoryTracker print_memory_report from_ipc_handle event_from_ipc_handle
+    capture_save capture_load capture_load_from_bytes capture_debug_dot_print get_cpu_kernel_cache_key
+    ScopedCudaProfiler cuda_profiler_start cuda_profiler_stop
+    JaxCallableGraphMode JaxModulePreloadMode clear_jax_callable_graph_cache jax_callable jax_kernel
+    from_paddle to_paddle dtype_from_paddle dtype_to_paddle device_from_paddle device_to_paddle stream_from_paddle
+    """.split()  # noqa: SIM905
 )
+WARP_PREFIXES = ("volume_", "texture_")  # Of built-ins.
+WARP_MODULES = ("build_experimental", "experimental", "fem", "geometry", "optim.linear", "render", "sparse")
 
-# Warp also spells these annotations as calls: `wp.tile(dtype=float, shape=(4, 4))`.
-_CALLED_AS_ANNOTATIONS = ("tile", "tile_stack", "fixedarray", "indexedarray", "fabricarray", "indexedfabricarray")
-_ANNOTATION_KEYWORDS = {"dtype", "ndim", "shape", "storage", "layout", "strides", "owner", "capacity"}
+# Warp also spells these annotations as calls: `wp.fabricarray(dtype=float)`.
+_CALLED_AS_ANNOTATIONS = ("fabricarray", "fabricarrayarray", "indexedfabricarray", "indexedfabricarrayarray")
 
 
 class Missing(type):
@@ -74,11 +33,10 @@ class Missing(type):
 
     def error(cls) -> NotImplementedError:
         """The exception that says what is lacking."""
-        return NotImplementedError(f"wp.{cls.__name__} is part of Warp, but Treadle does not have it yet")
+        return NotImplementedError(f"warp.{cls.__name__} is a part of Warp that Treadle does not have")
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        stem = cls.__name__.removesuffix("d").rstrip("1234")
-        if stem in _CALLED_AS_ANNOTATIONS and not args and kwargs.keys() <= _ANNOTATION_KEYWORDS:
+        if cls.__name__ in _CALLED_AS_ANNOTATIONS and not args and kwargs.keys() <= {"dtype", "ndim"}:
             return cls
         raise cls.error()
 
@@ -91,7 +49,7 @@ class Missing(type):
         return missing(f"{cls.__name__}.{name}")
 
     def __repr__(cls) -> str:
-        return f"<wp.{cls.__name__}, which Treadle does not have yet>"
+        return f"<warp.{cls.__name__}, which Treadle does not have>"
 
 
 _made: dict[str, Missing] = {}
@@ -99,6 +57,24 @@ _made: dict[str, Missing] = {}
 
 def missing(name: str) -> Missing:
     """The one stand-in for `wp.<name>`."""
-    if name not in _made:
-        _made[name] = Missing(name, (), {})
-    return _made[name]
+    return _made.get(name) or _made.setdefault(name, Missing(name, (), {}))
+
+
+class _MissingModule(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        return getattr(missing(self.__name__.removeprefix("treadle.")), name)
+
+
+class MissingModuleFinder:
+    """At the end of `sys.meta_path`, it makes `treadle.sparse` and its kin modules that hold only stand-ins."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if any(f"{name}.".startswith(f"treadle.{module}.") for module in WARP_MODULES):
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _MissingModule(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        """There is no code to run."""

@@ -4,8 +4,7 @@ from typing import Any
 
 from treadle.errors import ArgumentTypeError
 from treadle.types import layout, scalars
-from treadle.types.annotations import ArrayBase, ArrayLikeType, canonical_type, is_composite_type, matches, type_repr
-from treadle.types.missing import missing
+from treadle.types.annotations import ArrayBase, ArrayLikeType, TileBase, canonical_type, is_composite_type, matches, type_repr
 from treadle.types.structs import Struct, StructInstance
 
 
@@ -70,7 +69,7 @@ def type_is_array(t: Any) -> bool:
 
 def type_is_tile(t: Any) -> bool:
     """Whether `t` is the tile type."""
-    return t is missing("tile")
+    return isinstance(t, type) and issubclass(t, TileBase)
 
 
 def is_int(x: Any) -> bool:
@@ -130,7 +129,7 @@ def is_array(x: Any) -> bool:
 
 def is_tile(x: Any) -> bool:
     """Whether `x` has the tile type."""
-    return x is missing("tile")
+    return isinstance(x, TileBase)
 
 
 def type_size(dtype: Any) -> int:
