@@ -1,4 +1,4 @@
-"""One record per primitive operation: its type rule, its effect and its reference evaluation."""
+"""One record per primitive operation: its type rule, its effect, its reference evaluation and its derivative."""
 
 from __future__ import annotations
 
@@ -20,6 +20,9 @@ class Primitive(NamedTuple):
     evaluate: Callable[..., Number] | None = None  # (operand type, *operands); the caller rounds or wraps the result
     effect: str = "pure"  # or "read", "write", "report" (faults and printing), "control"
     commutative: bool = False
+    # Of an elementwise operation on floats: (apply, the result's adjoint, the result, *operands) on `expression.Expr`s.
+    # Gives for each operand its adjoint, None for zero, or a condition under which it gets the result's adjoint.
+    derivative: Callable[..., tuple[Any, ...]] | None = None
 
     def takes(self, scalar: ScalarType) -> bool:
         return ("f" if scalar.is_float else "i" if scalar.is_int else "p" if scalar is PTR else "b") in self.accepts
@@ -80,19 +83,74 @@ def _unsigned(scalar: ScalarType, a: int) -> int:
     return a & ((1 << scalar.bits) - 1)
 
 
+def _steps(f: Any, g: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    return (None,)
+
+
+def _either(first: Any) -> tuple[Any, ...]:
+    return first, ~first
+
+
+def _unless(f: Any, singular: Any, adjoint: Any) -> Any:
+    return f("select", singular, 0.0, adjoint)
+
+
+def _power_adjoints(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, ...]:
+    return _unless(f, b == 0.0, g * b * f("pow", a, b - 1.0)), _unless(f, a == 0.0, g * y * f("log", a))
+
+
+def _arcsine_adjoint(f: Any, g: Any, x: Any) -> Any:
+    return _unless(f, abs(x) >= 1.0, g / f("sqrt", (1.0 - x) * (1.0 + x)))  # as in Warp, which clamps the operand
+
+
+def _angle_adjoints(f: Any, g: Any, _: Any, y: Any, x: Any) -> tuple[Any, ...]:
+    square = x * x + y * y
+    scaled = _unless(f, square == 0.0, g / square)
+    return scaled * x, -scaled * y
+
+
+def _bell(f: Any, x: Any) -> Any:
+    return f("exp", -x * x) * (2.0 / math.sqrt(math.pi))
+
+
 # Integers wrap. Division is total, with x / 0 == x % 0 == 0: the error comes from a `check` in front of it.
-_define("add", 2, "if", None, _plain(operator.add), commutative=True)
-_define("sub", 2, "if", None, _plain(operator.sub))
-_define("mul", 2, "if", None, _plain(operator.mul), commutative=True)
-_define("div", 2, "if", None, _divide)  # integers truncate
-_define("rem", 2, "if", None, _remainder)  # has the sign of the dividend
+_define("add", 2, "if", None, _plain(operator.add), commutative=True, derivative=lambda f, g, y, a, b: (g, g))
+_define("sub", 2, "if", None, _plain(operator.sub), derivative=lambda f, g, y, a, b: (g, -g))
+_define("mul", 2, "if", None, _plain(operator.mul), commutative=True, derivative=lambda f, g, y, a, b: (g * b, g * a))
+_define("div", 2, "if", None, _divide, derivative=lambda f, g, y, a, b: (g / b, -(g / b) * y))  # integers truncate
+_define(
+    "rem", 2, "if", None, _remainder, derivative=lambda f, g, y, a, b: (g, g * f("rint", (y - a) / b))
+)  # has the sign of the dividend
 _define("floordiv", 2, "i", None, lambda _, a, b: a // b if b else 0)
-_define("neg", 1, "if", None, _plain(operator.neg))
-_define("abs", 1, "if", None, _plain(abs))
-_define("min", 2, "if", None, lambda _, a, b: a if a < b or b != b else b)  # a NaN loses to a number
-_define("max", 2, "if", None, lambda _, a, b: a if a > b or b != b else b)
-_define("fma", 3, "f", None, _fused_multiply_add)  # rounds twice on processors without the instruction
-_define("copysign", 2, "f", None, _plain(math.copysign))
+_define("neg", 1, "if", None, _plain(operator.neg), derivative=lambda f, g, y, x: (-g,))
+_define("abs", 1, "if", None, _plain(abs), derivative=lambda f, g, y, x: (f("select", x < 0.0, -g, g),))
+_define(
+    "min",
+    2,
+    "if",
+    None,
+    lambda _, a, b: a if a < b or b != b else b,
+    derivative=lambda f, g, y, a, b: _either((a < b) | (b != b)),
+)  # a NaN loses to a number
+_define(
+    "max",
+    2,
+    "if",
+    None,
+    lambda _, a, b: a if a > b or b != b else b,
+    derivative=lambda f, g, y, a, b: _either((a > b) | (b != b)),
+)
+_define(
+    "fma", 3, "f", None, _fused_multiply_add, derivative=lambda f, g, y, a, b, c: (g * b, g * a, g)
+)  # rounds twice on processors without the instruction
+_define(
+    "copysign",
+    2,
+    "f",
+    None,
+    _plain(math.copysign),
+    derivative=lambda f, g, y, a, b: (g * f("copysign", 1.0, a) * f("copysign", 1.0, b), None),
+)
 
 _define("and", 2, "bi", None, _plain(operator.and_), commutative=True)
 _define("or", 2, "bi", None, _plain(operator.or_), commutative=True)
@@ -108,30 +166,30 @@ _define("ne", 2, "bifp", BOOL, _plain(operator.ne), commutative=True)
 _define("lt", 2, "bif", BOOL, _plain(operator.lt))
 _define("le", 2, "bif", BOOL, _plain(operator.le))
 
-_define("sqrt", 1, "f", None, _ieee(np.sqrt))
-_define("floor", 1, "f", None, _ieee(np.floor))
-_define("ceil", 1, "f", None, _ieee(np.ceil))
-_define("trunc", 1, "f", None, _ieee(np.trunc))
-_define("rint", 1, "f", None, _ieee(np.rint))
-_define("round", 1, "f", None, _ieee(_round_half_away))
-_define("exp", 1, "f", None, _ieee(np.exp))
-_define("log", 1, "f", None, _ieee(np.log))
-_define("log2", 1, "f", None, _ieee(np.log2))
-_define("log10", 1, "f", None, _ieee(np.log10))
-_define("pow", 2, "f", None, _ieee(np.power))
-_define("cbrt", 1, "f", None, _ieee(np.cbrt))
-_define("sin", 1, "f", None, _ieee(np.sin))
-_define("cos", 1, "f", None, _ieee(np.cos))
-_define("tan", 1, "f", None, _ieee(np.tan))
-_define("asin", 1, "f", None, _ieee(np.arcsin))
-_define("acos", 1, "f", None, _ieee(np.arccos))
-_define("atan", 1, "f", None, _ieee(np.arctan))
-_define("atan2", 2, "f", None, _ieee(np.arctan2))
-_define("sinh", 1, "f", None, _ieee(np.sinh))
-_define("cosh", 1, "f", None, _ieee(np.cosh))
-_define("tanh", 1, "f", None, _ieee(np.tanh))
-_define("erf", 1, "f", None, _plain(math.erf))
-_define("erfc", 1, "f", None, _plain(math.erfc))
+_define("sqrt", 1, "f", None, _ieee(np.sqrt), derivative=lambda f, g, y, x: (0.5 * g / y,))
+_define("floor", 1, "f", None, _ieee(np.floor), derivative=_steps)
+_define("ceil", 1, "f", None, _ieee(np.ceil), derivative=_steps)
+_define("trunc", 1, "f", None, _ieee(np.trunc), derivative=_steps)
+_define("rint", 1, "f", None, _ieee(np.rint), derivative=_steps)
+_define("round", 1, "f", None, _ieee(_round_half_away), derivative=_steps)
+_define("exp", 1, "f", None, _ieee(np.exp), derivative=lambda f, g, y, x: (g * y,))
+_define("log", 1, "f", None, _ieee(np.log), derivative=lambda f, g, y, x: (g / x,))
+_define("log2", 1, "f", None, _ieee(np.log2), derivative=lambda f, g, y, x: (g / (x * math.log(2)),))
+_define("log10", 1, "f", None, _ieee(np.log10), derivative=lambda f, g, y, x: (g / (x * math.log(10)),))
+_define("pow", 2, "f", None, _ieee(np.power), derivative=_power_adjoints)
+_define("cbrt", 1, "f", None, _ieee(np.cbrt), derivative=lambda f, g, y, x: (g / (3.0 * y * y),))
+_define("sin", 1, "f", None, _ieee(np.sin), derivative=lambda f, g, y, x: (g * f("cos", x),))
+_define("cos", 1, "f", None, _ieee(np.cos), derivative=lambda f, g, y, x: (-g * f("sin", x),))
+_define("tan", 1, "f", None, _ieee(np.tan), derivative=lambda f, g, y, x: (g * (1.0 + y * y),))
+_define("asin", 1, "f", None, _ieee(np.arcsin), derivative=lambda f, g, y, x: (_arcsine_adjoint(f, g, x),))
+_define("acos", 1, "f", None, _ieee(np.arccos), derivative=lambda f, g, y, x: (_arcsine_adjoint(f, -g, x),))
+_define("atan", 1, "f", None, _ieee(np.arctan), derivative=lambda f, g, y, x: (g / (1.0 + x * x),))
+_define("atan2", 2, "f", None, _ieee(np.arctan2), derivative=_angle_adjoints)
+_define("sinh", 1, "f", None, _ieee(np.sinh), derivative=lambda f, g, y, x: (g * f("cosh", x),))
+_define("cosh", 1, "f", None, _ieee(np.cosh), derivative=lambda f, g, y, x: (g * f("sinh", x),))
+_define("tanh", 1, "f", None, _ieee(np.tanh), derivative=lambda f, g, y, x: (g * (1.0 - y * y),))
+_define("erf", 1, "f", None, _plain(math.erf), derivative=lambda f, g, y, x: (g * _bell(f, x),))
+_define("erfc", 1, "f", None, _plain(math.erfc), derivative=lambda f, g, y, x: (-g * _bell(f, x),))
 
 # The rest have their own type rules, in the `Builder` method of the same name.
 _define("select", 3)  # (condition, if true, if false), scalars only
@@ -150,6 +208,7 @@ _define("buffer_insert", 3)  # (buffer, int32 index, scalar) gives the changed b
 _define("load", effect="read")
 _define("store", effect="write")
 _define("atomic", effect="write")
+_define("native", effect="write")  # attr: a C++ snippet; it may read and write all that its pointers lead to
 _define("check", effect="report")  # attr: a `Check`; faults, and carries on, unless its first argument is true
 _define("print", effect="report")  # attr: a Python %-format for the arguments
 
