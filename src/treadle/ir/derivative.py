@@ -1,36 +1,33 @@
-"""How a function declares its own derivative."""
+"""How a function declares its own derivative.
+
+`Function.adjoint` and `Function.replay` are None or make a function on demand, so a forward launch never pays for them.
+
+The adjoint takes the function's parameters and then an adjoint for each result, and yields an adjoint for each
+parameter; those of what is not differentiable mean nothing. It adds to the gradients of arrays itself, through a view
+whose data is the array's `grad`; such an access is skipped if that is null. It sees memory as the function left it.
+The adjoint of a `blocks.Routine` takes one more pointer for each pointer parameter: the gradient of that tile.
+
+The replay has the function's signature, and stands in for it when the backward pass needs its results again.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
-from treadle.ir.nodes import Function, Value
+from treadle.ir.nodes import Function
 from treadle.ir.scalars import BufferType
 
 
-class Derivative(NamedTuple):
-    """A `Function`'s `derivative`. The functions are made on demand, so that a forward launch never pays for them.
+class Opaque(Function):
+    """A function through which no gradient passes. A kernel in which one should have gets a warning with its name."""
 
-    `adjoint` takes the function's parameters and then the adjoint of each `differentiable` result. It yields the
-    adjoint of each `differentiable` parameter, and adds to the gradients of arrays itself, through a view whose data
-    is the array's `grad`; such an access is skipped if that is null. It sees memory as the function left it. The
-    adjoint of a `blocks.Routine` takes one more pointer for each pointer parameter: the gradient of that tile.
+    __slots__ = ()
 
-    `replay` has the function's signature, and stands in for it when the backward pass needs its results again.
 
-    With a `warning`, no gradient passes through the function, and a kernel in which one should have gets this text.
-    """
-
-    adjoint: Callable[[], Function] | None = None
-    replay: Callable[[], Function] | None = None
-    warning: str = ""
+def declares_derivative(function: Function) -> bool:
+    return function.adjoint is not None or function.replay is not None or isinstance(function, Opaque)
 
 
 def is_differentiable(type: Any) -> bool:
     """Floats and buffers of floats."""
     return bool((type.element if isinstance(type, BufferType) else type).is_float)
-
-
-def differentiable(values: Iterable[Value]) -> list[Value]:
-    return [value for value in values if is_differentiable(value.type)]
