@@ -33,6 +33,11 @@ class ArrayOperators(ArrayBase):
     __mod__, __rmod__, __imod__ = _binary("mod")
     __pow__, __rpow__, __ipow__ = _binary("pow")
 
+    def __matmul__(self, other: Any) -> Any:
+        if isinstance(other, ArrayBase):
+            raise TypeError("arrays have no matrix product; use wp.tile_matmul in a kernel, or NumPy on .numpy()")
+        return NotImplemented
+
     def __pos__(self) -> Any:
         return _apply("pos", self)
 

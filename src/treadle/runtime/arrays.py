@@ -15,7 +15,7 @@ from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.runtime import copying, devices, host_data, memory, observers
 from treadle.runtime.array_operators import ArrayOperators
 from treadle.runtime.cpu_device import CPU
-from treadle.runtime.device import Device, Span
+from treadle.runtime.device import Device, MemoryKind, Span
 from treadle.runtime.devices import DeviceLike, get_device
 from treadle.runtime.memory import Region, Shape
 from treadle.types import layout, scalars
@@ -275,6 +275,10 @@ class array(ArrayOperators):
         low, high = memory.byte_range(self.shape, self.strides, self._element_size if self.size else 0)
         return high - low
 
+    @property
+    def memory_kind(self) -> MemoryKind:
+        return MemoryKind.PINNED if self.pinned else self.device.memory_kind(self.ptr or 0)
+
     def _interface(self) -> dict[str, Any]:
         element = layout.numpy_dtype(self._element)
         inner_strides = memory.contiguous_strides(element.shape, element.base.itemsize) if element.shape else ()
@@ -297,6 +301,21 @@ class array(ArrayOperators):
         if not self.device.is_cuda:
             raise AttributeError(f"an array on '{self.device}' has no __cuda_array_interface__")
         return self._interface() | {"data": (self.ptr or 0, self.read_only), "version": 2}
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if not self.device.is_cpu:
+            raise ArgumentTypeError(f"NumPy cannot use an array on '{self.device}'; .numpy() copies it to the host")
+        return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, stream: Any = None, *, max_version: Any = None, dl_device: Any = None, copy: Any = None) -> Any:
+        from treadle.runtime import dlpack
+
+        return dlpack.export(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        from treadle.runtime import dlpack
+
+        return dlpack.device_of(self)
 
     def numpy(self) -> np.ndarray:
         """A NumPy array that shares this memory, or from a GPU, a copy.
@@ -450,6 +469,8 @@ class array(ArrayOperators):
             for observer in observers.active[:]:
                 observer.before_write(self)
             self.device.fill(self.span(), element)
+            for observer in observers.active[:]:
+                observer.after_write(self)
 
     def zero_(self) -> None:
         """Set every element to zero."""

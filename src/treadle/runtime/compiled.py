@@ -19,6 +19,9 @@ Shortcut = Callable[[Any, Sequence[Any]], bool]
 
 
 class Compiled:
+    version: int
+    shortcut: Shortcut
+
     def __init__(
         self, key: str, parameters: Mapping[str, Any], device: Device, kernel: ir.Kernel, options: dict[str, Any]
     ) -> None:
@@ -29,8 +32,12 @@ class Compiled:
         self.options = options
         self.program = device.build(kernel, options)
         self.derived: dict[Any, Any] = {}  # What others build from this IR, such as backward programs.
-        self.version = -1  # Of the settings under which it was last found current.
         self.pack_quickly = make_packer(parameters, device, self.program.written_arrays)
+
+    def mark_current(self, version: int) -> None:
+        """Record that this build suits this version of the settings."""
+        self.shortcut = self._make_shortcut(version)
+        self.version = version
 
     def pack(self, dim: tuple[int, ...], args: Sequence[Any]) -> bytes:
         """The launch block for arguments that `arguments.convert` has passed."""
@@ -40,9 +47,9 @@ class Compiled:
             packed = layout.pack_members(list(self.parameters.values()), args)
         return arguments.pack_dim(dim) + packed
 
-    def shortcut(self) -> Shortcut:
+    def _make_shortcut(self, version: int) -> Shortcut:
         """The whole of a plain launch, for as long as no setting changes."""
-        version, device, pack, run = self.version, self.device, self.pack_quickly, self.program.launch
+        device, pack, run = self.device, self.pack_quickly, self.program.launch
         pack_dim = arguments.pack_dim
 
         def launch(dim: Any, args: Sequence[Any]) -> bool:

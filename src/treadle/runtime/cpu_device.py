@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,16 @@ class CpuDevice(Device):
     target = "cpu"
     is_cpu = True
     recording: CpuGraph | None = None
+
+    @property
+    def total_memory(self) -> int:
+        """The bytes of main memory; zero where the system does not say."""
+        return _memory_bytes("SC_PHYS_PAGES")
+
+    @property
+    def free_memory(self) -> int:
+        """The bytes of main memory that are not in use; zero where the system does not say."""
+        return _memory_bytes("SC_AVPHYS_PAGES")
 
     def allocate(self, size: int) -> tuple[int, Any]:
         try:
@@ -100,6 +111,10 @@ class CpuDevice(Device):
         if self.recording is None:
             raise RuntimeError("no capture is in progress on the CPU")
         return self.recording
+
+
+def _memory_bytes(pages: str) -> int:
+    return os.sysconf(pages) * os.sysconf("SC_PAGE_SIZE") if pages in getattr(os, "sysconf_names", ()) else 0
 
 
 CPU = CpuDevice("cpu", "CPU")

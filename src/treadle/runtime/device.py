@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import enum
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -10,6 +11,17 @@ if TYPE_CHECKING:
     from treadle import ir
 
 Body = Callable[[], None]  # Issues the work of a branch or loop.
+
+
+class MemoryKind(enum.IntEnum):
+    """What kind of memory holds an array."""
+
+    UNKNOWN = 0
+    HOST = 1
+    PINNED = 2
+    CUDA_DEVICE = 3
+    CUDA_MEMPOOL = 4
+    CUDA_MANAGED = 5
 
 
 class Span(NamedTuple):
@@ -116,6 +128,10 @@ class Device(abc.ABC):
     def capture_while(self, condition: Span, body: Body, stream: Any) -> None:
         """During a capture, record a loop that runs while an int32 is not zero."""
 
+    def memory_kind(self, ptr: int) -> MemoryKind:
+        """The kind of the memory at an address on this device."""
+        return MemoryKind.HOST if self.is_cpu else MemoryKind.UNKNOWN
+
     def can_access(self, other: Device | str) -> bool:
         """Whether kernels on this device can use memory of the other."""
         return self == other
@@ -127,6 +143,10 @@ class Device(abc.ABC):
 
     @property
     def has_stream(self) -> bool:
+        return self.is_cuda
+
+    @property
+    def has_context(self) -> bool:
         return self.is_cuda
 
     @property

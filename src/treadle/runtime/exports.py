@@ -26,6 +26,7 @@ from treadle.runtime.declarations import kernel as kernel
 from treadle.runtime.declarations import overload as overload
 from treadle.runtime.declarations import struct as struct
 from treadle.runtime.device import Device as Device
+from treadle.runtime.device import MemoryKind as MemoryKind
 from treadle.runtime.devices import DeviceLike as DeviceLike
 from treadle.runtime.devices import ScopedDevice as ScopedDevice
 from treadle.runtime.devices import can_access as can_access

@@ -56,7 +56,7 @@ class Kernel:
         self.generic_parent: Kernel | None = None
         self.has_failed = False
         self.shortcuts: dict[tuple[Any, Any], Shortcut] = {}  # By the `device` and `block_dim` of a launch.
-        self._builds: dict[tuple[str, int], Compiled] = {}
+        self._builds: dict[tuple[Any, ...], Compiled] = {}
         self.__name__, self.__qualname__ = func.__name__, func.__qualname__
         self.__module__, self.__doc__ = func.__module__, func.__doc__
         self.module = module or get_module(func.__module__)
@@ -65,8 +65,11 @@ class Kernel:
 
     def _check_options(self) -> None:
         check_options(self.options, "kernel")
-        if self.option("launch_bounds") is not None and self.option("cuda_max_registers") is not None:
+        limits = [self.option(name) for name in ("launch_bounds", "cuda_max_registers", "cluster_dim")]
+        if None not in limits[:2]:
             raise ValueError(f"kernel '{self.key}' cannot have both launch_bounds and cuda_max_registers")
+        if self.option("attributes") is not None:
+            self.option("attributes").merged(*limits)  # Raises where they conflict.
         if not self.can_be_launched and self.option("enable_backward"):
             raise ValueError(f"kernel '{self.key}' needs enable_backward=False for this entry_point_abi")
 
@@ -128,49 +131,55 @@ class Kernel:
 
     # Building
 
-    def _compiler_options(self, target: str, block_dim: int | None) -> dict[str, Any]:
+    def _compiler_options(self, target: str, block_dim: int | None, config: Any) -> dict[str, Any]:
         options = scopes.resolve(target, self.module.options, self.options)
+        if config is not None:
+            options |= config.compiler_options()
         return options | {"block_dim": block_dim or options["block_dim"]}
 
-    def lower(self, target: str, block_dim: int | None = None) -> tuple[ir.Kernel, dict[str, Any]]:
+    def lower(self, target: str, block_dim: int | None = None, config: Any = None) -> tuple[ir.Kernel, dict[str, Any]]:
         """This kernel's IR, and the options for the compiler for "cpu" or "cuda". It needs no device."""
         self.require_concrete()
-        options = self._compiler_options(target, block_dim)
+        options, types = self._compiler_options(target, block_dim, config), list(self.parameters.values())
         with build_lock:
-            return frontend.lower_kernel(
-                self.definition, list(self.parameters.values()), options, name=self.key
-            ), options
+            return frontend.lower_kernel(self.definition, types, options, name=self.key), options
 
-    def compiled(self, device: Device, block_dim: int | None = None) -> Compiled:
-        """The build for a launch on `device` with this `block_dim`, made anew only if its options have changed."""
-        width = device.block_width(block_dim, self.option("block_dim"))
-        known = self._builds.get((device.alias, width))
+    def compiled(self, device: Device, block_dim: int | None = None, config: Any = None) -> Compiled:
+        """The build for a launch on `device` with a `block_dim` or a `config`, made anew only if its options changed."""
+        if config is None:
+            width = device.block_width(block_dim, self.option("block_dim"))
+            key: tuple[Any, ...] = device.alias, width
+        else:
+            width = config.block_threads
+            key = device.alias, width, *config.compiler_options().items()
+        known = self._builds.get(key)
         if known is not None and known.version == scopes.version:
             return known
         with build_lock:
-            version, known = scopes.version, self._builds.get((device.alias, width))
-            if known is None or known.options != self._compiler_options(device.target, width):
+            version, known = scopes.version, self._builds.get(key)
+            if known is None or known.options != self._compiler_options(device.target, width, config):
                 build = self._build_with_trace if self.option("compile_time_trace") else self._build
-                known = self._builds[device.alias, width] = build(device, width)
-            known.version = version
+                known = build(device, width, config)
+            known.mark_current(version)
+            self._builds[key] = known
             return known
 
-    def _build(self, device: Device, width: int) -> Compiled:
+    def _build(self, device: Device, width: int, config: Any) -> Compiled:
         start = time.perf_counter()
         self.has_failed = True
-        built = Compiled(self.key, self.parameters, device, *self.lower(device.target, width))
+        built = Compiled(self.key, self.parameters, device, *self.lower(device.target, width, config))
         self.has_failed = False
         log.debug(f"Built kernel {self.key} for '{device}' in {1000 * (time.perf_counter() - start):.1f} ms")
         return built
 
-    def _build_with_trace(self, device: Device, width: int) -> Compiled:
+    def _build_with_trace(self, device: Device, width: int, config: Any) -> Compiled:
         from treadle.settings import trace
 
         path = os.path.join(kernel_cache().folder, "traces", f"{self.key}.{device.target}.compile-time-trace.json")
         with trace.recording(path):
-            built = self._build(device, width)
+            built = self._build(device, width, config)
             built.program.prepare()
-        log.debug(f"Wrote the trace of that build to {path}")
+        log.info(f"The trace of the build of kernel {self.key} is in {path}")
         return built
 
     def unload(self) -> None:
@@ -181,3 +190,4 @@ class Kernel:
             self.shortcuts.clear()
             for overload in self.overloads.values():
                 overload.unload()
+            scopes.note_change()  # Recorded launches hold shortcuts too.

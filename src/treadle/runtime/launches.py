@@ -17,9 +17,12 @@ from treadle.runtime.kernels import Kernel
 from treadle.settings.option import suggestion
 from treadle.settings.scopes import global_values
 from treadle.types.annotations import describe_value, is_generic
+from treadle.types.scalars import ScalarValue
 from treadle.types.structs import owned_copy, zero_value
 
 MAX_BLOCK_DIM = 1024
+_PLAIN = LaunchSettings()
+_SEQUENCES = (list, tuple)
 
 
 class Launch:
@@ -36,6 +39,7 @@ class Launch:
         max_blocks: int = 0,
         block_dim: int | None = None,
         adjoint: bool = False,
+        config: Any = None,
     ) -> None:
         _require_kernel(kernel)
         kernel.require_concrete()
@@ -44,29 +48,33 @@ class Launch:
         self.kernel = kernel
         self.device = get_device(device)
         self.block_dim = _check_block_dim(block_dim)
-        self.settings = LaunchSettings(max_blocks=max(operator.index(max_blocks), 0))
+        if config is not None:
+            self.block_dim = _check_config(config, self.block_dim, max_blocks)
+        self.settings = LaunchSettings(max_blocks=max(operator.index(max_blocks), 0), config=config)
         self.adjoint = adjoint
         self.record_tape = True
         self.dim: tuple[int, ...] = (0,)
         self.input_count = len(kernel.parameters)  # The arguments after these were given as outputs.
         self.adj_args: list[Any] = []
         self._args: list[Any] | None = None
+        self._shortcut: Shortcut | None = None
 
     @property
     def args(self) -> list[Any]:
-        """The arguments, each of its parameter's type. They are zero until they are set."""
+        """The arguments, converted to their parameters' types, with numbers plain. They are zero until they are set."""
         if self._args is None:
             self._args = [zero_value(t) for t in self.kernel.parameters.values()]
         return self._args
 
     @property
     def compiled(self) -> Compiled:
-        return self.kernel.compiled(self.device, self.block_dim)
+        return self.kernel.compiled(self.device, self.block_dim, self.settings.config)
 
     def copy(self) -> Self:
         """An equal launch that later changes to this one do not reach."""
         duplicate = copy.copy(self)
         duplicate._args, duplicate.adj_args = list(self.args), list(self.adj_args)
+        duplicate._shortcut = None
         return duplicate
 
     def set_dim(self, dim: int | Sequence[int]) -> None:
@@ -104,9 +112,10 @@ class Launch:
 
     def _converted(self, name: str, t: Any, value: Any) -> Any:
         try:
-            return owned_copy(arguments.convert(t, value, self.device))
+            value = arguments.convert(t, value, self.device)
         except (TypeError, ValueError) as error:
             raise arguments.about_parameter(error, name, self.kernel.key) from None
+        return value.value if isinstance(value, ScalarValue) else owned_copy(value)
 
     def _bind(self, args: Sequence[Any]) -> None:
         kernel = self.kernel
@@ -120,9 +129,14 @@ class Launch:
         if stream is not None:
             on_stream = self.copy()
             on_stream.settings = self.settings._replace(stream=stream)
-            return on_stream.launch()
+            on_stream.launch()
+        elif observers.active or self._shortcut is None or not self._shortcut(self.dim, self.args):
+            self._launch_fully()
+
+    def _launch_fully(self) -> None:
+        """Also sets `_shortcut`, if there is nothing more to this launch than running the program."""
         if 0 in self.dim:
-            return None
+            return
         if global_values["print_launches"]:
             print(self)
         compiled = self.compiled
@@ -134,7 +148,9 @@ class Launch:
             self.device.synchronize()
         for observer in watching:
             observer.after_launch(self)
-        return None
+        is_watched = global_values["print_launches"] or global_values["verify_cuda"]
+        is_plain = not (self.adjoint or is_watched) and self.settings == _PLAIN
+        self._shortcut = compiled.shortcut if is_plain else None
 
     def _run(self, compiled: Compiled, block: bytes) -> None:
         if self.adjoint:
@@ -165,6 +181,19 @@ def _check_block_dim(block_dim: Any) -> int | None:
     return operator.index(block_dim) if block_dim > 0 else None
 
 
+def _check_config(config: Any, block_dim: int | None, max_blocks: int) -> int:
+    """The `block_dim` that a launch configuration stands for."""
+    from treadle.settings.launch import LaunchConfig  # Slow to import, and most programs have none.
+
+    if not isinstance(config, LaunchConfig):
+        raise ArgumentTypeError(f"config must be a wp.LaunchConfig, got {describe_value(config)}")
+    if block_dim not in (None, config.block_threads):
+        raise ArgumentValueError(f"block_dim={block_dim} conflicts with the block {config.block} of config")
+    if max_blocks:
+        raise ArgumentValueError("max_blocks cannot be combined with a config, which gives the grid")
+    return config.block_threads
+
+
 def _joined(inputs: Any, outputs: Any) -> list[Any]:
     for what, given in (("inputs", inputs), ("outputs", outputs)):
         if given is not None and (not hasattr(given, "__iter__") or hasattr(given, "shape")):
@@ -174,7 +203,7 @@ def _joined(inputs: Any, outputs: Any) -> list[Any]:
 
 def launch(
     kernel: Kernel,
-    dim: int | Sequence[int],
+    dim: int | Sequence[int] | None = None,
     inputs: Sequence[Any] = (),
     outputs: Sequence[Any] = (),
     adj_inputs: Sequence[Any] = (),
@@ -186,17 +215,19 @@ def launch(
     record_cmd: bool = False,
     max_blocks: int = 0,
     block_dim: int | None = None,
+    config: Any = None,
 ) -> Any:
     """Run a kernel once for each index in `dim`, which has one to four dimensions.
 
     The arguments are `inputs` followed by `outputs`. `adjoint` runs the backward pass, with `adj_inputs` and
     `adj_outputs` as the gradients. `record_cmd` returns a `Launch` and runs nothing. `block_dim` is the number of
-    threads that share tiles. On CUDA, `max_blocks` limits the grid and `stream` takes the work.
+    threads that share tiles. On CUDA, `max_blocks` limits the grid and `stream` takes the work. A `LaunchConfig`
+    as `config` gives the grid and the block; `dim` then defaults to all their threads.
     """
-    is_plain = not (adjoint or record_cmd or max_blocks or observers.active) and stream is None
-    if is_plain and type(inputs) in (list, tuple) and type(outputs) in (list, tuple):
+    is_plain = not (adjoint or record_cmd or max_blocks or observers.active) and stream is None is config
+    if is_plain and type(inputs) in _SEQUENCES and type(outputs) in _SEQUENCES:
         try:
-            shortcut = kernel.shortcuts[device or devices.default, block_dim]
+            shortcut = kernel.shortcuts[device or devices.default.alias, block_dim]  # type: ignore[union-attr]
         except (AttributeError, KeyError, TypeError):
             pass
         else:
@@ -206,9 +237,11 @@ def launch(
     _require_kernel(kernel)
     args = _joined(inputs, outputs)
     concrete = kernel.add_overload(kernel.infer_argument_types(args)) if kernel.is_generic else kernel
-    device = getattr(stream, "device", device)
-    command = Launch(concrete, device, max_blocks=max_blocks, block_dim=block_dim, adjoint=adjoint)
-    command.set_dim(dim)
+    device = getattr(getattr(config, "stream", None) if stream is None else stream, "device", device)
+    command = Launch(concrete, device, max_blocks=max_blocks, block_dim=block_dim, adjoint=adjoint, config=config)
+    if dim is None and config is None:
+        raise ArgumentTypeError(f"a launch of kernel '{kernel.key}' needs dim, its number of threads")
+    command.set_dim(config.threads if dim is None else dim)
     command.record_tape = record_tape
     command.input_count = len(args) - len(outputs or ())
     command.adj_args = _joined(adj_inputs, adj_outputs)
@@ -219,18 +252,18 @@ def launch(
         command.compiled  # noqa: B018 (a kernel that cannot be built fails here, not at the first replay)
         return command
     command.launch(stream)
-    if is_plain and not (global_values["print_launches"] or global_values["verify_cuda"]):
-        _remember_shortcut(kernel, (command.device, block_dim), command.compiled, args)
+    if command._shortcut is not None:
+        _remember_shortcut(kernel, (command.device.alias, block_dim), command._shortcut, args)
     return None
 
 
-def _remember_shortcut(kernel: Kernel, key: tuple[Any, Any], compiled: Compiled, args: Sequence[Any]) -> None:
+def _remember_shortcut(kernel: Kernel, key: tuple[Any, Any], shortcut: Shortcut, args: Sequence[Any]) -> None:
     if not kernel.is_generic:
-        kernel.shortcuts[key] = compiled.shortcut()
+        kernel.shortcuts[key] = shortcut
     elif len(args) == len(kernel.parameters):
         chooser = kernel.shortcuts.setdefault(key, _OverloadChooser(kernel))
         assert isinstance(chooser, _OverloadChooser)
-        chooser.shortcuts[chooser.kinds(args)] = compiled.shortcut()
+        chooser.shortcuts[chooser.kinds(args)] = shortcut
 
 
 class _OverloadChooser:

@@ -137,9 +137,6 @@ class Composite:
             return False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Classes made by the factories have no importable name.
-        if type(self) is self._canonical_:
-            return _rebuild, (self._kind_, self._shape_, self._wp_scalar_type_, self._data.copy())
         return type(self)._wrap, (self._data.copy(),)
 
     def __str__(self) -> str:
@@ -156,10 +153,6 @@ class Composite:
 
     def __invert__(self) -> Self:
         return self._wrap(self._stored([~x for x in self._numbers()]))
-
-
-def _rebuild(kind: str, shape: tuple[int, ...], scalar: Any, data: np.ndarray) -> Composite:
-    return composite_type(kind, shape, scalar)._wrap(data)
 
 
 def _flatten(items: Any) -> list[Any]:
@@ -352,7 +345,7 @@ def composite_type(kind: str, shape: tuple[Any, ...], dtype: Any) -> Any:
     if known is not None:
         return known
     scalar = scalars.PYTHON_SCALARS.get(dtype, dtype)
-    attributes: dict[str, Any] = {"__module__": "treadle.types"}
+    attributes: dict[str, Any] = {"__module__": __name__}
     if isinstance(scalar, type) and issubclass(scalar, ScalarValue):
         scalar = scalar._canonical_
     elif scalar not in _GENERIC_SCALARS:
@@ -366,10 +359,20 @@ def composite_type(kind: str, shape: tuple[Any, ...], dtype: Any) -> Any:
     made = _classes.get((kind, sizes, scalar))
     if made is None:
         made = type(_class_name(kind, sizes, scalar), (_BASES[kind],), attributes)
+        made.__qualname__ = "_".join([kind, *(getattr(n, "__name__", None) or str(n) for n in (*sizes, scalar))])
         made._canonical_ = made
         made = _classes.setdefault((kind, sizes, scalar), made)
     _classes[kind, shape, dtype] = made
     return made
+
+
+def __getattr__(name: str) -> Any:
+    """Pickle finds a class by its qualified name, such as `vector_3_float32`, in a process that has not made it yet."""
+    kind, *parts = name.split("_")
+    if kind not in _BASES or len(parts) < 2:
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    *shape, scalar = (int(part) if part.isdigit() else Any if part == "Any" else getattr(scalars, part) for part in parts)
+    return composite_type(kind, tuple(shape), scalar)
 
 
 def vector(length: Any, dtype: Any) -> Any:
