@@ -15,7 +15,7 @@ from treadle.ir.blocks import COOPERATIVE, DIVERGENCE_MESSAGE, arms_in_order, re
 from treadle.ir.faults import bounds_check, fault_error
 from treadle.ir.nodes import AccessOperands, Check, Function, Kernel, Location, Node, Region, Value
 from treadle.ir.primitives import ACCESSES, PRIMITIVES
-from treadle.ir.scalars import Number, ScalarType
+from treadle.ir.scalars import BufferType, Number, ScalarType
 
 _UNDEFINED_BYTE = b"\xcd"  # fills fresh shared memory, so that code which counts on its contents shows up
 
@@ -125,7 +125,7 @@ class _Thread:
         self.location: Location | None = None
 
     def read(self, values: Sequence[Value]) -> list[Any]:
-        return [self.values[value] if value.const is None else value.const for value in values]
+        return [self.values[value] if value.const is None else _constant(value) for value in values]
 
     def alone(self, region: Region, args: Sequence[Any]) -> list[Any]:
         self.in_parallel = True
@@ -236,6 +236,11 @@ class _Thread:
 
     def fault(self, check: Check, values: Sequence[int]) -> Exception:
         return fault_error(check, values, self.location, self.block.name, self.index)
+
+
+def _constant(value: Value) -> Any:
+    """The only constant buffers are undefined ones."""
+    return (value.type.element.convert(0),) * value.type.length if isinstance(value.type, BufferType) else value.const
 
 
 def _updated(operation: str, type: ScalarType, old: Number, operands: list[Number]) -> Number:
