@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 
 class Native(NamedTuple):
-    """`source` defines `SNIPPET_ENTRY void name(uint64* slots)`, and `name` is unique to it.
+    """`source` defines `TREADLE_SNIPPET void name(unsigned long long* slots)`, and `name` is unique to it.
 
-    Argument k is at the start of slot k on entry, and result k on return. The snippet may read and write any memory
-    that its arguments lead to.
+    Argument k is at the start of slot k on entry, and the results follow the arguments on return. The snippet may
+    read and write any memory that its arguments lead to.
     """
 
     name: str

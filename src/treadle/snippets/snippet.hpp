@@ -1,0 +1,226 @@
+// What a snippet can use, on the CPU and on CUDA. NVRTC has no standard headers.
+#ifdef __CUDACC_RTC__
+using int8_t = signed char;
+using int16_t = short;
+using int32_t = int;
+using int64_t = long long;
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using uint32_t = unsigned int;
+using uint64_t = unsigned long long;
+#else
+#include <math.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#endif
+
+#ifdef __CUDACC__
+#define CUDA_CALLABLE __device__
+#else
+#define CUDA_CALLABLE
+#endif
+
+#ifdef TREADLE_CPU
+#define TREADLE_SNIPPET extern "C"
+#else
+#define TREADLE_SNIPPET static CUDA_CALLABLE inline
+#endif
+
+#define TREADLE_FUNCTION CUDA_CALLABLE inline
+
+namespace wp {
+
+using int8 = int8_t;
+using int16 = int16_t;
+using int32 = int32_t;
+using int64 = int64_t;
+using uint8 = uint8_t;
+using uint16 = uint16_t;
+using uint32 = uint32_t;
+using uint64 = uint64_t;
+using float32 = float;
+using float64 = double;
+
+template <class To, class From> TREADLE_FUNCTION To reinterpret(const From& value) {
+    To result{};
+    memcpy((void*)&result, &value, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
+    return result;
+}
+template <class T> TREADLE_FUNCTION void from_slot(T& value, unsigned long long slot) { value = reinterpret<T>(slot); }
+template <class T> TREADLE_FUNCTION unsigned long long to_slot(const T& value) {
+    return reinterpret<unsigned long long>(value);
+}
+
+// The 16-bit floats convert to and from float, and compute in it.
+struct float16 {
+    uint16 bits;
+    float16() = default;
+    TREADLE_FUNCTION float16(float value) {
+        const uint32 wide = reinterpret<uint32>(value), size = wide & 0x7fffffffu;
+        uint32 narrow = (size - 0x38000000u + 0xfffu + (size >> 13 & 1u)) >> 13;
+        if (size < 0x38800000u) narrow = uint32(rintf(fabsf(value) * 16777216.0f));
+        if (size >= 0x47800000u) narrow = size > 0x7f800000u ? 0x7e00u : 0x7c00u;
+        bits = uint16(narrow | (wide >> 16 & 0x8000u));
+    }
+    TREADLE_FUNCTION operator float() const {
+        const uint32 size = bits & 0x7fffu;
+        const uint32 bias = size >= 0x7c00u ? 0x70000000u : 0x38000000u;
+        const float value = size < 0x400u ? float(size) / 16777216.0f : reinterpret<float>((size << 13) + bias);
+        return bits >> 15 ? -value : value;
+    }
+    TREADLE_FUNCTION float16& operator+=(float other) { return *this = *this + other; }
+    TREADLE_FUNCTION float16& operator-=(float other) { return *this = *this - other; }
+};
+using half = float16;
+
+struct bfloat16 {
+    uint16 bits;
+    bfloat16() = default;
+    TREADLE_FUNCTION bfloat16(float value) {
+        const uint32 wide = value == value ? reinterpret<uint32>(value) : 0x7fc00000u;
+        bits = uint16((wide + 0x7fffu + (wide >> 16 & 1u)) >> 16);
+    }
+    TREADLE_FUNCTION operator float() const { return reinterpret<float>(uint32(bits) << 16); }
+    TREADLE_FUNCTION bfloat16& operator+=(float other) { return *this = *this + other; }
+    TREADLE_FUNCTION bfloat16& operator-=(float other) { return *this = *this - other; }
+};
+
+// Gives a type of N adjacent components its constructors and its arithmetic.
+#define TREADLE_COMPOSITE(Self, N)                                                                                    \
+    TREADLE_FUNCTION T* flat() { return (T*)this; }                                                                   \
+    TREADLE_FUNCTION const T* flat() const { return (const T*)this; }                                                 \
+    Self() = default;                                                                                                 \
+    TREADLE_FUNCTION Self(T all) { for (unsigned i = 0; i < N; ++i) flat()[i] = all; }                                \
+    template <class... Rest> TREADLE_FUNCTION Self(T first, T second, Rest... rest) {                                 \
+        static_assert(2 + sizeof...(Rest) == N, "wrong number of components");                                        \
+        const T given[] = {first, second, T(rest)...};                                                                \
+        for (unsigned i = 0; i < N; ++i) flat()[i] = given[i];                                                        \
+    }                                                                                                                 \
+    TREADLE_FUNCTION Self& operator+=(const Self& b) {                                                                \
+        for (unsigned i = 0; i < N; ++i) flat()[i] += b.flat()[i];                                                    \
+        return *this;                                                                                                 \
+    }                                                                                                                 \
+    TREADLE_FUNCTION Self& operator-=(const Self& b) { return *this += -b; }                                          \
+    TREADLE_FUNCTION Self& operator*=(T s) {                                                                          \
+        for (unsigned i = 0; i < N; ++i) flat()[i] = flat()[i] * s;                                                   \
+        return *this;                                                                                                 \
+    }                                                                                                                 \
+    friend TREADLE_FUNCTION Self operator/(Self a, T s) {                                                             \
+        for (unsigned i = 0; i < N; ++i) a.flat()[i] = a.flat()[i] / s;                                               \
+        return a;                                                                                                     \
+    }                                                                                                                 \
+    friend TREADLE_FUNCTION Self operator+(Self a, const Self& b) { return a += b; }                                  \
+    friend TREADLE_FUNCTION Self operator-(Self a, const Self& b) { return a -= b; }                                  \
+    friend TREADLE_FUNCTION Self operator-(Self a) { return a *= T(-1); }                                             \
+    friend TREADLE_FUNCTION Self operator*(Self a, T s) { return a *= s; }                                            \
+    friend TREADLE_FUNCTION Self operator*(T s, Self a) { return a *= s; }
+
+template <unsigned Length, class T> struct vec_t {
+    T c[Length] = {};
+    TREADLE_COMPOSITE(vec_t, Length)
+    TREADLE_FUNCTION T& operator[](int i) { return c[i]; }
+    TREADLE_FUNCTION T operator[](int i) const { return c[i]; }
+};
+
+template <unsigned Rows, unsigned Columns, class T> struct mat_t {
+    T data[Rows][Columns] = {};
+    TREADLE_COMPOSITE(mat_t, Rows * Columns)
+};
+
+template <class T> struct quat_t {
+    T x{}, y{}, z{}, w{};
+    TREADLE_COMPOSITE(quat_t, 4)
+    TREADLE_FUNCTION T& operator[](int i) { return flat()[i]; }
+    TREADLE_FUNCTION T operator[](int i) const { return flat()[i]; }
+};
+
+template <class T> struct transform_t {
+    vec_t<3, T> p;
+    quat_t<T> q;
+    TREADLE_COMPOSITE(transform_t, 7)
+    TREADLE_FUNCTION transform_t(const vec_t<3, T>& p, const quat_t<T>& q) : p(p), q(q) {}
+};
+
+#define TREADLE_ALIASES(suffix, T)                                                                                    \
+    using vec2##suffix = vec_t<2, T>;                                                                                 \
+    using vec3##suffix = vec_t<3, T>;                                                                                 \
+    using vec4##suffix = vec_t<4, T>;                                                                                 \
+    using mat22##suffix = mat_t<2, 2, T>;                                                                             \
+    using mat33##suffix = mat_t<3, 3, T>;                                                                             \
+    using mat44##suffix = mat_t<4, 4, T>;                                                                             \
+    using quat##suffix = quat_t<T>;                                                                                   \
+    using transform##suffix = transform_t<T>;
+TREADLE_ALIASES(, float)
+TREADLE_ALIASES(f, float)
+TREADLE_ALIASES(d, double)
+TREADLE_ALIASES(h, float16)
+TREADLE_ALIASES(i, int32)
+
+// Laid out as an array descriptor, so that it can be a field of a struct in memory. Nothing here checks an index.
+template <class T> struct array_t {
+    T* data = nullptr;
+    T* grad = nullptr;
+    int32 shape[4] = {};
+    int64 strides[4] = {};  // in bytes
+
+    TREADLE_FUNCTION operator T*() const { return data; }
+    TREADLE_FUNCTION bool empty() const { return !data; }
+};
+
+template <class T> TREADLE_FUNCTION T* address(const array_t<T>& a, int i, int j = 0, int k = 0, int l = 0) {
+    return (T*)((char*)a.data + i * a.strides[0] + j * a.strides[1] + k * a.strides[2] + l * a.strides[3]);
+}
+template <class T, class... Indices> TREADLE_FUNCTION T& index(const array_t<T>& a, Indices... indices) {
+    return *address(a, indices...);
+}
+
+template <class T> struct Exactly { using type = T; };
+
+template <class T> TREADLE_FUNCTION T atomic_add(T* place, typename Exactly<T>::type value) {
+#ifdef __CUDACC__
+    return atomicAdd(place, value);
+#else
+    T old, sum;
+    __atomic_load(place, &old, __ATOMIC_RELAXED);
+    do sum = old + value;
+    while (!__atomic_compare_exchange(place, &old, &sum, true, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED));
+    return old;
+#endif
+}
+
+using ::cos;
+using ::exp;
+using ::floor;
+using ::log;
+using ::pow;
+using ::sin;
+using ::sqrt;
+using ::tanh;
+
+template <class T> TREADLE_FUNCTION T min(T a, T b) { return b < a ? b : a; }
+template <class T> TREADLE_FUNCTION T max(T a, T b) { return a < b ? b : a; }
+template <class T> TREADLE_FUNCTION T abs(T a) { return a < T(0) ? T(-a) : a; }
+template <class T> TREADLE_FUNCTION T clamp(T x, T low, T high) { return wp::min(wp::max(x, low), high); }
+
+template <unsigned N, class T> TREADLE_FUNCTION T dot(const vec_t<N, T>& a, const vec_t<N, T>& b) {
+    T sum = T(0);
+    for (unsigned i = 0; i < N; ++i) sum += a.c[i] * b.c[i];
+    return sum;
+}
+template <unsigned N, class T> TREADLE_FUNCTION T length(const vec_t<N, T>& a) { return sqrt(dot(a, a)); }
+template <unsigned N, class T> TREADLE_FUNCTION vec_t<N, T> normalize(const vec_t<N, T>& a) {
+    return length(a) > T(0) ? a / length(a) : vec_t<N, T>();
+}
+template <class T> TREADLE_FUNCTION vec_t<3, T> cross(const vec_t<3, T>& a, const vec_t<3, T>& b) {
+    return {a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]};
+}
+template <unsigned R, unsigned C, class T> TREADLE_FUNCTION vec_t<R, T> mul(const mat_t<R, C, T>& m, const vec_t<C, T>& v) {
+    vec_t<R, T> product;
+    for (unsigned r = 0; r < R; ++r)
+        for (unsigned c = 0; c < C; ++c) product.c[r] += m.data[r][c] * v.c[c];
+    return product;
+}
+
+}  // namespace wp
