@@ -29,7 +29,7 @@ def check_dim(dim: Any) -> tuple[int, ...]:
 
 
 @functools.lru_cache(1024, typed=True)
-def pack_dim(dim: Any) -> bytes:
+def pack_dim(*dim: Any) -> bytes:
     """The start of a launch block; nothing for a launch of size zero."""
     shape = check_dim(dim)
     return b"" if 0 in shape else _HEADER.pack(len(shape), *shape, *(1,) * (4 - len(shape)))
@@ -55,26 +55,27 @@ def infer_type(pattern: Any, value: Any) -> Any:
     """The concrete type that a value gives to a parameter that may be generic."""
     if not is_generic(pattern):
         return pattern
+    value = _from_dlpack(pattern, value) if _has_only_dlpack(value) else value
     shared = None if isinstance(value, ArrayBase) else _host_buffer(value)
-    t = type_of(value) if shared is None else _buffer_type(pattern, shared)
+    t = type_of(value) if shared is None else _buffer_type(pattern, shared, None)
     if is_generic(t) or not matches(pattern, t):
         raise ArgumentTypeError(f"expected {type_repr(pattern)}, got {describe_value(value)}")
     return t
 
 
-def _buffer_type(pattern: Any, data: np.ndarray) -> ArrayType:
+def _buffer_type(pattern: Any, data: np.ndarray, scalar: Any) -> ArrayType:
     """Axes beyond those of the pattern make the elements vectors or matrices."""
     wanted = pattern if isinstance(pattern, ArrayType) else ArrayType(Any, Any)
     if not is_generic(wanted.dtype):
         return ArrayType(wanted.dtype, data.ndim - len(host_data.element_shape(wanted.dtype)))
     ndim = data.ndim if wanted.ndim is Any else min(wanted.ndim, data.ndim)
-    return ArrayType(host_data.composite_of(host_data.infer_dtype(data), data.shape[ndim:]), ndim)
+    return ArrayType(host_data.composite_of(scalar or host_data.infer_dtype(data), data.shape[ndim:]), ndim)
 
 
 def convert(t: Any, value: Any, device: Device) -> Any:
     """`value` as the concrete type `t`, for a kernel on `device`. Other libraries' arrays are shared, never copied."""
     if isinstance(t, ArrayType) and value is not None and not isinstance(value, ArrayBase):
-        value = _foreign_array(t, value, device)
+        value = _from_dlpack(t, value) if _has_only_dlpack(value) else _foreign_array(t, value, device)
     value = layout.convert(t, value)
     for path, held in arrays_by_path(value):
         if held.size and not _can_use(device, held):
@@ -99,6 +100,21 @@ def _host_buffer(value: Any) -> np.ndarray | None:
     return None
 
 
+def _has_only_dlpack(value: Any) -> bool:
+    return hasattr(value, "__dlpack__") and not isinstance(value, ArrayBase | np.ndarray)
+
+
+def _from_dlpack(pattern: Any, value: Any) -> array:
+    """A tensor of PyTorch, JAX or the like, as an array that fits a parameter, which may be generic."""
+    from treadle.runtime import dlpack
+
+    shared = dlpack.take_argument(value)
+    t = _buffer_type(pattern, shared.view, shared.scalar) if is_generic(pattern) else pattern
+    if shared.scalar is not layout.scalar_type_of(t.dtype):
+        raise ArgumentTypeError(f"expected {type_repr(t)}, got {type(value).__name__} of {type_repr(shared.scalar)}")
+    return _array_over(t, value, shared.view, shared.device)
+
+
 def _foreign_array(t: ArrayType, value: Any, device: Device) -> array:
     data, home = _host_buffer(value), CPU
     if data is None and hasattr(value, "__cuda_array_interface__"):
@@ -107,14 +123,21 @@ def _foreign_array(t: ArrayType, value: Any, device: Device) -> array:
         pointer = (interface["data"][0] or memory.ALIGNMENT, interface["data"][1])
         data = np.asarray(memory.Exported(interface | {"data": pointer, "version": 3}, value))
         home = device if device.is_cuda else get_cuda_device()  # type: ignore[assignment]
-    expected = f"expected {type_repr(t)}, got {describe_value(value)}"
     if data is None:
-        raise ArgumentTypeError(expected + ("; wp.array(...) makes one" if isinstance(value, list | tuple) else ""))
+        raise _mismatch(t, value, "; wp.array(...) makes one" if isinstance(value, list | tuple) else "")
+    return _array_over(t, value, data, home)
+
+
+def _mismatch(t: ArrayType, value: Any, hint: str = "") -> ArgumentTypeError:
+    return ArgumentTypeError(f"expected {type_repr(t)}, got {describe_value(value)}{hint}")
+
+
+def _array_over(t: ArrayType, value: Any, data: np.ndarray, home: Device) -> array:
     stored = layout.numpy_dtype(t.dtype)
     if data.dtype != stored.base:
-        raise ArgumentTypeError(f"{expected}; the kernel uses its memory in place, so it must hold {stored.base}")
+        raise _mismatch(t, value, f"; the kernel uses its memory in place, so it must hold {stored.base}")
     if data.ndim < t.ndim or data.shape[t.ndim :] not in (stored.shape, (getattr(t.dtype, "_length_", 1),)):
-        raise ArgumentTypeError(expected)
+        raise _mismatch(t, value)
     memory.check_shape(data.shape[: t.ndim])
     region = host_data.share(data, t.dtype, t.ndim)
     if region is None:

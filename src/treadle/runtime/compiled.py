@@ -45,7 +45,7 @@ class Compiled:
         if packed is None:
             arguments.refuse_read_only(self.key, self.parameters, args, self.program.written_arrays)
             packed = layout.pack_members(list(self.parameters.values()), args)
-        return arguments.pack_dim(dim) + packed
+        return arguments.pack_dim(*dim) + packed
 
     def _make_shortcut(self, version: int) -> Shortcut:
         """The whole of a plain launch, for as long as no setting changes."""
@@ -57,7 +57,7 @@ class Compiled:
             if packed is None or scopes.version != version or device.is_capturing:
                 return False
             try:
-                header = pack_dim(tuple(dim) if type(dim) is list else dim)
+                header = pack_dim(*dim) if type(dim) is tuple or type(dim) is list else pack_dim(dim)
             except TypeError:
                 return False
             if header:

@@ -6,8 +6,10 @@ from typing import Any, TypeAlias
 
 from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.runtime import cuda
+from treadle.runtime.cache import kernel_cache
 from treadle.runtime.cpu_device import CPU
 from treadle.runtime.device import Device
+from treadle.settings.scopes import global_values, set_global
 
 DeviceLike: TypeAlias = Device | str | None
 
@@ -58,8 +60,10 @@ class ScopedDevice:
 
 
 def init() -> None:
-    """Find the devices now. Without this call, that happens on first use."""
+    """Find the devices now and not on first use, and put the folder in use into `config.kernel_cache_dir`."""
     get_device()
+    if global_values["kernel_cache_dir"] is None:
+        set_global("kernel_cache_dir", kernel_cache().folder)
 
 
 def synchronize() -> None:

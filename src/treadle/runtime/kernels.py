@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle import frontend, library  # noqa: F401 (importing the library gives the frontend its built-ins)
-from treadle.errors import ArgumentTypeError, ArgumentValueError
+from treadle.errors import ArgumentTypeError, ArgumentValueError, WarpCodegenError
 from treadle.runtime import arguments
 from treadle.runtime.cache import kernel_cache
 from treadle.runtime.compiled import Compiled, Shortcut
@@ -19,7 +19,7 @@ from treadle.runtime.modules import Module, get_module
 from treadle.settings import log, scopes
 from treadle.settings.registry import check_options
 from treadle.types.annotations import canonical_type, is_generic, matches, type_repr
-from treadle.types.structs import qualified_key
+from treadle.types.structs import Struct, qualified_key
 
 if TYPE_CHECKING:
     from treadle import ir
@@ -141,6 +141,8 @@ class Kernel:
         """This kernel's IR, and the options for the compiler for "cpu" or "cuda". It needs no device."""
         self.require_concrete()
         options, types = self._compiler_options(target, block_dim, config), list(self.parameters.values())
+        if not self.can_be_launched and [type(t) for t in types] != [Struct]:
+            raise WarpCodegenError(f"kernel '{self.key}' must take exactly one struct for this entry_point_abi")
         with build_lock:
             return frontend.lower_kernel(self.definition, types, options, name=self.key), options
 

@@ -47,7 +47,7 @@ class ScopeOptions(MutableMapping[str, Any]):
         self.overrides: dict[str, Any] = dict(values or {})
 
     def __getitem__(self, name: str) -> Any:
-        if name in self.overrides or self.scope != "module":
+        if self.overrides.get(name) is not None or self.scope != "module":
             return self.overrides[name]
         option = find_option(name, self.scope, KeyError)
         if "global" in option.scopes:

@@ -1,0 +1,118 @@
+import gc
+import sys
+
+import pytest
+
+import treadle as wp
+
+
+@wp.kernel
+def add(x: wp.array[int], amount: int):
+    x[wp.tid()] += amount
+
+
+def integers(*values):
+    return wp.array(values, dtype=int)
+
+
+def test_a_graph_runs_launches_copies_and_fills_at_each_replay():
+    x, y, v = integers(1, 2, 3, 4), integers(0, 0, 0, 0), wp.zeros(5, dtype=wp.vec2)
+    wp.launch(add, 4, [x, 0])
+    with wp.ScopedCapture() as capture:
+        wp.launch(add, 4, [x, 10])
+        wp.copy(y, x)
+        y[::2].zero_()
+        v.fill_(wp.vec2(1, 2))
+    assert (x.list(), v.list()[0]) == ([1, 2, 3, 4], (0, 0))
+    for _ in range(2):
+        wp.capture_launch(capture.graph)
+    assert (x.list(), y.list(), v.list()) == ([21, 22, 23, 24], [0, 22, 0, 24], [(1, 2)] * 5)
+
+
+def test_a_graph_keeps_its_temporaries_and_kernels():
+    total = integers(0)
+    with wp.ScopedCapture() as capture:
+        temporary = wp.zeros(1, dtype=int)
+        wp.launch(add, 1, [temporary, 5])
+        total += temporary
+    del temporary
+    add.module.unload()
+    gc.collect()
+    clutter = [integers(-1) for _ in range(20)]
+    for _ in range(3):
+        wp.capture_launch(capture.graph)
+    assert total.list() == [15] and all(a.list() == [-1] for a in clutter)
+
+
+def test_conditions_are_read_at_each_replay_and_also_work_outside_a_capture():
+    left, flag, total = integers(3), integers(1), integers(0)
+
+    def body(step):
+        wp.launch(add, 1, [left, -1])
+        wp.capture_if(flag, lambda: wp.launch(add, 1, [total, step]), lambda: wp.launch(add, 1, [total, 100]))
+
+    with wp.ScopedCapture() as capture:
+        wp.capture_while(left, body, step=2)
+    wp.capture_launch(capture.graph)
+    assert total.list() == [6]
+    left.fill_(2)
+    flag.zero_()
+    wp.capture_launch(capture.graph)
+    assert total.list() == [206]
+    left.fill_(1)
+    wp.capture_while(left, body, step=2)
+    assert total.list() == [306]
+
+
+def test_a_graph_can_be_part_of_another():
+    x = integers(0)
+    with wp.ScopedCapture() as inner:
+        wp.launch(add, 1, [x, 1])
+    with wp.ScopedCapture() as outer:
+        wp.capture_launch(inner.graph)
+        wp.capture_launch(inner.graph)
+    wp.capture_launch(outer.graph)
+    assert x.list() == [2]
+
+
+def python_calls_in_replay(launches):
+    x = wp.zeros(1, dtype=int, device="cpu")
+    with wp.ScopedCapture("cpu") as capture:
+        for _ in range(launches):
+            wp.launch(add, 1, [x, 1], device="cpu")
+    wp.capture_launch(capture.graph)
+    calls = []
+    sys.setprofile(lambda frame, event, _: calls.append(event))
+    try:
+        wp.capture_launch(capture.graph)
+    finally:
+        sys.setprofile(None)
+    assert x.list() == [2 * launches]
+    return calls.count("call")
+
+
+def test_no_python_runs_between_the_launches_of_a_replay_on_the_cpu():
+    assert python_calls_in_replay(100) == python_calls_in_replay(1)
+
+
+def test_a_fault_ends_the_replay():
+    with wp.ScopedDevice("cpu"):
+        x, later = integers(0), integers(0)
+        with wp.ScopedCapture() as capture:
+            wp.launch(add, 2, [x, 1])
+            wp.launch(add, 1, [later, 1])
+    with pytest.raises(IndexError, match="thread 1"):
+        wp.capture_launch(capture.graph)
+    assert later.list() == [0]
+
+
+def test_mistakes_leave_no_capture_behind():
+    with pytest.raises(RuntimeError, match="no capture"):
+        wp.capture_end("cpu")
+    with pytest.raises(RuntimeError, match="already"), wp.ScopedCapture("cpu") as capture:
+        wp.capture_begin("cpu")
+    assert capture.graph is None and not wp.get_device("cpu").is_capturing
+    with pytest.raises(TypeError, match="int32"):
+        wp.capture_if(wp.zeros(1), print)
+    with pytest.raises(TypeError, match="Graph"):
+        wp.capture_launch(None)
