@@ -1,0 +1,278 @@
+"""Walks regions. Branches and loops that lanes leave in different ways run under masks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from treadle.cpu.emit import atomics, buffers, memory, operations
+from treadle.cpu.emit.buffers import Place, buffer_moves, copy_buffers, is_buffer, place_of
+from treadle.cpu.emit.code import ZERO, llvm_type, vector_literal
+from treadle.cpu.emit.frame import Frame, Mask, Module
+from treadle.ir import BOOL, I32, PRIMITIVES, Function, Node, Region, Value
+from treadle.passes.loops import find_counter
+from treadle.passes.uniformity import Stride, Uniformity
+
+_MOST_UNGUARDED = 12  # pure nodes in an arm that cost less to run than to skip
+_MOST_UNPOLLED_TRIPS = 1024
+
+
+def emit_region(f: Frame, region: Region) -> None:
+    for node in region.nodes:
+        _emit_node(f, node)
+
+
+def _emit_node(f: Frame, node: Node) -> None:
+    f.location = node.location or f.location
+    EMITTERS.get(node.op, operations.emit_pure)(f, node)
+
+
+def _scalars(values: Sequence[Value]) -> list[Value]:
+    return [value for value in values if not is_buffer(value)]
+
+
+def _as(f: Frame, targets: Sequence[Value], sources: Sequence[Value]) -> list[str]:
+    """The sources that are not buffers, each in the form that its target has."""
+    pairs = zip(targets, sources, strict=True)
+    return [f.at(source, f.width_of(target)) for target, source in pairs if not is_buffer(target)]
+
+
+def _hand_over(f: Frame, targets: Sequence[Value], sources: Sequence[Value]) -> list[str]:
+    copy_buffers(f, buffer_moves(f, targets, sources))
+    return _as(f, targets, sources)
+
+
+def _emit_if(f: Frame, node: Node) -> None:
+    results = _scalars(node.results)
+    types = [f.type_of(result) for result in results]
+
+    def arm(position: int) -> list[str]:
+        emit_region(f, node.regions[position])
+        return _hand_over(f, node.results, node.regions[position].yields)
+
+    if not f.diverges(node):
+        f.bind(results, f.code.choose(f.get(node.args[0]), types, lambda: arm(0), lambda: arm(1)))
+        return
+    condition, outcomes = f.vector(node.args[0]), []
+    for position, taken in enumerate((condition, f.wide.op("not", BOOL, condition))):
+        mask, nodes = f.restrict(taken), node.regions[position].nodes
+        with f.masked(mask):
+            if len(nodes) <= _MOST_UNGUARDED and all(map(_is_arithmetic, nodes)):
+                outcomes.append(arm(position))
+            else:
+                outcomes.append(f.code.choose(f.any(mask), types, lambda position=position: arm(position)))  # type: ignore[misc]
+    yields = (_scalars(region.yields) for region in node.regions)
+    for result, yes, no, then, otherwise in zip(results, *outcomes, *yields, strict=True):
+        if then.undefined or otherwise.undefined:
+            f.values[result] = no if then.undefined else yes
+        else:
+            f.values[result] = f.wide.select(condition, result.type, yes, no)
+
+
+def _is_arithmetic(node: Node) -> bool:
+    return node.op in PRIMITIVES and PRIMITIVES[node.op].effect == "pure" and not node.op.startswith(("buffer", "lookup"))
+
+
+def _emit_loop(f: Frame, node: Node) -> None:
+    code, body, divergent = f.code, node.regions[0], f.diverges(node)
+    params, results = _scalars(body.params), _scalars(node.results)
+    initial = list(zip(map(f.type_of, params), _hand_over(f, body.params, node.args), strict=True))
+    if divergent:  # it also carries its mask, and the results of the lanes that have left
+        initial.append((llvm_type(BOOL, f.width), f.mask or f.wide.const(BOOL, True)))
+        initial += [(f.type_of(result), ZERO) for result in results]
+        f.note("loop: lanes leave it at different times, so it runs until the last one has")
+    exits: list[tuple[list[str], str]] = []
+
+    def leave_together(inner: Node, exit: str) -> None:
+        condition, moves = f.get(inner.args[0]), buffer_moves(f, node.results, inner.args[1:])
+        if moves:
+            code.choose(condition, (), lambda: copy_buffers(f, moves))
+        values = _as(f, node.results, inner.args[1:])
+        exits.append((values, code.continue_if(f.scalar.op("not", BOOL, condition), exit)))
+
+    def leave_by_lane(inner: Node, exit: str, settled: list[str]) -> list[str]:
+        condition, sources = inner.args[0], inner.args[1:]
+        together = f.uniform(condition)
+        leaving = f.mask if together else f.restrict(f.vector(condition))
+        assert leaving is not None
+
+        def settle() -> list[str]:
+            rows = zip(results, _scalars(sources), _as(f, node.results, sources), settled, strict=True)
+            return [old if s.undefined else f.wide.select(leaving, r.type, new, old) for r, s, new, old in rows]
+
+        if moves := buffer_moves(f, node.results, sources):
+            with f.masked(leaving):
+                code.choose(f.get(condition) if together else f.any(leaving), (), lambda: copy_buffers(f, moves))
+        if together:
+            exits.append((settle(), code.continue_if(f.scalar.op("not", BOOL, f.get(condition)), exit)))
+            return settled
+        settled = settle()
+        f.mask = f.restrict(f.wide.op("not", BOOL, f.vector(condition)))
+        exits.append((settled, code.continue_if(f.any(f.mask), exit)))
+        return settled
+
+    def iterate(state: list[str], exit: str) -> list[str]:
+        f.bind(params, state[: len(params)])
+        settled = state[len(params) + 1 :]
+        with f.masked(state[len(params)] if divergent else f.mask):
+            for inner in body.nodes:
+                if inner.op != "break_if":
+                    _emit_node(f, inner)
+                elif divergent:
+                    settled = leave_by_lane(inner, exit, settled)
+                else:
+                    leave_together(inner, exit)
+            following = _hand_over(f, body.params, body.yields)
+            if _may_run_long(node):
+                _poll(f)
+            return [*following, f.mask, *settled] if divergent and f.mask else following
+
+    code.loop(initial, iterate)
+    for k, result in enumerate(results):
+        f.values[result] = code.phi(f.type_of(result), [(v[k], block) for v, block in exits]) if exits else ZERO
+
+
+def _may_run_long(loop: Node) -> bool:
+    counter = find_counter(loop)
+    if counter is None or counter.trips is None or counter.trips > _MOST_UNPOLLED_TRIPS:
+        return True
+    return any(node.op in ("loop", "lanes", "call") for node in loop.regions[0].walk())
+
+
+def _poll(f: Frame) -> None:
+    code = f.code
+    left = code.emit(f"add i64 {code.load('i64', f.budget)}, -1")
+    code.store("i64", left, f.budget)
+
+    def ask() -> None:
+        stop = code.emit(f"call i32 {code.load('ptr', f.worker_field('poll'))}(ptr %worker)")
+        code.store("i64", code.load("i64", f.worker_field("budget")), f.budget)
+        code.continue_if(code.emit(f"icmp eq i32 {stop}, 0"), f.abort)
+
+    code.unless(code.emit(f"icmp sge i64 {left}, 0"), ask)
+
+
+def _emit_lanes(f: Frame, node: Node) -> None:
+    code, body, (width, full) = f.code, node.regions[0], node.attr
+    start, stop = map(f.get, node.args)
+    thread = f.thread
+
+    def iterate(state: list[str], exit: str) -> list[str]:
+        f.values[body.params[0]] = index = state[0]
+        left = f.scalar.op("sub", I32, stop, index)
+        mask = None
+        if width > 1 and not full:
+            mask = f.wide.op("lt", I32, vector_literal("i32", range(width)), f.spread(I32, left, 0))
+        with f.masked(mask):
+            emit_region(f, body)
+        code.continue_if(f.scalar.op("lt", I32, str(width), left), exit)
+        return [code.emit(f"add nsw i32 {index}, {width}")]
+
+    with f.vectorised(width, Uniformity(body, [1]) if width > 1 else None):
+        code.choose(f.scalar.op("lt", I32, start, stop), (), lambda: code.loop([("i32", start)], iterate))
+    f.thread = thread
+
+
+# Calls
+
+
+class _Callee(NamedTuple):
+    """One compiled copy of a function. It takes the worker, the thread, the mask and the scalars, and gives whether
+    to go on and the scalar results. Buffers are copied to and from its own places."""
+
+    name: str
+    result_type: str
+    parameter_places: list[Place]
+    result_places: list[Place | None]
+
+
+def finish_function(f: Frame, header: str, returned: str, aborted: str) -> None:
+    f.code.store("i64", f.code.load("i64", f.budget), f.worker_field("budget"))
+    f.code.do(f"ret {returned}")
+    f.code.start(f.abort)
+    f.code.do(f"ret {aborted}")
+    # Without these, LLVM splits 512-bit vectors on some processors.
+    f.module.definitions.append(f.code.text(f'{header} nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'))
+
+
+def _callee(module: Module, function: Function, width: int, strides: tuple[Stride, ...]) -> _Callee:
+    key = (function, width, strides)
+    if key in module.callees:
+        return module.callees[key]
+    f, body = Frame(module, function), function.body
+    f.thread = ("%thread", "0", "%step")
+    mask: Mask = "%mask" if width > 1 else None
+    with f.vectorised(width, Uniformity(body, strides) if width > 1 else None), f.masked(mask):
+        params = _scalars(body.params)
+        f.bind(params, [f"%p{k}" for k in range(len(params))])
+        parameters = ["ptr %worker", "i64 %thread", "i64 %step", *[f"<{width} x i1> %mask"] * (width > 1)]
+        parameters += [f"{f.type_of(param)} {f.get(param)}" for param in params]
+        emit_region(f, body)
+        members = [("i1", "true"), *((llvm_type(y.type, width), f.at(y, width)) for y in _scalars(body.yields))]
+        type, packed = "{" + ", ".join(member for member, _ in members) + "}", "poison"
+        for k, (member, value) in enumerate(members):
+            packed = f.code.emit(f"insertvalue {type} {packed}, {member} {value}, {k}")
+        places = [place_of(f, param) for param in body.params if is_buffer(param)]
+        result_places = [None if y.undefined else place_of(f, y) for y in body.yields if is_buffer(y)]
+    name = f'@"{function.name.encode("unicode_escape").decode().replace(chr(34), "")}.{len(module.callees)}"'
+    header = f"define internal fastcc {type} {name}({', '.join(parameters)}) noinline" + " cold" * function.rare
+    finish_function(f, header, f"{type} {packed}", f"{type} {ZERO}")
+    module.callees[key] = _Callee(name, type, places, result_places)
+    return module.callees[key]
+
+
+def _invoke(f: Frame, callee: _Callee, args: Sequence[str], count: int) -> list[str]:
+    code, budget = f.code, f.worker_field("budget")
+    code.store("i64", code.load("i64", f.budget), budget)
+    listed = ", ".join(["ptr %worker", f"i64 {f.first_thread()}", f"i64 {f.thread[2]}", *args])
+    packed = code.emit(f"call fastcc {callee.result_type} {callee.name}({listed})")
+    code.store("i64", code.load("i64", budget), f.budget)
+    go_on, *results = (code.emit(f"extractvalue {callee.result_type} {packed}, {k}") for k in range(count + 1))
+    code.continue_if(go_on, f.abort, likely=True)
+    return results
+
+
+def _emit_call(f: Frame, node: Node) -> None:
+    function, args, results = node.attr, _scalars(node.args), _scalars(node.results)
+    if function.rare and f.width > 1:
+        callee = _callee(f.module, function, 1, ())
+
+        def one_lane(scalars: Sequence[str]) -> list[str]:
+            return _invoke(f, callee, [f"{llvm_type(a.type)} {s}" for a, s in zip(args, scalars, strict=True)], len(results))
+
+        if f.uniform(*args):
+            f.bind(results, one_lane([f.get(arg) for arg in args]))
+        else:
+            f.bind(results, f.each_lane([(a.type, f.vector(a)) for a in args], [r.type for r in results], one_lane))
+        return
+    strides = tuple(None if is_buffer(arg) else f.stride(arg) for arg in node.args) if f.width > 1 else ()
+    callee = _callee(f.module, function, f.width, strides)
+    passed = zip(callee.parameter_places, filter(is_buffer, node.args), strict=True)
+    copy_buffers(f, [(place, place_of(f, arg)) for place, arg in passed if not arg.undefined])
+    mask = [f"<{f.width} x i1> {f.mask or f.wide.const(BOOL, True)}"] * (f.width > 1)
+    f.bind(results, _invoke(f, callee, mask + [f"{f.type_of(arg)} {f.get(arg)}" for arg in args], len(results)))
+    returned = zip(filter(is_buffer, node.results), callee.result_places, strict=True)
+    copy_buffers(f, [(place_of(f, result), place) for result, place in returned if place is not None])
+
+
+EMITTERS: dict[str, Callable[[Frame, Node], None]] = {
+    "if": _emit_if,
+    "loop": _emit_loop,
+    "lanes": _emit_lanes,
+    "call": _emit_call,
+    "load": memory.emit_load,
+    "store": memory.emit_store,
+    "atomic": atomics.emit_atomic,
+    "accumulator": atomics.emit_accumulator,
+    "accumulate": atomics.emit_accumulate,
+    "total": atomics.emit_total,
+    "buffer_new": buffers.emit_new,
+    "buffer_extract": buffers.emit_extract,
+    "buffer_insert": buffers.emit_insert,
+    "check": operations.emit_check,
+    "print": operations.emit_print,
+    "native": operations.emit_native,
+    "shared": operations.emit_shared,
+    "running": operations.emit_running,
+}
+"""Every other operation is one of `operations.emit_pure`'s."""

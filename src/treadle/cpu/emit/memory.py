@@ -1,0 +1,203 @@
+"""Loads and stores: scalar, wide with shuffles, or lane by lane."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from treadle.cpu.emit import support
+from treadle.cpu.emit.addresses import Addressing
+from treadle.cpu.emit.code import ZERO, memory_element, overload_suffix, shaped, vector_literal
+from treadle.cpu.emit.frame import Frame
+from treadle.ir import I32, I64, Access, Node
+
+_LANE_CHUNK = 4  # scalars that one lane fetches with one instruction
+
+
+class WideAccess:
+    """The elements of all lanes as one stretch of memory, in which lane `l` starts `l * pitch` scalars after lane 0."""
+
+    def __init__(self, f: Frame, access: Access, pointer: str, pitch: int) -> None:
+        self.f = f
+        self.count, self.pitch = access.count, pitch
+        self.element = memory_element(access.type)
+        self.first = max(-pitch, 0) * (f.width - 1)  # lane 0's position in the stretch
+        self.pointer = f.code.offset(pointer, -self.first * access.type.size)
+        self.used = abs(pitch) * (f.width - 1) + self.count
+        self.length = max(abs(pitch) * f.width, self.used)
+        self.type = f"<{self.length} x {self.element}>"
+        self.owners = {self.position(lane, k): (lane, k) for lane in range(f.width) for k in range(self.count)}
+
+    def position(self, lane: int, component: int) -> int:
+        return self.first + lane * self.pitch + component
+
+    def _mask(self, touched: Callable[[int], bool]) -> str | None:
+        f, positions = self.f, range(self.length)
+        if f.mask is None or self.pitch == 0:
+            flags = list(map(touched, positions))
+            return None if all(flags) else vector_literal("i1", map(int, flags))
+        lanes = [self.owners[at][0] if at in self.owners else f.width for at in positions]
+        return f.code.shuffle("i1", f.width, f.mask, ZERO, lanes)
+
+    def _masked(self, name: str, result: str, before: list[tuple[str, str]], mask: str, after: list[tuple[str, str]]) -> str:
+        args = [*before, ("ptr", self.pointer), (f"<{self.length} x i1>", mask), *after]
+        return self.f.code.call(result, f"llvm.masked.{name}.{overload_suffix(self.type)}.p0", args)
+
+    def load(self) -> list[str]:
+        code, lanes = self.f.code, range(self.f.width)
+        mask = self._mask(lambda at: at < self.used)
+        if mask is None:
+            whole = code.load(self.type, self.pointer)
+        else:
+            whole = self._masked("load", self.type, [], mask, [(self.type, ZERO)])
+        picks = ([self.position(lane, k) for lane in lanes] for k in range(self.count))
+        return [code.shuffle(self.element, self.length, whole, "poison", each) for each in picks]
+
+    def store(self, vectors: Sequence[str]) -> None:
+        f, code = self.f, self.f.code
+        joined, length = code.concatenate(self.element, f.width, vectors)
+        owners = map(self.owners.get, range(self.length))
+        picks = [owner and owner[1] * f.width + owner[0] for owner in owners]
+        whole = code.shuffle(self.element, length, joined, "poison", picks)  # type: ignore[arg-type]
+        mask = self._mask(self.owners.__contains__)
+
+        def plainly() -> None:
+            code.store(self.type, whole, self.pointer)
+
+        def partly() -> None:
+            assert mask is not None
+            self._masked("store", "void", [(self.type, whole)], mask, [])
+
+        if mask is None:
+            plainly()
+        elif f.mask is not None and len(self.owners) == self.length and f.module.target.vector_bits < 512:
+            code.choose(f.all(f.mask), (), plainly, partly)  # masked stores are slow there
+        else:
+            partly()
+
+
+def with_wide_path(
+    addressing: Addressing,
+    types: Sequence[str],
+    wide: Callable[[WideAccess], Sequence[str] | None],
+    scattered: Callable[[], Sequence[str] | None],
+    slow: Callable[[], Sequence[str] | None],
+) -> tuple[list[str], str]:
+    """Use `wide` where the lanes are evenly spaced. Gives the results, and for `explain`, how often that is."""
+    f, exact = addressing.f, addressing.pitch()
+    pitch = addressing.likely_pitch() if exact is None else exact
+    if pitch is None:
+        return list(scattered() or ()), "never"
+    spaced, pointer = addressing.evenly_spaced()
+
+    def fast() -> Sequence[str] | None:
+        return wide(WideAccess(f, addressing.access, pointer, pitch))
+
+    if exact is None:
+        return f.code.choose(spaced, types, fast, scattered), "sometimes"
+    return f.code.choose(spaced, types, fast, slow, likely=True), "always"
+
+
+def emit_load(f: Frame, node: Node) -> None:
+    addressing, access = Addressing(f, node), node.attr
+    element = memory_element(access.type)
+    if not node.results:
+        if addressing.valid() != "true":
+            f.code.unless(addressing.valid(), lambda: support.resolve(f, node))
+    elif addressing.is_uniform:
+        pointer = addressing.scalar()
+        loaded = [f.code.load(element, f.code.offset(pointer, k * access.type.size)) for k in range(access.count)]
+        f.bind(node.results, [f.scalar.from_memory(access.type, value) for value in loaded])
+        if f.width > 1:
+            f.note(f"read {access.name}: one load for all lanes")
+    else:
+        types = [shaped(element, f.width)] * access.count
+
+        def slow() -> list[str]:
+            return support.transfer(f, node, ())
+
+        def gather() -> list[str]:
+            return f.code.choose(addressing.valid(), types, lambda: _gather(addressing), slow, likely=True)
+
+        loaded, wide = with_wide_path(addressing, types, WideAccess.load, gather, slow)
+        f.bind(node.results, [f.wide.from_memory(access.type, value) for value in loaded])
+        f.note(f"read {access.name}: {_DESCRIPTIONS[wide].format('load', 'gather')}")
+
+
+_DESCRIPTIONS = {
+    "always": "vector {0}",
+    "sometimes": "vector {0} where the indices turn out to be evenly spaced, else {1}",
+    "never": "{1}, because the lanes' elements are not known to be neighbours",
+}
+
+
+def _gather(addressing: Addressing) -> list[str]:
+    f, access = addressing.f, addressing.access
+    code, width, element = f.code, f.width, memory_element(access.type)
+    if access.count == 1 and access.type.size >= 4 and f.module.target.vector_bits == 512:
+        return [_hardware_gather(addressing)]
+    spare = f.spread(I64, support.spare_address(f, access.count * access.type.size), 0)
+    stage = code.area("stage", 8 * width)
+    code.store(shaped("i64", width), f.where_running(I64, addressing.direct_vector(), spare), stage)
+    # Volatile, or LLVM would extract each address from its register, which is slower than reading it back.
+    pointers = [code.emit(f"load volatile ptr, ptr {code.offset(stage, 8 * lane)}") for lane in range(width)]
+    results = []
+    for start in range(0, access.count, _LANE_CHUNK):
+        count = min(access.count - start, _LANE_CHUNK)
+        at = [code.offset(pointer, start * access.type.size) for pointer in pointers]
+        if count == 1:
+            vector = "poison"
+            for lane, pointer in enumerate(at):
+                scalar = code.load(element, pointer)
+                vector = code.pure(f"insertelement <{width} x {element}> {vector}, {element} {scalar}, i32 {lane}")
+            results.append(vector)
+            continue
+        padding = [*range(count), None][: count + count % 2]
+        parts = [code.shuffle(element, count, code.load(f"<{count} x {element}>", p), "poison", padding) for p in at]
+        joined, length = code.concatenate(element, len(padding), parts)
+        results += [code.shuffle(element, length, joined, "poison", range(k, length, len(padding))) for k in range(count)]
+    return results
+
+
+def _hardware_gather(addressing: Addressing) -> str:
+    f, (shared, terms) = addressing.f, addressing.split()
+    pointers, result = shaped("ptr", f.width), shaped(memory_element(addressing.access.type), f.width)
+    index, factor = terms[0]
+    if len(terms) == 1 and index.type is I32 and (factor.const or 0) > 0:
+        base, indices = addressing.pointer(shared), f"{shaped('i32', f.width)} {f.vector(index)}"
+        addresses = f.code.pure(f"getelementptr [{factor.const} x i8], ptr {base}, {indices}")
+    else:
+        addresses = f.code.pure(f"inttoptr {shaped('i64', f.width)} {addressing.direct_vector()} to {pointers}")
+    name = f"llvm.masked.gather.{overload_suffix(result)}.{overload_suffix(pointers)}"
+    mask = (shaped("i1", f.width), f.mask or "splat (i1 true)")
+    return f.code.call(result, name, [(pointers, addresses), mask, (result, ZERO)])
+
+
+def emit_store(f: Frame, node: Node) -> None:
+    addressing, access = Addressing(f, node), node.attr
+    code, type, values = f.code, access.type, addressing.operands.values
+
+    def store_scalars(pointer: str, scalars: Sequence[str]) -> list[str]:
+        for k, scalar in enumerate(scalars):
+            code.store(memory_element(type), f.scalar.to_memory(type, scalar), code.offset(pointer, k * type.size))
+        return []
+
+    if addressing.is_uniform:
+        if f.uniform(*values):
+            scalars = [f.get(value) for value in values]
+        else:  # as if the lanes had stored in order
+            last = f.scalar.op("sub", I64, "63", f.scalar.op("clz", I64, f.bits(f.mask)))
+            vector = shaped(memory_element(type), f.width)
+            stored = [f.wide.to_memory(type, f.vector(value)) for value in values]
+            scalars = [f.scalar.from_memory(type, code.pure(f"extractelement {vector} {v}, i64 {last}")) for v in stored]
+        store_scalars(addressing.scalar(), scalars)
+        if f.width > 1:
+            f.note(f"write {access.name}: one store for all lanes")
+        return
+
+    def scatter() -> list[str]:
+        inputs = [(I64, addressing.vector()), *((type, f.vector(value)) for value in values)]
+        return f.each_lane(inputs, (), lambda lane: store_scalars(addressing.pointer(lane[0]), lane[1:]))
+
+    stored = [f.wide.to_memory(type, f.vector(value)) for value in values]
+    wide = with_wide_path(addressing, (), lambda w: w.store(stored), scatter, lambda: support.transfer(f, node, stored))[1]
+    f.note(f"write {access.name}: {_DESCRIPTIONS[wide].format('store', 'scatter')}")

@@ -1,0 +1,42 @@
+"""What the CPU's last passes add to the IR, and the emitter reads.
+
+    lanes(start, stop) body      Runs the body for each int32 index in [start, stop), a vector at a time. attr: `Lanes`.
+    running(base, index, step)   From here on, a fault belongs to thread `base + index * step`.
+    accumulator()                A running total in registers. attr: `Accumulator`.
+    accumulate(total, value)     Each running lane adds its value to one.
+    total(total)                 Its value so far.
+
+Code outside `lanes` is scalar.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from treadle.ir import PRIMITIVES, Access, Node, ScalarType, Value
+from treadle.passes.rewriter import Rewriter
+
+
+class Lanes(NamedTuple):
+    width: int
+    full: bool = False  # the range is a multiple of the width, so no lane is ever off at the start
+
+
+class Accumulator(NamedTuple):
+    type: ScalarType
+    reduction: str
+    width: int
+
+
+class Exclusive(Access):
+    """The attribute of an atomic on memory that no other worker touches meanwhile, so it needs no lock."""
+
+
+class ScheduleRewriter(Rewriter):
+    """A `Rewriter` that knows the nodes above."""
+
+    def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
+        if node.op in PRIMITIVES or node.regions:
+            return super().rewrite(node, args)
+        return self.b.append(node.op, args, [result.type for result in node.results], node.attr)
