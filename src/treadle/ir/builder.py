@@ -65,7 +65,7 @@ class Builder:
     def undefined(self, type: Any) -> Value:
         """A placeholder to yield on a path where nothing will read it."""
         zero = 0 if isinstance(type, BufferType) else type.convert(0)
-        return self._constants.setdefault(type, Value(type, const=zero, undefined=True))
+        return self._constants.setdefault((type,), Value(type, const=zero, undefined=True))
 
     def op(self, name: str, *operands: Value | Number) -> Value:
         """An elementwise primitive, or "gt" or "ge". Python numbers take the type of the other operands."""

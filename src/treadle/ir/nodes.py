@@ -17,7 +17,7 @@ ends at once, with the yields as its results. `passes.normalize_exits` rewrites 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from treadle.ir.scalars import Number, ScalarType
@@ -87,15 +87,21 @@ class Function:
     """Its body's parameters and yields are the function's.
 
     `inline=False` keeps it out of line. `rare` adds that calls hardly ever happen, so small code beats fast code.
+
+    `adjoint` and `replay`, where set, build a function on demand. The first replaces the automatic derivative: it takes
+    the parameters and then an adjoint for each result, and gives an adjoint for each parameter. The second stands in
+    for this function when the backward pass runs it again.
     """
 
-    __slots__ = ("body", "inline", "name", "rare")
+    __slots__ = ("adjoint", "body", "inline", "name", "rare", "replay")
 
     def __init__(self, name: str, body: Region, inline: bool | None = None, rare: bool = False) -> None:
         self.name = name
         self.body = body
         self.inline = inline
         self.rare = rare
+        self.adjoint: Callable[[], Function] | None = None
+        self.replay: Callable[[], Function] | None = None
 
 
 class ArrayParameter(NamedTuple):

@@ -1,0 +1,121 @@
+"""Calls of functions, built-ins and types."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from treadle import ir
+from treadle.errors import WarpCodegenError, WarpCodegenTypeError
+from treadle.frontend import registry
+from treadle.frontend.constructors import construct, is_constructible
+from treadle.frontend.context import Context, Session, builder, current
+from treadle.frontend.conversions import describe, parts_of, rebuilt, settled, signature_of, type_of_value
+from treadle.frontend.functions import Function, Overload, method
+from treadle.frontend.overloads import Choice, choose, value_of
+from treadle.frontend.terms import Term
+from treadle.types.annotations import canonical_type
+from treadle.types.missing import Missing
+
+# The functions of these modules stand for the built-ins of the same name.
+_STANDARD_MODULES = ("builtins", "math", "numpy")
+
+
+class Instance(NamedTuple):
+    """A function, typed for one signature. It yields the parts of `result`, and then those of each reference."""
+
+    function: ir.Function
+    result: Any
+
+
+def call(callee: Any, /, *args: Any, **keywords: Any) -> Any:
+    """Call whatever kernel code can call. An argument is a value or a `Place`."""
+    if isinstance(callee, Missing):
+        raise callee.error()
+    callee = getattr(callee, "_builtin_", callee)
+    if isinstance(callee, Function):
+        return call_overload(choose(callee, args, keywords))
+    args, keywords = tuple(map(value_of, args)), {name: value_of(value) for name, value in keywords.items()}
+    if isinstance(callee, method):
+        return callee.function(*args, **keywords)
+    if callee is builtins.type and len(args) == 1:
+        return type_of_value(args[0])
+    if is_constructible(canonical_type(callee)):
+        return construct(canonical_type(callee), args, keywords)
+    return call(_standing_for(callee), *args, **keywords)
+
+
+def _standing_for(callee: Any) -> Function:
+    name, module = getattr(callee, "__name__", ""), getattr(callee, "__module__", type(callee).__module__)
+    if str(module).partition(".")[0] in (*_STANDARD_MODULES, "treadle") and (found := registry.find(name)):
+        return found
+    if hasattr(callee, "definition"):
+        raise WarpCodegenError(f"'{name}' is a kernel, and kernels cannot call kernels; declare it with @wp.func")
+    if hasattr(callee, "__code__") and not str(module).startswith("treadle"):
+        raise WarpCodegenError(f"'{name}' is a plain Python function; declare it with @wp.func, or use wp.static")
+    if callable(callee) and not isinstance(callee, Term):
+        raise WarpCodegenError(f"'{name or callee}' cannot be called in a kernel")
+    raise WarpCodegenTypeError(f"{describe(callee)} cannot be called")
+
+
+def call_overload(choice: Choice) -> Any:
+    overload, arguments = choice.overload, choice.arguments()
+    definition = overload.definition
+    if overload.is_intrinsic and overload.derivative is None:
+        given = [(name, value if place is None else _holding(place, value)) for name, value, place in arguments]
+        count = len(given) - len(definition.parameters) + len(definition.positional)
+        return definition.func(*(value for _, value in given[:count]), **dict(given[count:]))
+    values = tuple(value for _, value, _ in arguments)
+    instance = instantiate(current().session, overload, values)
+    results = iter(builder().call(instance.function, parts_of(values)))
+    result = rebuilt(instance.result, results)
+    for _, value, place in arguments:
+        if place is not None:
+            place.write(rebuilt(value, results))
+    return result
+
+
+def _holding(place: Any, value: Any) -> Any:
+    if type(place.read()) is not type(value):
+        place.write(value)
+    return place
+
+
+def instantiate(session: Session, overload: Overload, values: tuple[Any, ...]) -> Instance:
+    """The function for arguments like `values`."""
+    key = (overload, signature_of(values))
+    if key not in session.instances:
+        if key in session.active or len(session.active) > _DEEPEST_CALL:
+            raise WarpCodegenError(f"'{overload.definition.name}' calls itself; kernels cannot recurse, so use a loop")
+        session.active.append(key)
+        try:
+            session.instances[key] = _lower(session, overload, values)
+        finally:
+            session.active.pop()
+    return session.instances[key]
+
+
+_DEEPEST_CALL = 100
+
+
+def _lower(session: Session, overload: Overload, values: tuple[Any, ...]) -> Instance:
+    from treadle.frontend import derivatives
+    from treadle.frontend.bodies import lower_function
+
+    if overload.body is None:
+        instance = lower_function(session, overload.definition, values)
+    else:
+        body = overload.body
+        instance = build(session, overload.definition.name, values, lambda *args: (settled(body(*args)), ()))
+    instance.function.inline = overload.inline
+    derivatives.attach(session, overload, values, instance)
+    return instance
+
+
+def build(session: Session, name: str, values: Sequence[Any], body: Callable[..., tuple[Any, Any]]) -> Instance:
+    """A function of parameters like `values`. `body` gives its result, and whatever else it is to yield."""
+    b = ir.Builder([part.type for part in parts_of(tuple(values))])
+    with Context(session, b).entered():
+        result, more = body(*rebuilt(tuple(values), iter(b.body.params)))
+    return Instance(b.finish(name, parts_of((result, more))), result)

@@ -1,0 +1,45 @@
+"""The built-ins by name. The library above fills this in, one file at a time as names are asked for."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from treadle.frontend.functions import Function, Overload
+
+_functions: dict[str, Function] = {}
+
+# Set by the library.
+modules_defining: Callable[[str], Sequence[str]] = lambda name: ()  # noqa: E731
+# Set by `operators.py`, which needs the terms that need this.
+operate: Callable[..., Any]
+
+
+def add(name: str, overload: Overload) -> Function:
+    from treadle.frontend.functions import Function
+
+    if name.startswith("_"):
+        return Function(name, overload)
+    if name in _functions:
+        _functions[name].overloads.append(overload)
+    else:
+        _functions[name] = Function(name, overload)
+    return _functions[name]
+
+
+def load_more(name: str) -> bool:
+    """Load one more of the files that define `name`, if any is left."""
+    for module in modules_defining(name):
+        if module not in sys.modules:
+            importlib.import_module(module)
+            return True
+    return False
+
+
+def find(name: str) -> Function | None:
+    while name not in _functions and load_more(name):
+        pass
+    return _functions.get(name)
