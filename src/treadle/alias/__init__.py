@@ -1,0 +1,55 @@
+"""Makes `import warp` give Treadle."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+# Holds a `warp.py` that installs the alias. This is how it reaches processes that inherit only a search path.
+SEARCH_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "path")
+
+
+def install_as_warp() -> None:
+    """From now on `import warp` gives Treadle, here and in the workers that `multiprocessing` starts."""
+    treadle = sys.modules["treadle"]
+    if sys.modules.setdefault("warp", treadle) is not treadle:
+        raise RuntimeError("Warp has been imported already. Call install_as_warp() before anything imports it.")
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+    if SEARCH_FOLDER not in sys.path:
+        sys.path.insert(0, SEARCH_FOLDER)
+
+
+class _SubmoduleFinder:
+    """Gives `warp.x` as the very module `treadle.x`: a second copy would have its own types and settings."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        package, _, submodule = name.partition(".")
+        if package != "warp" or not submodule:
+            return None
+        if submodule.partition(".")[0] == "examples":
+            return _find_example(name, path)
+        if importlib.util.find_spec(f"treadle.{submodule}"):
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        raise ModuleNotFoundError(f"Treadle has no counterpart of the module {name}", name=name)
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> None:
+        """The default will do, since `exec_module` replaces it."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module("treadle" + module.__name__.removeprefix("warp"))
+
+
+def _find_example(name: str, path: Sequence[str] | None) -> importlib.machinery.ModuleSpec | None:
+    """Warp's examples are programs like any other, and find their assets by importing their own package."""
+    if name == "warp.examples":
+        path = [os.path.join(folder, "warp") for folder in sys.path]
+    return importlib.machinery.PathFinder.find_spec(name, path)
+
+
+_finder = _SubmoduleFinder()
