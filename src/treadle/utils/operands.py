@@ -1,0 +1,74 @@
+"""Checks and views that the array utilities share."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import treadle as wp
+from treadle.errors import ArgumentTypeError, ArgumentValueError
+from treadle.runtime.device import Device
+from treadle.types import layout, type_repr, type_size
+
+MAX_COUNT = 2**31 - 1
+
+
+def common_device(caller: str, **arrays: Any) -> Device:
+    """Check that the arguments, other than those that are None, are arrays on one device."""
+    given = {name: value for name, value in arrays.items() if value is not None or name == next(iter(arrays))}
+    for name, value in given.items():
+        if not isinstance(value, wp.array):
+            raise ArgumentTypeError(f"{caller}(): '{name}' must be a wp.array, got {type(value).__name__}")
+    devices = {value.device for value in given.values()}
+    if len(devices) > 1:
+        places = ", ".join(f"'{name}' on {value.device}" for name, value in given.items())
+        raise ArgumentValueError(f"{caller}() needs its arrays on one device, got {places}")
+    return devices.pop()
+
+
+def require_type(caller: str, name: str, actual: Any, allowed: Sequence[Any]) -> None:
+    if not any(wp.types.types_equal(actual, one) for one in allowed):
+        choices = " or ".join(map(type_repr, allowed))
+        raise ArgumentTypeError(f"{caller}(): '{name}' must hold {choices}, got {type_repr(actual)}")
+
+
+def require_contiguous(caller: str, **arrays: wp.array) -> None:
+    for name, value in arrays.items():
+        if not value.is_contiguous:
+            raise ArgumentValueError(f"{caller}(): '{name}' must be contiguous; .contiguous() makes a copy that is")
+
+
+def checked_count(caller: str, name: str, count: Any, limit: int) -> int:
+    """`count` as an integer from 0 to `limit`. None stands for `limit`."""
+    if count is None:
+        return limit
+    if isinstance(count, bool) or not hasattr(count, "__index__"):
+        raise ArgumentTypeError(f"{caller}(): '{name}' must be an integer, got {count!r}")
+    if not 0 <= operator.index(count) <= limit:
+        raise ArgumentValueError(f"{caller}(): '{name}' must be from 0 to {limit}, got {count}")
+    return operator.index(count)
+
+
+def refuse_during_capture(caller: str, name: str, device: Device) -> None:
+    if device.is_capturing:
+        raise NotImplementedError(f"{caller}() cannot return a number while a graph is captured; pass '{name}'")
+
+
+def scalar_of(dtype: Any) -> Any:
+    return layout.scalar_type_of(dtype)
+
+
+def as_line(values: wp.array) -> wp.array:
+    """A one-dimensional view of an array that is one-dimensional or contiguous."""
+    return values if values.ndim == 1 else values.flatten()
+
+
+def as_scalars(values: wp.array, shape: Sequence[int] | None = None) -> wp.array:
+    """A view of the components of a contiguous array, in one dimension unless `shape` is given."""
+    shape = (values.size * type_size(values.dtype),) if shape is None else shape
+    assert math.prod(shape) == values.size * type_size(values.dtype)
+    return values.flatten().view(scalar_of(values.dtype)).reshape(shape)
+
+
+def divide_up(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
