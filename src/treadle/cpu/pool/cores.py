@@ -4,11 +4,27 @@ import functools
 import math
 import os
 
+# Set by Open MPI; MPICH and Intel MPI; MVAPICH; and torchrun.
+_RANK_COUNTS = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE", "LOCAL_WORLD_SIZE")
+
 
 def usable_cores() -> int:
-    """The number of cores that the affinity mask and the control group's CPU quota allow."""
+    """The number of cores that the affinity mask and the control group's CPU quota allow.
+
+    MPI ranks on one machine each take an equal part of it.
+    """
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    ranks = local_ranks()
+    if ranks > 1:
+        # A launcher that pins its ranks has already divided the cores, so the share is of the whole machine.
+        return max(1, int(min(allowed, min(os.cpu_count() or 1, cgroup_quota()) / ranks)))
     return math.ceil(min(allowed, cgroup_quota()))
+
+
+def local_ranks() -> int:
+    """How many processes of this job run on this machine, as its launcher says."""
+    counts = (os.environ.get(name, "") for name in _RANK_COUNTS)
+    return next((int(count) for count in counts if count.isdecimal()), 1)
 
 
 @functools.cache
