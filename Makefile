@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint docs package bench stubs clean
 
 demo: $(VENV)/.has-core
 	$(BIN)/treadle demo
@@ -17,8 +17,21 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build --strict --quiet
+
+package: | $(BIN)/python
+	$(BIN)/python tools/check_package.py
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/overheads.py
+
+stubs: $(VENV)/.has-dev
+	$(BIN)/python tools/make_stubs.py
+
 clean:
-	rm -rf $(VENV) build dist src/*.egg-info .*_cache
+	rm -rf $(VENV) build dist site src/*.egg-info .*_cache
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Treadle needs Python 3.11 or later: make PYTHON=python3.11")'
