@@ -50,6 +50,8 @@ def copy(dest: Any, src: Any, dest_offset: int = 0, src_offset: int = 0, count: 
     dest._referenced.update(src._referenced)
     if dest.grad is not None and src.grad is not None:
         _copy_spans(*_matching_spans(dest.grad, src.grad, dest_offset, src_offset, count), stream)
+    for observer in observers.active[:]:
+        observer.after_write(dest)
 
 
 def transfer(dest: array, src: array) -> None:

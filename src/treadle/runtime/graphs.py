@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from treadle.errors import ArgumentTypeError, ArgumentValueError
+from treadle.runtime import observers
 from treadle.runtime.arrays import array
 from treadle.runtime.device import Device
 from treadle.runtime.devices import DeviceLike, get_device
@@ -66,7 +67,11 @@ def capture_launch(graph: Graph, stream: Any = None) -> None:
         raise ArgumentTypeError(f"expected a Graph, got {describe_value(graph)}")
     if stream is not None and stream.device is not graph.device:
         raise ArgumentValueError(f"the graph is for device '{graph.device}', but the stream is on '{stream.device}'")
+    for observer in observers.active[:]:
+        observer.before_graph(graph, stream)
     graph.recorded.launch(stream)
+    for observer in observers.active[:]:
+        observer.after_graph(graph)
 
 
 class ScopedCapture:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from treadle.runtime.arrays import array
+    from treadle.runtime.graphs import Graph
     from treadle.runtime.launches import Launch
 
 
@@ -27,6 +28,15 @@ class Observer:
 
     def before_write(self, dest: array) -> None:
         """The array is about to be filled."""
+
+    def after_write(self, dest: array) -> None:
+        """The device has taken a copy or a fill."""
+
+    def before_graph(self, graph: Graph, stream: Any) -> None:
+        """A graph is about to be launched. The work inside it is not reported."""
+
+    def after_graph(self, graph: Graph) -> None:
+        """The device has taken the graph."""
 
 
 # While this is empty, launches take a faster path. Change it in place.
