@@ -29,6 +29,16 @@ class WarpCodegenValueError(ValueError):
     """Kernel code uses a constant that is not allowed there."""
 
 
+CODEGEN_ERRORS = (
+    WarpCodegenError,
+    WarpCodegenTypeError,
+    WarpCodegenAttributeError,
+    WarpCodegenIndexError,
+    WarpCodegenKeyError,
+    WarpCodegenValueError,
+)
+
+
 class WarpDeterminismError(RuntimeError):
     """A kernel cannot give the reproducibility that the `deterministic` option asks for."""
 

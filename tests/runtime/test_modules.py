@@ -77,6 +77,30 @@ def test_redefining_a_function_rebuilds_the_kernels_that_reach_it():
     assert result_of(cell["k"]) == 12
 
 
+def test_modules_know_which_others_they_use():
+    @wp.func(module="helpers")
+    def helper():
+        return 1
+
+    @wp.kernel(module="users")
+    def user(out: wp.array[int]):
+        out[0] = wp.abs(helper())
+
+    assert user.module.references == {helper.module} and not helper.module.references
+    assert helper.module.dependents == {user.module}
+
+
+def test_an_error_in_a_kernel_shows_none_of_the_compiler():
+    def frames():
+        with pytest.raises(wp.WarpCodegenTypeError) as caught:
+            result_of(storing("text"))
+        return [entry.name for entry in caught.traceback]
+
+    assert frames() == ["frames", "result_of", "launch"]
+    with wp.ScopedLogLevel(wp.LOG_DEBUG):
+        assert "lower_kernel" in frames()
+
+
 def test_import_loads_no_compiler_and_prints_nothing():
     loaded = run_python("import sys, treadle as wp; wp.zeros(3, device='cpu').numpy(); print(*sys.modules)").split()
     assert "treadle.runtime.arrays" in loaded

@@ -307,7 +307,9 @@ class array(ArrayOperators):
             raise ArgumentTypeError(f"NumPy cannot use an array on '{self.device}'; .numpy() copies it to the host")
         return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
 
-    def __dlpack__(self, stream: Any = None, *, max_version: Any = None, dl_device: Any = None, copy: Any = None) -> Any:
+    def __dlpack__(
+        self, stream: Any = None, *, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
         from treadle.runtime import dlpack
 
         return dlpack.export(self, stream, max_version, dl_device, copy)

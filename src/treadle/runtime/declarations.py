@@ -1,16 +1,15 @@
-"""The decorators: `kernel`, `func`, `struct` and `overload`."""
+"""The decorators: `kernel`, `func`, `func_native`, `struct` and `overload`."""
 
 from __future__ import annotations
 
-import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from treadle import frontend
 from treadle.errors import ArgumentTypeError
-from treadle.runtime.kernels import Kernel
-from treadle.runtime.modules import Module, as_module, get_module
+from treadle.runtime.kernels import Kernel, unload_users_of
+from treadle.runtime.modules import Module, as_module, calling_frame, get_module
 from treadle.settings.registry import check_options
 from treadle.types.annotations import describe_value, resolve_annotations
 from treadle.types.structs import Struct, qualified_key
@@ -78,19 +77,51 @@ def func(f: Callable[..., Any] | None = None, **options: Any) -> Any:
     Another of the same name in the same scope adds an overload. The options are `name`, `module` and `inline`.
     """
     check_options(options, "function")
-    scope = sys._getframe(1).f_locals
+    if f is None:
+        return lambda f: _declare_function(f, "func", options)
+    return _declare_function(f, "func", options)
+
+
+def func_native(
+    snippet: str, adj_snippet: str | None = None, replay_snippet: str | None = None
+) -> Callable[[Callable[..., Any]], frontend.Function]:
+    """Declare a function whose body is the C++ in `snippet`. The Python function gives only its names and types.
+
+    `adj_snippet` is its derivative: it adds to `adj_x` for each parameter `x`, and gets that of the result as
+    `adj_ret`. `replay_snippet` stands in for `snippet` in the backward pass. docs/snippets.md has the rest.
+    """
+    from treadle.snippets.lowering import Snippets  # Most programs have none.
+
+    snippets = Snippets(snippet, adj_snippet, replay_snippet)
+    for position, code in enumerate(snippets):
+        if not isinstance(code, str) and (code is not None or position == 0):
+            raise ArgumentTypeError(f'a snippet is a string, as in @wp.func_native("..."); got {describe_value(code)}')
 
     def declare(f: Callable[..., Any]) -> frontend.Function:
-        _require_function(f, "func")
-        function = frontend.declare_function(f, name=options.get("name"), inline=options.get("inline"), scope=scope)
-        module = options.get("module") or str(f.__module__)
-        if module == "unique":
-            module = _unique_module(function.key, frontend.Definition(f).fingerprint())
-        function.module = as_module(module)
-        function.module.register_function(function)
+        function = _declare_function(f, "func_native", {})
+        function.overloads[-1].native = snippets
         return function
 
-    return declare if f is None else declare(f)
+    return declare
+
+
+def _declare_function(f: Any, decorator: str, options: Mapping[str, Any]) -> frontend.Function:
+    _require_function(f, decorator)
+    scope = calling_frame().f_locals
+    function = frontend.declare_function(f, name=options.get("name"), inline=options.get("inline"), scope=scope)
+    module = options.get("module") or str(f.__module__)
+    if module == "unique":
+        module = _unique_module(function.key, frontend.Definition(f).fingerprint())
+    function.module = as_module(module)
+    _replace(function.module.functions.get(function.key), f)
+    function.module.register_function(function)
+    return function
+
+
+def _replace(earlier: Any, declared: Any) -> None:
+    """A top-level declaration takes the place of the earlier one of its key. Those of a factory live side by side."""
+    if earlier is not None and "<locals>" not in declared.__qualname__:
+        unload_users_of(earlier)
 
 
 def struct(c: type | None = None, module: Any = None) -> Any:
@@ -103,6 +134,8 @@ def struct(c: type | None = None, module: Any = None) -> Any:
     if module == "unique":
         module = _unique_module(declared.key, declared.fields)
     declared.module = as_module(module or c.__module__)
+    if declared.module.structs.get(declared.key) != declared:
+        _replace(declared.module.structs.get(declared.key), c)
     declared.module.register_struct(declared)
     return declared
 
@@ -114,7 +147,7 @@ def overload(kernel: Kernel | Callable[..., Any], arg_types: Mapping[str, Any] |
     """
     if not isinstance(kernel, Kernel):
         _require_function(kernel, "overload")
-        return _overload_from_stub(kernel, sys._getframe(1).f_locals)
+        return _overload_from_stub(kernel, calling_frame().f_locals)
     if not kernel.is_generic:
         raise ArgumentTypeError(f"kernel '{kernel.key}' is not generic, so it has no overloads")
     if isinstance(arg_types, Mapping):

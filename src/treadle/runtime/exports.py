@@ -22,6 +22,7 @@ from treadle.runtime.creation import ones_like as ones_like
 from treadle.runtime.creation import zeros as zeros
 from treadle.runtime.creation import zeros_like as zeros_like
 from treadle.runtime.declarations import func as func
+from treadle.runtime.declarations import func_native as func_native
 from treadle.runtime.declarations import kernel as kernel
 from treadle.runtime.declarations import overload as overload
 from treadle.runtime.declarations import struct as struct

@@ -6,6 +6,7 @@ import copy
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from treadle.runtime import arguments
 from treadle.runtime.cache import kernel_cache
 from treadle.runtime.compiled import Compiled, Shortcut
 from treadle.runtime.device import Device
-from treadle.runtime.modules import Module, get_module
+from treadle.runtime.modules import Module, get_module, reached_from
 from treadle.settings import log, scopes
 from treadle.settings.registry import check_options
 from treadle.types.annotations import canonical_type, is_generic, matches, type_repr
@@ -30,6 +31,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=build_lock.acquire, after_in_parent=build_lock.release, after_in_child=build_lock.release
     )
+
+# The functions and structs that went into each kernel that has been built.
+_dependencies: weakref.WeakKeyDictionary[Kernel, set[Any]] = weakref.WeakKeyDictionary()
+
+
+def unload_users_of(declaration: Any) -> None:
+    """A function or struct is being replaced, so the kernels that were built with it must be built again."""
+    with build_lock:
+        for kernel in [kernel for kernel, used in _dependencies.items() if declaration in used]:
+            kernel.unload()
 
 
 class Kernel:
@@ -135,7 +146,7 @@ class Kernel:
         options = scopes.resolve(target, self.module.options, self.options)
         if config is not None:
             options |= config.compiler_options()
-        return options | {"block_dim": block_dim or options["block_dim"]}
+        return options | {"block_dim": block_dim or options["block_dim"], "target": target}
 
     def lower(self, target: str, block_dim: int | None = None, config: Any = None) -> tuple[ir.Kernel, dict[str, Any]]:
         """This kernel's IR, and the options for the compiler for "cpu" or "cuda". It needs no device."""
@@ -171,6 +182,7 @@ class Kernel:
         self.has_failed = True
         built = Compiled(self.key, self.parameters, device, *self.lower(device.target, width, config))
         self.has_failed = False
+        _dependencies[self] = reached_from(self.definition)
         log.debug(f"Built kernel {self.key} for '{device}' in {1000 * (time.perf_counter() - start):.1f} ms")
         return built
 
@@ -188,6 +200,7 @@ class Kernel:
         """Forget every build."""
         with build_lock:
             self.has_failed = False
+            _dependencies.pop(self, None)
             self._builds.clear()
             self.shortcuts.clear()
             for overload in self.overloads.values():

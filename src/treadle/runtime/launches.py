@@ -8,13 +8,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Self
 
-from treadle.errors import ArgumentTypeError, ArgumentValueError
+from treadle.errors import CODEGEN_ERRORS, ArgumentTypeError, ArgumentValueError
 from treadle.runtime import arguments, devices, observers
 from treadle.runtime.compiled import Compiled, Shortcut
 from treadle.runtime.device import LaunchSettings
 from treadle.runtime.devices import DeviceLike, get_device
 from treadle.runtime.kernels import Kernel
-from treadle.settings.option import suggestion
+from treadle.settings.option import LOG_DEBUG, suggestion
 from treadle.settings.scopes import global_values
 from treadle.types.annotations import describe_value, is_generic
 from treadle.types.scalars import ScalarValue
@@ -234,17 +234,47 @@ def launch(
             if shortcut(dim, [*inputs, *outputs] if outputs else inputs):
                 return None
 
-    _require_kernel(kernel)
-    args = _joined(inputs, outputs)
-    concrete = kernel.add_overload(kernel.infer_argument_types(args)) if kernel.is_generic else kernel
     device = getattr(getattr(config, "stream", None) if stream is None else stream, "device", device)
-    command = Launch(concrete, device, max_blocks=max_blocks, block_dim=block_dim, adjoint=adjoint, config=config)
+    settings = {"max_blocks": max_blocks, "block_dim": block_dim, "adjoint": adjoint, "config": config}
+    adjoints = _joined(adj_inputs, adj_outputs)
+    try:
+        return _issue(kernel, dim, inputs, outputs, adjoints, device, stream, record_tape, record_cmd, settings)
+    except CODEGEN_ERRORS as error:
+        del kernel
+        raise _without_frames(error)  # noqa: B904 (it is the same error)
+
+
+def _without_frames(error: Exception) -> Exception:
+    """The message gives the place in the kernel. The compiler's frames would bury it, and keep the kernel alive."""
+    if global_values["log_level"] <= LOG_DEBUG:
+        return error
+    error.__context__ = error.__cause__
+    return error.with_traceback(None)
+
+
+def _issue(
+    kernel: Kernel,
+    dim: Any,
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    adjoints: list[Any],
+    device: DeviceLike,
+    stream: Any,
+    record_tape: bool,
+    record_cmd: bool,
+    settings: dict[str, Any],
+) -> Launch | None:
+    """A launch that has no shortcut, or has none yet."""
+    _require_kernel(kernel)
+    args, config = _joined(inputs, outputs), settings["config"]
+    concrete = kernel.add_overload(kernel.infer_argument_types(args)) if kernel.is_generic else kernel
+    command = Launch(concrete, device, **settings)
     if dim is None and config is None:
         raise ArgumentTypeError(f"a launch of kernel '{kernel.key}' needs dim, its number of threads")
     command.set_dim(config.threads if dim is None else dim)
     command.record_tape = record_tape
     command.input_count = len(args) - len(outputs or ())
-    command.adj_args = _joined(adj_inputs, adj_outputs)
+    command.adj_args = adjoints
     if 0 in command.dim and not record_cmd:
         return None
     command._bind(args)
@@ -253,7 +283,7 @@ def launch(
         return command
     command.launch(stream)
     if command._shortcut is not None:
-        _remember_shortcut(kernel, (command.device.alias, block_dim), command._shortcut, args)
+        _remember_shortcut(kernel, (command.device.alias, settings["block_dim"]), command._shortcut, args)
     return None
 
 
@@ -292,4 +322,8 @@ def launch_tiled(
         raise ArgumentValueError(f"dim has at most 3 dimensions in a tiled launch, got {blocks}")
     device = get_device(getattr(kwargs.get("stream"), "device", args[4] if len(args) > 4 else kwargs.get("device")))
     width = device.block_width(_check_block_dim(block_dim), kernel.option("block_dim"))
-    return launch(kernel, (*blocks, width), *args, block_dim=width, **kwargs)
+    try:
+        return launch(kernel, (*blocks, width), *args, block_dim=width, **kwargs)
+    except CODEGEN_ERRORS as error:
+        del kernel
+        raise _without_frames(error)  # noqa: B904 (it is the same error)

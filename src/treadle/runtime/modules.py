@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Iterable, Mapping
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import ArgumentTypeError
@@ -40,6 +40,18 @@ class Module:
 
     def register_struct(self, struct: Any) -> None:
         self.structs[struct.key] = struct
+
+    @property
+    def references(self) -> set[Module]:
+        """The other modules whose functions and structs this one's kernels and functions use."""
+        definitions = [kernel.definition for kernel in list(self._live_kernels)]
+        definitions += [overload.definition for function in self.functions.values() for overload in function.overloads]
+        return {used.module for used in reached_from(*definitions)} - {self, None}
+
+    @property
+    def dependents(self) -> set[Module]:
+        """The modules that have this one among their `references`."""
+        return {module for module in list(_modules.values()) if self in module.references}
 
     def concrete_kernels(self) -> list[Kernel]:
         """The kernels that can be compiled: those that are not generic, and the overloads of those that are."""
@@ -81,6 +93,17 @@ class Module:
         return f"<Module {self.name!r}>"
 
 
+def reached_from(*definitions: Any) -> set[Any]:
+    """The user's functions and structs that these frontend definitions name, directly or through others."""
+    reached, pending = set(), list(definitions)
+    for definition in pending:
+        for used in set(definition.references()) - reached:
+            if used.module is not None:  # Built-ins have none.
+                reached.add(used)
+                pending += [overload.definition for overload in getattr(used, "overloads", ())]
+    return reached
+
+
 _modules: dict[str, Module] = {}
 
 
@@ -89,14 +112,18 @@ def get_module(name: str) -> Module:
     return _modules.get(name) or _modules.setdefault(name, Module(name))
 
 
+def calling_frame() -> FrameType:
+    """The frame of the nearest caller outside this file and that of the decorators."""
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_globals.get("__name__") in (__name__, f"{__package__}.declarations"):
+        frame = frame.f_back
+    return frame
+
+
 def as_module(module: Any) -> Module:
     """The Module that a Module, a name or a Python module stands for; for None, that of the calling file."""
     if module is None:
-        frame: Any = sys._getframe()
-        while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(__package__):
-            frame = frame.f_back
-        module = frame.f_globals.get("__name__")
-        return get_module(str(module))
+        return get_module(str(calling_frame().f_globals.get("__name__")))
     if isinstance(module, str | ModuleType):
         return get_module(module if isinstance(module, str) else module.__name__)
     if not isinstance(module, Module):

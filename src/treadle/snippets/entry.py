@@ -18,6 +18,12 @@ class Parameter(NamedTuple):
     name: str
     type: Any
     is_written: bool = False  # The snippet gets a reference, and the final value is among the results.
+    is_adjoint: bool = False  # If it is an array, it may have no memory.
+
+    @property
+    def cpp_type(self) -> str:
+        is_gradient = self.is_adjoint and isinstance(self.type, ArrayType)
+        return f"wp::gradient_t<{cpp_type(self.type.dtype)}>" if is_gradient else cpp_type(self.type)
 
 
 def entry(name: str, body: str, parameters: Sequence[Parameter], result: Any = None) -> Native:
@@ -26,7 +32,7 @@ def entry(name: str, body: str, parameters: Sequence[Parameter], result: Any = N
     The scalars of a value are in the order of `places`.
     """
     types = [*(p.type for p in parameters), *([] if result is None else [result])]
-    declared = ", ".join(f"{cpp_type(p.type)}{'&' * p.is_written} {p.name}" for p in parameters)
+    declared = ", ".join(f"{p.cpp_type}{'&' * p.is_written} {p.name}" for p in parameters)
     inputs = [place for k, p in enumerate(parameters) for place in places(p.type, f"a{k}")]
     outputs = [] if result is None else list(places(result, "result"))
     outputs += [place for k, p in enumerate(parameters) if p.is_written for place in places(p.type, f"a{k}")]
@@ -39,7 +45,7 @@ def entry(name: str, body: str, parameters: Sequence[Parameter], result: Any = N
         "}",
     ]
     statements = [
-        *(f"{cpp_type(p.type)} a{k}{{}};" for k, p in enumerate(parameters)),
+        *(f"{p.cpp_type} a{k}{{}};" for k, p in enumerate(parameters)),
         *(f"wp::from_slot({place}, slots[{slot}]);" for slot, place in enumerate(inputs)),
         call if result is None else f"{cpp_type(result)} result = {call}",
         *(f"slots[{slot}] = wp::to_slot({place});" for slot, place in enumerate(outputs, len(inputs))),

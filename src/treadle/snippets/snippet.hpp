@@ -169,11 +169,21 @@ template <class T> struct array_t {
     TREADLE_FUNCTION bool empty() const { return !data; }
 };
 
+// The gradient of an array. If the array has none, `adj_x[i]` reads as zero and forgets what is written.
+template <class T> struct gradient_t : array_t<T> {
+    T nowhere{};
+    template <class Index> TREADLE_FUNCTION T& operator[](Index i) { return this->data ? this->data[i] : nowhere = T{}; }
+};
+
 template <class T> TREADLE_FUNCTION T* address(const array_t<T>& a, int i, int j = 0, int k = 0, int l = 0) {
     return (T*)((char*)a.data + i * a.strides[0] + j * a.strides[1] + k * a.strides[2] + l * a.strides[3]);
 }
 template <class T, class... Indices> TREADLE_FUNCTION T& index(const array_t<T>& a, Indices... indices) {
     return *address(a, indices...);
+}
+
+template <class T, class... Indices> TREADLE_FUNCTION T& index(gradient_t<T>& a, Indices... indices) {
+    return a.data ? *address(a, indices...) : a[0];
 }
 
 template <class T> struct Exactly { using type = T; };

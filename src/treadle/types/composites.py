@@ -371,7 +371,9 @@ def __getattr__(name: str) -> Any:
     kind, *parts = name.split("_")
     if kind not in _BASES or len(parts) < 2:
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    *shape, scalar = (int(part) if part.isdigit() else Any if part == "Any" else getattr(scalars, part) for part in parts)
+    *shape, scalar = (
+        int(part) if part.isdigit() else Any if part == "Any" else getattr(scalars, part) for part in parts
+    )
     return composite_type(kind, tuple(shape), scalar)
 
 

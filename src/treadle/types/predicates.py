@@ -4,7 +4,15 @@ from typing import Any
 
 from treadle.errors import ArgumentTypeError
 from treadle.types import layout, scalars
-from treadle.types.annotations import ArrayBase, ArrayLikeType, TileBase, canonical_type, is_composite_type, matches, type_repr
+from treadle.types.annotations import (
+    ArrayBase,
+    ArrayLikeType,
+    TileBase,
+    canonical_type,
+    is_composite_type,
+    matches,
+    type_repr,
+)
 from treadle.types.structs import Struct, StructInstance
 
 
