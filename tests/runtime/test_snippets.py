@@ -108,7 +108,11 @@ def test_a_kernel_sees_what_a_snippet_wrote():
 def test_adjoint_snippets():
     @wp.func_native(
         "return k * w.weight * w.values[i] + other[i];",
-        "adj_k += w.weight * w.values[i] * adj_ret; adj_w.values[i] += k * w.weight * adj_ret; adj_other[i] += adj_ret;",
+        """
+        adj_k += w.weight * w.values[i] * adj_ret;
+        adj_w.values[i] += k * w.weight * adj_ret;
+        adj_other[i] += adj_ret;
+        """,
     )
     def term(k: float, w: Weighted, other: wp.array[float], i: int) -> float: ...
 

@@ -21,7 +21,7 @@ def require_array(value: Any, what: str) -> None:
 def copy(dest: Any, src: Any, dest_offset: int = 0, src_offset: int = 0, count: int = 0, stream: Any = None) -> None:
     """Copy `count` elements (by default, all that remain) between arrays whose elements have the same size.
 
-    Offsets count elements in row-major order. If both arrays have a gradient, that is copied too.
+    Offsets count elements in row-major order. If both arrays have a gradient and no tape is recording, that is copied too.
     """
     require_array(dest, "the destination of a copy")
     require_array(src, "the source of a copy")
@@ -44,11 +44,10 @@ def copy(dest: Any, src: Any, dest_offset: int = 0, src_offset: int = 0, count: 
         copy_elements(dest, src, dest_offset, src_offset, count)
         return
     spans = _matching_spans(dest, src, dest_offset, src_offset, count)
-    for observer in observers.active[:]:
-        observer.before_copy(dest, src, dest_offset, src_offset, count)
+    is_taped = sum(bool(each.before_copy(dest, src, dest_offset, src_offset, count)) for each in observers.active[:])
     _copy_spans(*spans, stream)
     dest._referenced.update(src._referenced)
-    if dest.grad is not None and src.grad is not None:
+    if dest.grad is not None and src.grad is not None and not is_taped:
         _copy_spans(*_matching_spans(dest.grad, src.grad, dest_offset, src_offset, count), stream)
     for observer in observers.active[:]:
         observer.after_write(dest)

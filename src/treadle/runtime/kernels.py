@@ -158,7 +158,7 @@ class Kernel:
             return frontend.lower_kernel(self.definition, types, options, name=self.key), options
 
     def compiled(self, device: Device, block_dim: int | None = None, config: Any = None) -> Compiled:
-        """The build for a launch on `device` with a `block_dim` or a `config`, made anew only if its options changed."""
+        """The build for a launch on `device` with a `block_dim` or a `config`, new only if its options changed."""
         if config is None:
             width = device.block_width(block_dim, self.option("block_dim"))
             key: tuple[Any, ...] = device.alias, width

@@ -56,6 +56,8 @@ class Launch:
         self.dim: tuple[int, ...] = (0,)
         self.input_count = len(kernel.parameters)  # The arguments after these were given as outputs.
         self.adj_args: list[Any] = []
+        self.given: Sequence[Any] = ()  # The arguments as `wp.launch` got them.
+        self.saved: Any = None  # What a tape keeps for the backward pass.
         self._args: list[Any] | None = None
         self._shortcut: Shortcut | None = None
 
@@ -119,7 +121,7 @@ class Launch:
 
     def _bind(self, args: Sequence[Any]) -> None:
         kernel = self.kernel
-        args = arguments.complete(kernel.key, kernel.parameters, kernel.definition.defaults, args)
+        self.given = args = arguments.complete(kernel.key, kernel.parameters, kernel.definition.defaults, args)
         self._args = [
             self._converted(name, t, value) for (name, t), value in zip(kernel.parameters.items(), args, strict=True)
         ]

@@ -23,8 +23,9 @@ class Observer:
     def after_launch(self, launch: Launch) -> None:
         """The device has taken the launch without an error."""
 
-    def before_copy(self, dest: array, src: array, dest_offset: int, src_offset: int, count: int) -> None:
-        """`count` elements are about to be copied."""
+    def before_copy(self, dest: array, src: array, dest_offset: int, src_offset: int, count: int) -> bool | None:
+        """`count` elements are about to be copied. Return True to leave the gradients alone."""
+        return False
 
     def before_write(self, dest: array) -> None:
         """The array is about to be filled."""

@@ -56,7 +56,7 @@ class _Signature:
         return build(self.session, self.name, self.values, body)
 
     def backward(self, code: str, result: Term | None) -> ir.Function:
-        """The snippet adds to `adj_x` for each parameter `x`. That of a reference starts as the final value's adjoint."""
+        """The snippet adds to `adj_x` for each parameter `x`. A reference's starts as its final value's adjoint."""
         count, name = len(self.parameters), f"adj_{self.name}"
         references = [value for value, p in zip(self.values, self.parameters, strict=True) if p.is_written]
         results = [] if result is None else [result]
