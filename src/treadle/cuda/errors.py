@@ -1,0 +1,24 @@
+"""What goes wrong between Treadle and CUDA."""
+
+import importlib
+from typing import Any
+
+
+class CudaError(RuntimeError):
+    """A call into one of NVIDIA's libraries failed. `status` is the name of its result."""
+
+    def __init__(self, message: str, status: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def bindings(name: str) -> Any:
+    """A module of the cuda-bindings package."""
+    try:
+        return importlib.import_module(f"cuda.bindings.{name}")
+    except ImportError:
+        raise missing_extra("cuda", "the package cuda-bindings") from None
+
+
+def missing_extra(extra: str, what: str) -> CudaError:
+    return CudaError(f"{what} is not installed; pip install 'treadle[{extra}]' brings it")
