@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import builtins
 import ctypes
+import functools
 import math
 import operator
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -19,11 +21,26 @@ from treadle.runtime.device import Device, MemoryKind, Span
 from treadle.runtime.devices import DeviceLike, get_device
 from treadle.runtime.memory import Region, Shape
 from treadle.types import layout, scalars
-from treadle.types.annotations import ArrayBase, ArrayType, canonical_type, is_generic, type_repr
+from treadle.types.annotations import MAX_DIMENSIONS, ArrayBase, ArrayType, canonical_type, is_generic, type_repr
 from treadle.types.predicates import type_ctype
 from treadle.types.structs import Struct
 
-_PADDING = [(0,) * (4 - ndim) for ndim in range(5)]
+_POINTERS = struct.Struct("=2Q")  # The start of a descriptor.
+
+
+def _size_of_element(dtype: Any) -> int:
+    if dtype is Any:
+        raise ArgumentTypeError("an array without data needs a dtype")
+    return layout.size_of(dtype)
+
+
+@functools.lru_cache(1024)
+def _arrangement(dtype: Any, shape: Shape, strides: Shape) -> tuple[ArrayType, int, int, bool, bytes]:
+    """The type, element size and size of an array, whether it is contiguous, and its descriptor after the pointers."""
+    element_size, padding = layout.size_of(dtype), (0,) * (MAX_DIMENSIONS - len(shape))
+    is_contiguous = memory.same_layout(shape, strides, memory.contiguous_strides(shape, element_size))
+    extents = layout.DESCRIPTOR.pack(0, 0, *shape, *padding, *strides, *padding)[_POINTERS.size :]
+    return ArrayType(dtype, len(shape)), element_size, math.prod(shape), is_contiguous, extents
 
 
 class array(ArrayOperators):
@@ -98,29 +115,17 @@ class array(ArrayOperators):
     def _element(self) -> Any:
         return canonical_type(self.dtype)
 
-    @property
+    @functools.cached_property
     def _element_size(self) -> int:
-        if self.dtype is Any:
-            raise ArgumentTypeError("an array without data needs a dtype")
-        return layout.size_of(self.dtype)
+        return _size_of_element(self.dtype)
 
     def _place(self, region: Region) -> None:
-        self.shape, self.strides, self.read_only = region.shape, region.strides, region.read_only
-        self.ndim, self.size = len(region.shape), math.prod(region.shape)
-        self.ptr = region.ptr if self.size else None
-        self._owner = region.owner
-        self.array_type = ArrayType(self.dtype, self.ndim)
-        self.writable_type = None if region.read_only else self.array_type
-        dense = memory.contiguous_strides(region.shape, self._element_size)
-        self.is_contiguous = memory.same_layout(region.shape, region.strides, dense)
-        self._pack_descriptor()
-
-    def _pack_descriptor(self) -> None:
-        padding = _PADDING[len(self.shape)]
-        grad_ptr = 0 if self._grad is None else self._grad.ptr or 0
-        self.descriptor = layout.DESCRIPTOR.pack(
-            self.ptr or 0, grad_ptr, *self.shape, *padding, *self.strides, *padding
-        )
+        ptr, self.shape, self.strides, self._owner, self.read_only = region
+        arrangement = _arrangement(self.dtype, self.shape, self.strides)
+        self.array_type, self._element_size, self.size, self.is_contiguous, extents = arrangement
+        self.ndim, self.ptr = len(self.shape), ptr if self.size else None
+        self.writable_type = None if self.read_only else self.array_type
+        self.descriptor = _POINTERS.pack(self.ptr or 0, 0) + extents
 
     def _become_annotation(self, ndim: Any) -> None:
         self.array_type = ArrayType(self.dtype, ndim)
@@ -128,10 +133,10 @@ class array(ArrayOperators):
         self.shape = self.strides = (0,) * (1 if self.ndim is Any else self.ndim)
         self.size, self.ptr, self.is_contiguous, self.read_only = 0, None, True, False
         self.writable_type = self.array_type
-        self._pack_descriptor()
+        self.descriptor = bytes(layout.DESCRIPTOR.size)
 
     def _allocate(self, shape: Shape, strides: Any) -> None:
-        size = self._element_size
+        size = _size_of_element(self.dtype)
         allocator = devices.get_preferred_device().allocate_pinned if self.pinned else self.device.allocate
         self._place(memory.allocate(shape, memory.check_strides(strides, shape, size), size, allocator))
 
@@ -159,7 +164,7 @@ class array(ArrayOperators):
         element = self._element
         if is_generic(element):
             raise ArgumentTypeError(f"the elements of an array cannot have the generic type {type_repr(element)}")
-        self._element_size  # noqa: B018 (raises for what is not an element type)
+        layout.size_of(element)  # Raises for what is not an element type.
         if isinstance(element, Struct):
             data = host_data.as_numpy(data)
             self._keep_alive(data.flat if data.dtype == object else ())
@@ -167,8 +172,7 @@ class array(ArrayOperators):
         if strides is not None:
             stored, shape = self._restride(stored, shape, strides), None
         grouped = host_data.group_elements(stored, element, shape)
-        region = host_data.region_of(grouped, element)
-        if region is not None and not copy and self.device.is_cpu:
+        if not copy and self.device.is_cpu and (region := host_data.region_of(grouped, element)):
             self._place(region)
             return
         self._allocate(grouped.shape[: grouped.ndim - len(host_data.element_shape(element))], None)
@@ -224,7 +228,7 @@ class array(ArrayOperators):
     def _set_grad(self, grad: array | None) -> None:
         self._grad = grad
         self._retain_grad &= grad is not None
-        self._pack_descriptor()
+        self.descriptor = _POINTERS.pack(self.ptr or 0, grad.ptr if grad else 0) + self.descriptor[_POINTERS.size :]
 
     @property
     def grad(self) -> array | None:
@@ -484,7 +488,7 @@ class array(ArrayOperators):
         self._keep_alive([value])
 
     def assign(self, src: Any) -> None:
-        """Copy an array, a NumPy array or a list into this array."""
+        """Copy an array, a NumPy array or a list into the start of this array."""
         copying.copy(self, src if isinstance(src, ArrayBase) else array(src, self.dtype, device=CPU, copy=False))
 
 

@@ -21,14 +21,15 @@ def require_array(value: Any, what: str) -> None:
 def copy(dest: Any, src: Any, dest_offset: int = 0, src_offset: int = 0, count: int = 0, stream: Any = None) -> None:
     """Copy `count` elements (by default, all that remain) between arrays whose elements have the same size.
 
-    Offsets count elements in row-major order. If both arrays have a gradient and no tape is recording, that is copied too.
+    Offsets count elements in row-major order. Outside a tape, a gradient that both arrays have is copied too.
     """
     require_array(dest, "the destination of a copy")
     require_array(src, "the source of a copy")
-    numbers = memory.as_integers((dest_offset, src_offset, count), "dest_offset, src_offset and count")
-    if min(numbers) < 0:
+    numbers: tuple[int, ...] = (dest_offset, src_offset, count)
+    if not type(dest_offset) is type(src_offset) is type(count) is int:
+        dest_offset, src_offset, count = memory.as_integers(numbers, "dest_offset, src_offset and count")
+    if dest_offset < 0 or src_offset < 0 or count < 0:
         raise ArgumentValueError(f"dest_offset, src_offset and count cannot be negative, got {numbers}")
-    dest_offset, src_offset, count = numbers
     count = count or max(src.size - src_offset, 0)
     if count == 0:
         return
@@ -44,7 +45,9 @@ def copy(dest: Any, src: Any, dest_offset: int = 0, src_offset: int = 0, count: 
         copy_elements(dest, src, dest_offset, src_offset, count)
         return
     spans = _matching_spans(dest, src, dest_offset, src_offset, count)
-    is_taped = sum(bool(each.before_copy(dest, src, dest_offset, src_offset, count)) for each in observers.active[:])
+    is_taped = False
+    for observer in observers.active[:]:
+        is_taped |= bool(observer.before_copy(dest, src, dest_offset, src_offset, count))
     _copy_spans(*spans, stream)
     dest._referenced.update(src._referenced)
     if dest.grad is not None and src.grad is not None and not is_taped:
@@ -78,4 +81,4 @@ def _matching_spans(dest: array, src: array, dest_offset: int, src_offset: int, 
 
 
 def _part(span: Span, offset: int, count: int) -> Span:
-    return span._replace(ptr=span.ptr + offset * span.strides[0], shape=(count,))
+    return span if count == span.shape[0] else span._replace(ptr=span.ptr + offset * span.strides[0], shape=(count,))

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from treadle import ir
     from treadle.runtime.cpu_graph import CpuGraph
 
+_FILL_RUN_BYTES = 1 << 18
+
 
 class CpuDevice(Device):
     target = "cpu"
@@ -52,13 +54,19 @@ class CpuDevice(Device):
             ctypes.memmove(dest.ptr, src.ptr, dest.shape[0] * dest.element_size)
 
     def fill(self, dest: Span, element: bytes) -> None:
-        if dest.is_dense and self.recording is not None:
-            self.recording.add_fill(dest, element)
-        elif dest.is_dense and element.count(element[0]) == len(element):
-            ctypes.memset(dest.ptr, element[0], dest.shape[0] * dest.element_size)
-        else:
+        if not dest.is_dense:
             view = memory.host_view(dest)
             self.call(functools.partial(np.copyto, view, np.frombuffer(element, view.dtype)))
+        elif self.recording is not None:
+            self.recording.add_fill(dest, element)
+        elif element.count(element[0]) == len(element):
+            ctypes.memset(dest.ptr, element[0], dest.shape[0] * len(element))
+        else:
+            # NumPy copies elements of odd sizes one by one, so this repeats a run that fits in the cache.
+            run = element * min(dest.shape[0], 1 + _FILL_RUN_BYTES // len(element))
+            end = dest.ptr + dest.shape[0] * len(element)
+            for start in range(dest.ptr, end, len(run)):
+                ctypes.memmove(start, run, min(len(run), end - start))
 
     def call(self, action: Body) -> None:
         """Do some host work now, or during a capture, at this point of each replay."""

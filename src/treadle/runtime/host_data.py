@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,6 +46,9 @@ def stored_form(data: Any, dtype: Any) -> np.ndarray:
     if isinstance(dtype, Struct):
         return _records(as_numpy(data), dtype)
     scalar = layout.scalar_type_of(dtype)
+    if scalar is not dtype and type(data) is list and set(map(type, data)) == {dtype}:
+        # NumPy would ask each value for an array of its own.
+        return np.frombuffer(bytearray().join([value._data for value in data]), layout.numpy_dtype(dtype))
     if scalar is not scalars.bfloat16:
         return as_numpy(data, scalar._storage_)
     if isinstance(data, np.ndarray) and data.dtype == np.uint16:
@@ -52,16 +56,16 @@ def stored_form(data: Any, dtype: Any) -> np.ndarray:
     return scalars.bfloat16_bits(as_numpy(data, np.float32))
 
 
-def _records(data: np.ndarray, struct: Struct) -> np.ndarray:
-    record = layout.numpy_dtype(struct)
+def _records(data: np.ndarray, t: Struct) -> np.ndarray:
+    record = layout.numpy_dtype(t)
     if data.dtype == object or not data.size:
-        packed = bytearray().join(layout.pack(struct, instance) for instance in data.flat)
+        packed = bytearray().join(layout.pack(t, instance) for instance in data.flat)
         return np.frombuffer(packed, record).reshape(data.shape)
     if data.dtype.names == record.names:
         return data.astype(record, copy=False)
     if data.dtype.kind == "V" and data.dtype.itemsize == record.itemsize:
         return data.view(record)
-    raise ArgumentTypeError(f"expected instances of {type_repr(struct)} or its numpy_dtype(), got {data.dtype}")
+    raise ArgumentTypeError(f"expected instances of {type_repr(t)} or its numpy_dtype(), got {data.dtype}")
 
 
 def element_shape(dtype: Any) -> Shape:
@@ -121,7 +125,7 @@ def element_bytes(dtype: Any, value: Any) -> bytes:
         return layout.pack(dtype, value)
     if scalar in scalars.INT_TYPES and not hasattr(value, "__index__") and float(value).is_integer():
         value = int(value)
-    return layout.pack(scalar, value) * dtype._length_
+    return struct.pack(scalar._format_, scalars.to_stored(scalar, value)) * dtype._length_
 
 
 def arrays_in(value: Any) -> Iterator[ArrayBase]:

@@ -325,7 +325,7 @@ def launch_tiled(
     device = get_device(getattr(kwargs.get("stream"), "device", args[4] if len(args) > 4 else kwargs.get("device")))
     width = device.block_width(_check_block_dim(block_dim), kernel.option("block_dim"))
     try:
-        return launch(kernel, (*blocks, width), *args, block_dim=width, **kwargs)
+        return launch(kernel, (*blocks, width), *args, **kwargs | {"block_dim": width})
     except CODEGEN_ERRORS as error:
         del kernel
         raise _without_frames(error)  # noqa: B904 (it is the same error)

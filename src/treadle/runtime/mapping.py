@@ -45,7 +45,7 @@ class _Mapping:
         """Plain numbers are int32 and float32 if the function takes those, and otherwise adapt to the arrays."""
         elements = [layout.scalar_type_of(operand.type.dtype) for operand in self.operands if operand.stretched]
         adapted = {int: (*scalars.INT_TYPES, *scalars.FLOAT_TYPES), float: scalars.FLOAT_TYPES}
-        choices = [
+        choices: list[Any] = [
             dict.fromkeys([scalars.PYTHON_SCALARS[t], *(e for e in elements if e in adapted[t])])
             if t in adapted
             else [t]
@@ -85,7 +85,8 @@ class _Mapping:
             *(f"{output}[{', '.join(indices)}] = {result}" for output, result in zip(outputs, results, strict=True)),
         ]
         types = zip(inputs + outputs, [*self.input_types, *output_types], strict=True)
-        names = {f"{name}_type": t for name, t in types} | {"function": self.function, "tid": library.find("tid")}
+        names: dict[str, Any] = {f"{name}_type": t for name, t in types}
+        names |= {"function": self.function, "tid": library.find("tid")}
         frontend.exec_source("\n    ".join(lines), names)
         key = "map_" + re.sub(r"\W", "_", self.function.key, flags=re.ASCII)
         return Kernel(names["apply"], key, Module(key))

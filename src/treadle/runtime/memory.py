@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -54,12 +55,15 @@ def address_of(data: np.ndarray) -> int:
 def as_integers(value: Any, what: str) -> Shape:
     """One integer or a sequence of them, as a tuple of Python ints."""
     try:
-        return tuple(map(operator.index, value)) if np.iterable(value) else (operator.index(value),)
+        is_sequence = type(value) is not int and np.iterable(value)
+        return tuple(map(operator.index, value)) if is_sequence else (operator.index(value),)
     except TypeError:
         raise ArgumentTypeError(f"{what} must be an integer or a sequence of integers, got {value!r}") from None
 
 
 def check_shape(value: Any, what: str = "the shape of an array") -> Shape:
+    if type(value) is int and 0 <= value <= MAX_EXTENT:
+        return (value,)
     shape = as_integers(value, what)
     if not 1 <= len(shape) <= MAX_DIMENSIONS:
         raise ArgumentValueError(f"{what} has 1 to {MAX_DIMENSIONS} dimensions, got {shape}")
@@ -78,6 +82,7 @@ def check_strides(strides: Any, shape: Shape, element_size: int) -> Shape:
     return checked
 
 
+@functools.lru_cache(1024)
 def contiguous_strides(shape: Shape, element_size: int) -> Shape:
     strides = [element_size]
     for extent in shape[:0:-1]:
@@ -94,6 +99,7 @@ def same_layout(shape: Shape, strides: Shape, other_strides: Shape) -> bool:
     )
 
 
+@functools.lru_cache(1024)
 def byte_range(shape: Shape, strides: Shape, element_size: int) -> tuple[int, int]:
     """The offsets, from the first element, of the lowest byte and of the one after the highest."""
     if 0 in shape:

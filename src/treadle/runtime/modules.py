@@ -95,7 +95,8 @@ class Module:
 
 def reached_from(*definitions: Any) -> set[Any]:
     """The user's functions and structs that these frontend definitions name, directly or through others."""
-    reached, pending = set(), list(definitions)
+    reached: set[Any] = set()
+    pending = list(definitions)
     for definition in pending:
         for used in set(definition.references()) - reached:
             if used.module is not None:  # Built-ins have none.

@@ -89,7 +89,7 @@ def _text(name: str, value: str) -> str:
 
 
 def _existing(options: ModuleBuildOptions, name: str, exists: Callable[[str], bool], kind: str) -> tuple[str, ...]:
-    paths = tuple(map(os.fspath, _path_list(name, getattr(options, name))))
+    paths = tuple(os.fspath(path) for path in _path_list(name, getattr(options, name)))
     for path in paths:
         if not (os.path.isabs(path) and exists(path)):
             raise ValueError(f"each of {name} must be the absolute path of a {kind} that exists, got {path!r}")

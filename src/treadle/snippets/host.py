@@ -30,7 +30,7 @@ def link(natives: Iterable[Native], options: Mapping[str, Any], cache: Any) -> d
     for native in dict.fromkeys(natives):
         source = "\n".join([header(), '#line 1 "extra_cpu_preamble"', extra.preamble, native.source, ""])
         library = _library(source, flags, extra.dependencies_digest, cache)
-        addresses[native.name] = ctypes.c_void_p.from_buffer_copy(library[native.name]).value or 0  # type: ignore[arg-type]
+        addresses[native.name] = ctypes.c_void_p.from_buffer_copy(library[native.name]).value or 0
     return addresses
 
 

@@ -1,5 +1,6 @@
 """The products behind `*` and `@` on host values, over flat lists of Python numbers."""
 
+import operator
 from typing import Any
 
 
@@ -7,7 +8,7 @@ def matrix_product(a: list[Any], b: list[Any], inner: int) -> list[Any]:
     """Multiply row-major matrices; `a` has `inner` columns and `b` has `inner` rows."""
     columns = len(b) // inner
     return [
-        sum(a[row + k] * b[k * columns + column] for k in range(inner))
+        sum(map(operator.mul, a[row : row + inner], b[column::columns]))
         for row in range(0, len(a), inner)
         for column in range(columns)
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import operator
+import struct
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
@@ -29,6 +30,7 @@ class Composite:
     _wp_generic_type_str_: ClassVar[str]
     _type_: ClassVar[Any]  # The ctypes type of one component.
     _canonical_: ClassVar[type[Composite]]  # Itself, or for a user's subclass the class that a factory made.
+    _packer_: ClassVar[struct.Struct | None] = None  # Where `struct` converts as `to_stored` does.
     _data: np.ndarray
 
     def __init__(self, *args: Any) -> None:
@@ -38,6 +40,8 @@ class Composite:
 
     def _components(self, args: tuple[Any, ...]) -> list[Any]:
         """The numbers that a constructor's arguments stand for."""
+        if len(args) == self._length_ and all(map(is_number, args)):
+            return list(args)
         if len(args) <= 1 and all(map(is_number, args)):
             return list(args or (0,)) * self._length_
         components = _flatten(args)
@@ -48,6 +52,11 @@ class Composite:
     @classmethod
     def _stored(cls, numbers: Any) -> np.ndarray:
         scalar = cls._wp_scalar_type_
+        if cls._packer_ is not None:
+            try:
+                return np.frombuffer(bytearray(cls._packer_.pack(*numbers)), scalar._storage_)
+            except (OverflowError, TypeError, struct.error):
+                pass  # Numbers that must wrap or overflow, or are wrong, or are those of a slice.
         return np.array([to_stored(scalar, x) for x in numbers], scalar._storage_)
 
     @classmethod
@@ -67,7 +76,12 @@ class Composite:
 
     def _numbers(self) -> list[Any]:
         """The components as plain Python numbers, row by row."""
-        return self.__array__().tolist()
+        return (self.__array__() if self._packer_ is None else self._data).tolist()
+
+    @classmethod
+    def _of(cls, numbers: Any) -> Self:
+        """A value of these components, row by row, each rounded or wrapped."""
+        return cls._wrap(cls._stored(numbers))
 
     def _get(self, position: int) -> Any:
         scalar = self._wp_scalar_type_
@@ -149,10 +163,10 @@ class Composite:
         return self._wrap(self._data.copy())
 
     def __neg__(self) -> Self:
-        return self._wrap(self._stored([-x for x in self._numbers()]))
+        return self._of([-x for x in self._numbers()])
 
     def __invert__(self) -> Self:
-        return self._wrap(self._stored([~x for x in self._numbers()]))
+        return self._of([~x for x in self._numbers()])
 
 
 def _flatten(items: Any) -> list[Any]:
@@ -284,11 +298,11 @@ def _product(a: Composite, b: Composite) -> Composite | None:
     if "matrix" in kinds and set(kinds) <= {"matrix", "vector"} and a._shape_[-1] == b._shape_[0]:
         shape = a._shape_[:-1] + b._shape_[1:]
         result = composite_type("matrix" if len(shape) == 2 else "vector", shape, scalar)
-        return result(algebra.matrix_product(a._numbers(), b._numbers(), b._shape_[0]))
+        return result._of(algebra.matrix_product(a._numbers(), b._numbers(), b._shape_[0]))
     if kinds == ("quaternion", "quaternion"):
-        return a._canonical_(algebra.quaternion_product(a._numbers(), b._numbers()))
+        return a._canonical_._of(algebra.quaternion_product(a._numbers(), b._numbers()))
     if kinds == ("transformation", "transformation"):
-        return a._canonical_(algebra.transform_product(a._numbers(), b._numbers()))
+        return a._canonical_._of(algebra.transform_product(a._numbers(), b._numbers()))
     return None
 
 
@@ -297,8 +311,7 @@ def _combine(name: str, a: Composite, b: Composite) -> Composite:
     if name in ("mul", "matmul"):
         result = _product(a, b) if scalar is b._wp_scalar_type_ else None
     elif name != "truediv" and a._canonical_ is b._canonical_:
-        pairs = zip(a._numbers(), b._numbers(), strict=True)
-        result = a._canonical_([scalars.compute(name, scalar, x, y) for x, y in pairs])
+        result = a._canonical_._of(list(map(scalars.OPERATIONS[name], a._numbers(), b._numbers())))
     if result is None:
         hint = "; cw_mul and cw_div work component by component" if name in ("mul", "truediv") else ""
         raise ArgumentTypeError(f"'{name}' is not defined for {type(a).__name__} and {type(b).__name__}{hint}")
@@ -311,10 +324,10 @@ def _operator_method(name: str, reflected: bool) -> Callable[[Composite, Any], A
             return _combine(name, other, self) if reflected else _combine(name, self, other)
         if name == "matmul" or not is_number(other):
             return NotImplemented
-        scalar = self._wp_scalar_type_
-        number = scalars.operand(scalar, other)
-        pairs = [(number, x) if reflected else (x, number) for x in self._numbers()]
-        return self._canonical_([scalars.compute(name, scalar, a, b) for a, b in pairs])
+        number, operation = scalars.operand(self._wp_scalar_type_, other), scalars.OPERATIONS[name]
+        return self._canonical_._of(
+            [operation(number, x) if reflected else operation(x, number) for x in self._numbers()]
+        )
 
     return method
 
@@ -350,11 +363,13 @@ def composite_type(kind: str, shape: tuple[Any, ...], dtype: Any) -> Any:
         scalar = scalar._canonical_
     elif scalar not in _GENERIC_SCALARS:
         raise ArgumentTypeError(f"the components of a {kind} have a scalar type, got {dtype!r}")
-    sizes = tuple(n if n is Any else operator.index(n) for n in shape)
+    sizes: tuple[Any, ...] = tuple(n if n is Any else operator.index(n) for n in shape)
     if any(n is not Any and n < 0 for n in sizes):
         raise ArgumentValueError(f"a {kind} cannot have the shape {sizes}")
     if Any not in sizes and scalar not in _GENERIC_SCALARS:
         attributes["_type_"] = scalar._type_
+        if scalar not in (scalars.bool, scalars.bfloat16):
+            attributes["_packer_"] = struct.Struct(f"={math.prod(sizes)}{scalar._format_}")
     attributes |= {"_shape_": sizes, "_length_": 0 if Any in sizes else math.prod(sizes), "_wp_scalar_type_": scalar}
     made = _classes.get((kind, sizes, scalar))
     if made is None:

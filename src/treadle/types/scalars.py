@@ -26,6 +26,9 @@ class ScalarValue:
     _length_ = 1
     value: Any
 
+    def __init__(self, x: Any = False) -> None:
+        self.value = x
+
     def __bool__(self) -> builtins.bool:
         return builtins.bool(self.value)
 
@@ -131,7 +134,7 @@ class float64(FloatValue): ...
 
 INT_TYPES: tuple[type[ScalarValue], ...] = (int8, uint8, int16, uint16, int32, uint32, int64, uint64)
 FLOAT_TYPES: tuple[type[ScalarValue], ...] = (float16, bfloat16, float32, float64)
-SCALAR_TYPES = (bool, *INT_TYPES, *FLOAT_TYPES)
+SCALAR_TYPES: tuple[type[ScalarValue], ...] = (bool, *INT_TYPES, *FLOAT_TYPES)
 PYTHON_SCALARS: dict[Any, type[ScalarValue]] = {float: float32, int: int32, builtins.bool: bool}
 
 Int = TypeVar("Int", bound=IntValue)
@@ -227,30 +230,39 @@ def to_host(scalar: type[ScalarValue], number: Any) -> Any:
     """Present a result to Python: plain where a plain number means this type, otherwise tagged."""
     if scalar is float32 or scalar is int32 or scalar is bool or global_values["legacy_scalar_return_types"]:
         return number
-    return scalar(number)  # type: ignore[call-arg]
+    return scalar(number)
+
+
+_NUMBERS = (float, int, ScalarValue, np.number, np.bool_)
 
 
 def is_number(value: Any) -> builtins.bool:
     """Whether this is one Python, NumPy or Treadle number or truth value."""
-    return isinstance(value, int | float | ScalarValue | np.number | np.bool_)
+    return isinstance(value, _NUMBERS)
+
+
+def _as_ieee(operation: Callable[[Any, Any], Any], a: float, b: float) -> float:
+    """Gives infinity or NaN where Python would raise."""
+    with np.errstate(all="ignore"):
+        return float(operation(a, b))
 
 
 def _divide(a: Any, b: Any) -> Any:
     if isinstance(a, float):
-        return np.float64(a) / b
+        return a / b if b else _as_ieee(np.divide, a, b)
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
 def _floor_divide(a: Any, b: Any) -> Any:
-    return np.floor(np.float64(a) / b) if isinstance(a, float) else a // b
+    return float(np.floor(_divide(a, b))) if isinstance(a, float) else a // b
 
 
 def _remainder(a: Any, b: Any) -> Any:
-    return np.fmod(a, b) if isinstance(a, float) else a - b * _divide(a, b)
+    return _as_ieee(np.fmod, a, b) if isinstance(a, float) else a - b * _divide(a, b)
 
 
 def _power(a: Any, b: Any) -> Any:
-    return np.float64(a) ** b if isinstance(a, float) else pow(a, b, 1 << 64)
+    return _as_ieee(np.power, a, b) if isinstance(a, float) else pow(a, b, 1 << 64)
 
 
 # Python's special method names, and what each does to two numbers of one type in a kernel.
@@ -277,19 +289,13 @@ def operand(scalar: type[ScalarValue], value: Any) -> Any:
     return rounded(scalar, value)
 
 
-def compute(name: str, scalar: type[ScalarValue], a: Any, b: Any) -> Any:
-    """Apply one of OPERATIONS to two Python numbers, with the wrapping and rounding of this type."""
-    with np.errstate(all="ignore"):
-        return rounded(scalar, OPERATIONS[name](a, b))
-
-
 def _arithmetic_method(name: str, reflected: builtins.bool) -> Callable[[ScalarValue, Any], Any]:
     def method(self: ScalarValue, other: Any) -> Any:
         if not is_number(other):
             return NotImplemented
         scalar = self._canonical_
         a, b = rounded(scalar, self.value), operand(scalar, other)
-        return to_host(scalar, compute(name, scalar, b, a) if reflected else compute(name, scalar, a, b))
+        return to_host(scalar, rounded(scalar, OPERATIONS[name](b, a) if reflected else OPERATIONS[name](a, b)))
 
     return method
 
