@@ -33,6 +33,10 @@ class Exclusive(Access):
     """The attribute of an atomic on memory that no other worker touches meanwhile, so it needs no lock."""
 
 
+class Accumulated(Access):
+    """The attribute of an atomic that scheduling turns into an accumulator."""
+
+
 class ScheduleRewriter(Rewriter):
     """A `Rewriter` that knows the nodes above."""
 

@@ -26,12 +26,17 @@ def bounds_check(access: Access) -> Check:
 
 
 def fault_error(
-    check: Check, values: Sequence[int], location: Location | None, function: str, thread: Sequence[int]
+    check: Check,
+    values: Sequence[int],
+    location: Location | None,
+    function: str,
+    thread: Sequence[int],
+    unit: str = "thread",
 ) -> Exception:
-    """`thread` is empty for a function that was called from Python."""
+    """`thread` is empty for a function that was called from Python. `unit` is what it counts: threads or blocks."""
     message = check.message.format(*values)
     if thread:
-        message += f", in thread {thread[0] if len(thread) == 1 else tuple(thread)} of kernel '{function}'"
+        message += f", in {unit} {thread[0] if len(thread) == 1 else tuple(thread)} of kernel '{function}'"
     if location is not None:
         message += f'\n  File "{location.file}", line {location.line}'
         if location.text:

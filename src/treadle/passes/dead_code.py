@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
 
 from treadle.ir import ACCESSES, I32, PRIMITIVES, AccessOperands, Function, Node, Region, Value
+from treadle.ir.derivative import declares_derivative
+
+Scratch = Callable[[Value], Hashable | None]
 
 
-def remove_dead_code(function: Function) -> Function:
-    """Works in place, on a function without exits."""
-    _Liveness(function.body).sweep(function.body)
+def remove_dead_code(function: Function, scratch: Scratch = lambda pointer: None) -> Function:
+    """Works in place, on a function without exits.
+
+    `scratch(pointer)` names the memory behind a pointer if only this function's own accesses see it. Writes to such
+    memory stay only if something that stays reads it.
+    """
+    _Liveness(function.body, scratch).sweep(function.body)
     return function
 
 
@@ -18,7 +25,7 @@ def _is_observable(node: Node) -> bool:
     if node.op == "load":
         return node.attr.checked  # its value may be unused, but a bad index still has to be reported
     if node.op == "call":
-        return getattr(node.attr, "derivative", None) is not None or any(map(_is_observable, node.attr.body.walk()))
+        return declares_derivative(node.attr) or any(map(_is_observable, node.attr.body.walk()))
     return PRIMITIVES[node.op].effect in ("write", "report")
 
 
@@ -27,7 +34,7 @@ def _kept(values: Sequence[Value], keep: Sequence[bool]) -> list[Value]:
 
 
 class _Liveness:
-    def __init__(self, body: Region) -> None:
+    def __init__(self, body: Region, scratch: Scratch) -> None:
         self.parents: dict[Node, Node] = {}
         self.sources: dict[Value, list[Value]] = {}  # what flows into a control node's result or parameter
         self.conditions: dict[Node, list[Value]] = {}
@@ -38,14 +45,21 @@ class _Liveness:
         for node in nodes:
             if node.regions:
                 self.connect(node)
+        writers: dict[Hashable, list[Node]] = {}
         for node in filter(_is_observable, nodes):
-            self.mark(node)
+            if node.op in ("store", "atomic") and (memory := scratch(node.args[0])) is not None:
+                writers.setdefault(memory, []).append(node)
+            else:
+                self.mark(node)
         while self.pending:
             value = self.pending.pop()
             if value not in self.values:
                 self.values.add(value)
                 self.pending += self.sources.get(value, ())
                 self.mark(value.node)
+                if writers and value.node is not None and value.node.op in ACCESSES:
+                    for writer in writers.pop(scratch(value.node.args[0]), ()):
+                        self.mark(writer)
 
     def connect(self, node: Node) -> None:
         for region in node.regions:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Final, Literal
@@ -26,7 +27,7 @@ def count_uses(function: Function) -> Counter[Value]:
 
 
 def access_origins(function: Function, arrays: Sequence[ArrayParameter]) -> dict[Node, frozenset[Origin]]:
-    """For each load, store and atomic of a kernel in normal form, the arrays that its pointer may come from."""
+    """For each access and `native` of a kernel in normal form, the arrays that its pointers may come from."""
     sources: dict[Value, list[Value]] = defaultdict(list)
     named: dict[Value, Origin] = {function.body.params[array.data]: array for array in arrays}
     accesses = []
@@ -37,7 +38,7 @@ def access_origins(function: Function, arrays: Sequence[ArrayParameter]) -> dict
                 sources[target].append(value)
 
     for node in reachable_nodes(function):
-        if node.op in ACCESSES:
+        if node.op in ACCESSES or node.op == "native":
             accesses.append(node)
         elif node.op == "shared":
             named[node.results[0]] = SHARED
@@ -56,6 +57,7 @@ def access_origins(function: Function, arrays: Sequence[ArrayParameter]) -> dict
                 if inner.op == "break_if":
                     flow(node.results, inner.args[1:])
 
+    @functools.cache
     def trace(pointer: Value) -> frozenset[Origin]:
         reached, pending = {pointer}, [pointer]
         while pending:
@@ -64,5 +66,9 @@ def access_origins(function: Function, arrays: Sequence[ArrayParameter]) -> dict
             pending += fresh
         return frozenset(named.get(value) for value in reached if value not in sources and value.const is None)
 
-    traced = {pointer: trace(pointer) for pointer in {node.args[0] for node in accesses}}
-    return {node: traced[node.args[0]] for node in accesses}
+    def origins(node: Node) -> frozenset[Origin]:
+        if node.op != "native":
+            return trace(node.args[0])
+        return frozenset([None]).union(*(trace(arg) for arg in node.args if arg.type is PTR))
+
+    return {node: origins(node) for node in accesses}

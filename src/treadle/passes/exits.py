@@ -107,6 +107,8 @@ class _Normalizer(Rewriter):
         return self.merge(b.op("not", left), (rest, Region()), (outcome, _Outcome(None, exits)))
 
     def control(self, node: Node, args: list[Value], loop: Node | None) -> _Outcome:
+        if node.op == "parallel":  # nothing exits from it
+            return _Outcome(list(self.rewrite(node, args)), {})
         if node.op == "if":
             arms, outcomes = (Region(), Region()), []
             for arm, old in zip(arms, node.regions, strict=True):

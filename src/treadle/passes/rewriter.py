@@ -17,7 +17,9 @@ class Rewriter:
 
     def run(self) -> Function:
         function = self.function
-        return self.b.finish(function.name, self.splice(function.body), inline=function.inline, rare=function.rare)
+        copy = self.b.finish(function.name, self.splice(function.body), inline=function.inline, rare=function.rare)
+        copy.adjoint, copy.replay = function.adjoint, function.replay
+        return copy
 
     def get(self, values: Sequence[Value]) -> list[Value]:
         copies = self.copies

@@ -79,7 +79,7 @@ class _Simplifier(Rewriter):
             results = super().rewrite(node, args)
             self.loaded.clear()
             return results
-        if op in ("store", "atomic", "barrier"):
+        if op in ("store", "atomic", "barrier", "native"):
             self.loaded.clear()
         elif op == "check":
             if args[0] in self.checked and self.checked[args[0]].open:

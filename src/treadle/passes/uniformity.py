@@ -7,7 +7,7 @@ wrapped index and is worth testing for at run time.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from treadle.ir import I32, PRIMITIVES, BufferType, Node, Region, Value
 
@@ -17,9 +17,9 @@ _SHORTEST_PERIOD = 16  # an index that wraps more often than this is not contigu
 
 
 class Uniformity:
-    def __init__(self, body: Region, parameters: Sequence[Stride]) -> None:
-        """`parameters` has the strides of the body's parameters. What it uses from outside is uniform."""
-        self.strides: dict[Value, Stride] = dict(zip(body.params, parameters, strict=True))
+    def __init__(self, body: Region, given: Mapping[Value, Stride]) -> None:
+        """`given` has the strides of parameters and `tid`s. The others, and values from outside, are uniform."""
+        self.strides = dict(given)
         self.guesses: dict[Value, Stride] = {}
         self.divergent: set[Node] = set()  # branches and loops that lanes leave in different ways
         self.changed = True
@@ -44,7 +44,7 @@ class Uniformity:
                 self.branch(node)
             elif node.op == "loop":
                 self.loop(node)
-            elif node.results:
+            elif node.results and node.op != "tid":
                 stride = self.derive(node, [strides.get(arg, 0) for arg in node.args])
                 guess = self.guess(node) if stride is None else None
                 for result in node.results:
@@ -52,7 +52,11 @@ class Uniformity:
 
     def derive(self, node: Node, args: list[Stride]) -> Stride:
         op = node.op
-        if None in args or op in ("buffer_new", "buffer_insert", "atomic") or (op == "call" and not node.attr.rare):
+        if (
+            None in args
+            or op in ("buffer_new", "buffer_insert", "atomic", "native")
+            or (op == "call" and not node.attr.rare)
+        ):
             return None
         if not any(args):
             return 0

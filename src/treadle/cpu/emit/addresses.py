@@ -56,7 +56,9 @@ class Addressing:
 
     def _sum(self, arithmetic: Arithmetic, start: str, terms: Sequence[tuple[Value, str, str]]) -> str:
         for index, text, stride in terms:
-            start = arithmetic.op("add", I64, start, arithmetic.op("mul", I64, arithmetic.cast(text, index.type, I64), stride))
+            start = arithmetic.op(
+                "add", I64, start, arithmetic.op("mul", I64, arithmetic.cast(text, index.type, I64), stride)
+            )
         return start
 
     def _first_address(self, indices: Sequence[str]) -> str:

@@ -14,6 +14,7 @@ FLOAT_INTRINSICS = {
     **{name: name for name in ("sqrt", "floor", "ceil", "trunc", "copysign")},
     **{"abs": "fabs", "rint": "roundeven", "fma": "fmuladd"},
 }
+FLOAT_OPERATIONS = frozenset((*FLOAT_INSTRUCTIONS, *FLOAT_INTRINSICS, "min", "max"))
 
 
 class Arithmetic:
@@ -134,7 +135,9 @@ class Arithmetic:
             return self.cast(self.instruction("freeze", through, whole), through, target)
         if old == new:
             return value
-        return self._convert("trunc" if target.bits < source.bits else "sext" if source.signed else "zext", value, old, new)
+        return self._convert(
+            "trunc" if target.bits < source.bits else "sext" if source.signed else "zext", value, old, new
+        )
 
     def _widen_half(self, bits: str, type: ScalarType) -> str:
         if type is F16:

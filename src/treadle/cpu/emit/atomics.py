@@ -10,11 +10,11 @@ from treadle.cpu.emit.code import ZERO, literal, llvm_type, memory_element, shap
 from treadle.cpu.emit.frame import Frame
 from treadle.cpu.emit.memory import WideAccess, with_wide_path
 from treadle.cpu.nodes import Exclusive
+from treadle.cpu.updates import REDUCTIONS
 from treadle.ir import F32, F64, I64, U8, U16, U32, U64, Access, Node, ScalarType, Value
 from treadle.ir.blocks import reduction_identity
 from treadle.ir.scalars import Number
 
-REDUCTIONS = frozenset(("add", "min", "max", "and", "or", "xor"))
 _BITS = {1: U8, 2: U16, 4: U32, 8: U64}
 
 
@@ -94,7 +94,9 @@ def emit_atomic(f: Frame, node: Node) -> None:
 
     def one_by_one() -> list[str]:
         inputs = [(I64, addressing.vector()), *((type, f.vector(value)) for value in values)]
-        return f.each_lane(inputs, outputs, lambda lane: _update_scalars(f, access, addressing.pointer(lane[0]), lane[1:]))
+        return f.each_lane(
+            inputs, outputs, lambda lane: _update_scalars(f, access, addressing.pointer(lane[0]), lane[1:])
+        )
 
     def all_at_once(wide: WideAccess) -> list[str]:
         olds = [f.wide.from_memory(type, value) for value in wide.load()]
@@ -117,7 +119,9 @@ def emit_atomic(f: Frame, node: Node) -> None:
     else:
         olds, how = one_by_one(), "lane by lane"
     f.bind(node.results, olds[: len(outputs)])
-    f.note(f"atomic {access.operation} on {access.name}: {how}, {'no' if isinstance(access, Exclusive) else 'with a'} lock")
+    f.note(
+        f"atomic {access.operation} on {access.name}: {how}, {'no' if isinstance(access, Exclusive) else 'with a'} lock"
+    )
 
 
 def emit_accumulator(f: Frame, node: Node) -> None:
@@ -134,7 +138,9 @@ def emit_accumulate(f: Frame, node: Node) -> None:
     else:
         term = _reduced(f, reduction, value)
         if width > 1:
-            term = f.code.pure(f"insertelement {shaped(llvm_type(type), width)} {neutral}, {llvm_type(type)} {term}, i32 0")
+            term = f.code.pure(
+                f"insertelement {shaped(llvm_type(type), width)} {neutral}, {llvm_type(type)} {term}, i32 0"
+            )
     updated = Arithmetic(f.code, width).op(reduction, type, f.code.load(spelled, f.get(total)), term)
     f.code.store(spelled, updated, f.get(total))
 

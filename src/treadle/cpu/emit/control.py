@@ -70,7 +70,9 @@ def _emit_if(f: Frame, node: Node) -> None:
 
 
 def _is_arithmetic(node: Node) -> bool:
-    return node.op in PRIMITIVES and PRIMITIVES[node.op].effect == "pure" and not node.op.startswith(("buffer", "lookup"))
+    return (
+        node.op in PRIMITIVES and PRIMITIVES[node.op].effect == "pure" and not node.op.startswith(("buffer", "lookup"))
+    )
 
 
 def _emit_loop(f: Frame, node: Node) -> None:
@@ -168,7 +170,7 @@ def _emit_lanes(f: Frame, node: Node) -> None:
         code.continue_if(f.scalar.op("lt", I32, str(width), left), exit)
         return [code.emit(f"add nsw i32 {index}, {width}")]
 
-    with f.vectorised(width, Uniformity(body, [1]) if width > 1 else None):
+    with f.vectorised(width, Uniformity(body, {body.params[0]: 1}) if width > 1 else None):
         code.choose(f.scalar.op("lt", I32, start, stop), (), lambda: code.loop([("i32", start)], iterate))
     f.thread = thread
 
@@ -192,7 +194,9 @@ def finish_function(f: Frame, header: str, returned: str, aborted: str) -> None:
     f.code.start(f.abort)
     f.code.do(f"ret {aborted}")
     # Without these, LLVM splits 512-bit vectors on some processors.
-    f.module.definitions.append(f.code.text(f'{header} nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'))
+    f.module.definitions.append(
+        f.code.text(f'{header} nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"')
+    )
 
 
 def _callee(module: Module, function: Function, width: int, strides: tuple[Stride, ...]) -> _Callee:
@@ -202,7 +206,10 @@ def _callee(module: Module, function: Function, width: int, strides: tuple[Strid
     f, body = Frame(module, function), function.body
     f.thread = ("%thread", "0", "%step")
     mask: Mask = "%mask" if width > 1 else None
-    with f.vectorised(width, Uniformity(body, strides) if width > 1 else None), f.masked(mask):
+    with (
+        f.vectorised(width, Uniformity(body, dict(zip(body.params, strides, strict=True))) if width > 1 else None),
+        f.masked(mask),
+    ):
         params = _scalars(body.params)
         f.bind(params, [f"%p{k}" for k in range(len(params))])
         parameters = ["ptr %worker", "i64 %thread", "i64 %step", *[f"<{width} x i1> %mask"] * (width > 1)]
@@ -238,7 +245,9 @@ def _emit_call(f: Frame, node: Node) -> None:
         callee = _callee(f.module, function, 1, ())
 
         def one_lane(scalars: Sequence[str]) -> list[str]:
-            return _invoke(f, callee, [f"{llvm_type(a.type)} {s}" for a, s in zip(args, scalars, strict=True)], len(results))
+            return _invoke(
+                f, callee, [f"{llvm_type(a.type)} {s}" for a, s in zip(args, scalars, strict=True)], len(results)
+            )
 
         if f.uniform(*args):
             f.bind(results, one_lane([f.get(arg) for arg in args]))

@@ -38,7 +38,9 @@ class WideAccess:
         lanes = [self.owners[at][0] if at in self.owners else f.width for at in positions]
         return f.code.shuffle("i1", f.width, f.mask, ZERO, lanes)
 
-    def _masked(self, name: str, result: str, before: list[tuple[str, str]], mask: str, after: list[tuple[str, str]]) -> str:
+    def _masked(
+        self, name: str, result: str, before: list[tuple[str, str]], mask: str, after: list[tuple[str, str]]
+    ) -> str:
         args = [*before, ("ptr", self.pointer), (f"<{self.length} x i1>", mask), *after]
         return self.f.code.call(result, f"llvm.masked.{name}.{overload_suffix(self.type)}.p0", args)
 
@@ -154,7 +156,9 @@ def _gather(addressing: Addressing) -> list[str]:
         padding = [*range(count), None][: count + count % 2]
         parts = [code.shuffle(element, count, code.load(f"<{count} x {element}>", p), "poison", padding) for p in at]
         joined, length = code.concatenate(element, len(padding), parts)
-        results += [code.shuffle(element, length, joined, "poison", range(k, length, len(padding))) for k in range(count)]
+        results += [
+            code.shuffle(element, length, joined, "poison", range(k, length, len(padding))) for k in range(count)
+        ]
     return results
 
 
@@ -188,7 +192,9 @@ def emit_store(f: Frame, node: Node) -> None:
             last = f.scalar.op("sub", I64, "63", f.scalar.op("clz", I64, f.bits(f.mask)))
             vector = shaped(memory_element(type), f.width)
             stored = [f.wide.to_memory(type, f.vector(value)) for value in values]
-            scalars = [f.scalar.from_memory(type, code.pure(f"extractelement {vector} {v}, i64 {last}")) for v in stored]
+            scalars = [
+                f.scalar.from_memory(type, code.pure(f"extractelement {vector} {v}, i64 {last}")) for v in stored
+            ]
         store_scalars(addressing.scalar(), scalars)
         if f.width > 1:
             f.note(f"write {access.name}: one store for all lanes")
@@ -199,5 +205,7 @@ def emit_store(f: Frame, node: Node) -> None:
         return f.each_lane(inputs, (), lambda lane: store_scalars(addressing.pointer(lane[0]), lane[1:]))
 
     stored = [f.wide.to_memory(type, f.vector(value)) for value in values]
-    wide = with_wide_path(addressing, (), lambda w: w.store(stored), scatter, lambda: support.transfer(f, node, stored))[1]
+    wide = with_wide_path(
+        addressing, (), lambda w: w.store(stored), scatter, lambda: support.transfer(f, node, stored)
+    )[1]
     f.note(f"write {access.name}: {_DESCRIPTIONS[wide].format('store', 'scatter')}")

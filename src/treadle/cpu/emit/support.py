@@ -16,6 +16,7 @@ from treadle.cpu.pool import abi
 from treadle.ir import I32, I64, AccessOperands, Check, Node, Value
 from treadle.ir.faults import bounds_check
 
+ROUTINES = ("treadle_report", "treadle_resolve", "treadle_transfer")
 WIDEST = 64
 _ROW_BYTES = 8 * WIDEST
 _ADDRESSES = 14 * _ROW_BYTES  # four axes need that many rows
@@ -78,5 +79,7 @@ def transfer(f: Frame, node: Node, stored: Sequence[str]) -> list[str]:
         code.store(vector, value, row)
     sizes = [("i64", str(number)) for number in (f.width, type.size, count)]
     direction = ("i1", "true" if stored else "false")
-    code.call("void", "treadle_transfer", [("i64", f.bits(f.mask)), ("ptr", "%table"), ("ptr", stage), *sizes, direction])
+    code.call(
+        "void", "treadle_transfer", [("i64", f.bits(f.mask)), ("ptr", "%table"), ("ptr", stage), *sizes, direction]
+    )
     return [] if stored else [code.load(vector, row) for row in rows]

@@ -1,0 +1,87 @@
+"""The passes from a kernel in normal form to machine code, and the form in which the cache keeps the result."""
+
+from __future__ import annotations
+
+import functools
+import marshal
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from treadle.cpu import jit
+from treadle.cpu.emit import emit_kernel, support
+from treadle.cpu.emit.frame import Module, Site
+from treadle.cpu.expansion import expand_maths
+from treadle.cpu.interior import split_interiors
+from treadle.cpu.pool.native import Cache
+from treadle.cpu.schedule import Schedule, schedule
+from treadle.cpu.specialise import specialise
+from treadle.cpu.target import Target, host_target
+from treadle.cpu.updates import Updates
+from treadle.cpu.variant import HEADER_BYTES, Variant
+from treadle.ir import Check, Location
+
+CODE_OPTIONS = ("check_bounds", "optimization_level", "fuse_fp", "verify_fp", "cpu_vectorize", "cpu_threads")
+_EXTENT_OFFSETS = (8, 16, 24, 32)
+_DEFAULT_LEVEL = 2
+
+
+class Translation(NamedTuple):
+    text: str
+    module: Module
+    schedule: Schedule
+
+
+def translate(
+    updates: Updates, offsets: tuple[int, ...], variant: Variant, options: Mapping[str, Any], target: Target
+) -> Translation:
+    scheduled = schedule(specialise(updates, variant, options), variant, target, options["cpu_vectorize"])
+    function = expand_maths(scheduled.function)
+    if not variant.single or variant.layout is not None:
+        function = split_interiors(function)
+    module = Module(target, options["check_bounds"] is not False)
+    text = emit_kernel(module, function, [*(HEADER_BYTES + offset for offset in offsets), *_EXTENT_OFFSETS])
+    return Translation(text, module, scheduled)
+
+
+def optimisation_level(options: Mapping[str, Any]) -> int:
+    level = options["optimization_level"]
+    return _DEFAULT_LEVEL if level is None else level
+
+
+class Binary(NamedTuple):
+    """Object code whose entry point follows `pool.abi`, and what it takes to run it."""
+
+    code: bytes
+    sites: tuple[Site, ...]
+    scratch_bytes: int
+    width: int
+    time: float  # nanoseconds for each thread, by the model
+
+    @staticmethod
+    def compile(translation: Translation, options: Mapping[str, Any]) -> Binary:
+        text, module, scheduled = translation
+        code = jit.compile_object(text, module.target, optimisation_level(options))
+        return Binary(code, tuple(module.sites), module.scratch_bytes, scheduled.width, scheduled.time)
+
+    def to_bytes(self) -> bytes:
+        sites = tuple((tuple(check), location and tuple(location), types) for check, location, types in self.sites)
+        return marshal.dumps((self.code, sites, *self[2:]))
+
+    @staticmethod
+    def from_bytes(data: bytes) -> Binary:
+        code, sites, *rest = marshal.loads(data)
+        sites = tuple(Site(Check(*check), location and Location(*location), types) for check, location, types in sites)
+        return Binary(code, sites, *rest)
+
+
+def load(code: bytes, cache: Cache, snippets: Mapping[str, int]) -> jit.Library:
+    """Link a `Binary`'s code with the slow paths that all kernels share, and with its snippets."""
+    shared = _support_library(cache)
+    imports = {name: shared.address(name) for name in support.ROUTINES}
+    return jit.load_object(code, {**imports, **snippets})
+
+
+@functools.cache
+def _support_library(cache: Cache) -> jit.Library:
+    text = support.source()
+    return jit.load_object(cache.get_or_build(text, lambda: jit.compile_object(text, host_target(), level=0)))

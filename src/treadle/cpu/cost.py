@@ -1,0 +1,163 @@
+"""A small model of how long code takes, which chooses the vector width and tells the pool what to expect."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from treadle.cpu.expansion import needs_expansion
+from treadle.cpu.target import Target
+from treadle.ir import ACCESSES, AccessOperands, BufferType, Node, Region, Value
+from treadle.ir.blocks import reachable_nodes
+from treadle.passes.loops import find_counter
+from treadle.passes.uniformity import Uniformity
+
+# In nanoseconds, on a core of about 3 GHz.
+_SCALAR_OPERATION = 0.15
+_VECTOR_OPERATION = 0.25  # for each register
+_LANE_READ = 0.7  # to fetch one lane's element on its own
+_LANE_WRITE = 1.0
+_BRANCH = 0.5  # averaged over predicted and mispredicted ones
+
+_OPERATIONS_IN = {"div": 6, "sqrt": 8, "floordiv": 8, "rem": 8}
+_OPERATIONS_IN_ROUTINE = 25
+_GUESSED_TRIPS = 12
+_DIVERGENT_LOOP_WASTE = 2.0  # a loop runs until its slowest lane is done
+_MOST_BUFFER_BYTES = 16 << 10  # of one thread; all lanes' buffers have to fit in the cache together
+_MOST_NODES_FOR_TWO_REGISTERS = 48
+
+
+class Width(NamedTuple):
+    lanes: int
+    reason: str
+
+
+def trips(node: Node) -> float:
+    """How often a node runs its regions, on average."""
+    if node.op == "loop":
+        counter = find_counter(node)
+        return _GUESSED_TRIPS if counter is None or counter.trips is None else counter.trips
+    if node.op == "parallel":
+        count = 1.0
+        for extent in node.args:
+            count *= _GUESSED_TRIPS if extent.const is None else extent.const
+        return count
+    return 0.6 if node.op == "if" else 1.0
+
+
+def weighted_nodes(region: Region, weight: float = 1.0) -> Iterator[tuple[Node, float]]:
+    """Every node, those of callees too, with how often it is expected to run."""
+    for node in region.nodes:
+        yield node, weight
+        if node.op == "call" and not node.attr.rare:
+            yield from weighted_nodes(node.attr.body, weight)
+        for inner in node.regions:
+            yield from weighted_nodes(inner, weight * trips(node))
+
+
+def is_predictable(region: Region) -> bool:
+    """Whether the model knows how often every loop runs."""
+    for node, _ in weighted_nodes(region):
+        if node.op == "native" or (node.op == "parallel" and any(count.const is None for count in node.args)):
+            return False
+        if node.op == "loop" and ((counter := find_counter(node)) is None or counter.trips is None):
+            return False
+    return True
+
+
+def _operations(node: Node) -> float:
+    if needs_expansion(node):
+        return _OPERATIONS_IN_ROUTINE
+    if node.op in ACCESSES:
+        return 1 + node.attr.ndim + node.attr.count * (1 if node.op == "load" else 2)
+    return _OPERATIONS_IN.get(node.op, 1)
+
+
+def scalar_time(region: Region) -> float:
+    """Nanoseconds for one thread at width 1."""
+    return sum(
+        weight * (_BRANCH if node.op in ("if", "break_if") else _SCALAR_OPERATION * _operations(node))
+        for node, weight in weighted_nodes(region)
+    )
+
+
+def _vector_time(region: Region, uniformity: Uniformity, lanes: int, target: Target) -> float:
+    """Nanoseconds for all lanes."""
+    total = 0.0
+    for node in region.nodes:
+        if node.regions:
+            runs = trips(node)
+            if node in uniformity.divergent:
+                runs = 1.0 if node.op == "if" else runs * _DIVERGENT_LOOP_WASTE
+            total += runs * sum(_vector_time(inner, uniformity, lanes, target) for inner in node.regions)
+        elif node.op == "call":
+            body = node.attr.body
+            if not node.attr.rare:
+                passed = dict(zip(body.params, map(uniformity.stride, node.args), strict=True))
+                total += _vector_time(body, Uniformity(body, passed), lanes, target)
+        elif uniformity.uniform(*node.args):
+            total += _SCALAR_OPERATION * _operations(node)
+        elif _is_lane_by_lane(node, uniformity):
+            count = node.attr.count if node.op in ACCESSES else 1
+            reads = node.op in ("load", "buffer_extract")
+            total += lanes * (_LANE_READ * (0.7 + 0.3 * count) if reads else _LANE_WRITE * (0.5 + 0.5 * count))
+        else:
+            bits = max([32, *(getattr(value.type, "bits", 0) for value in node.results)])
+            total += _VECTOR_OPERATION * _operations(node) * max(bits * lanes // target.vector_bits, 1)
+    return total
+
+
+def _is_lane_by_lane(node: Node, uniformity: Uniformity) -> bool:
+    if node.op in ("buffer_extract", "buffer_insert"):
+        return not uniformity.uniform(node.args[1])
+    if node.op not in ACCESSES or not node.attr.count:
+        return False
+    operands = AccessOperands.of(node)
+    steps = [uniformity.likely(index) for index in operands.indices]
+    if None in steps or not uniformity.uniform(operands.array.data, *operands.array.strides):
+        return True
+    return any(step and stride.const is None for step, stride in zip(steps, operands.array.strides, strict=True))
+
+
+def _nodes_within(region: Region) -> Iterator[Node]:
+    for node in region.walk():
+        yield node
+        if node.op == "call":
+            yield from reachable_nodes(node.attr)
+
+
+def _may_wait(loop: Node) -> bool:
+    """Whether a loop may go round until another thread does something."""
+    operations = {
+        node.attr.operation for node in _nodes_within(loop.regions[0]) if node.op == "atomic" and node.results
+    }
+    return "cas" in operations or bool(operations and find_counter(loop) is None)
+
+
+def _why_scalar(nodes: Sequence[Node]) -> str | None:
+    operations = {node.op for node in nodes}
+    if "print" in operations:
+        return "it prints, and the output keeps the order of the threads"
+    if "native" in operations:
+        return "it calls a C++ snippet"
+    if "atomic" in operations and any(node.op == "loop" and _may_wait(node) for node in nodes):
+        return "a loop may wait for another thread, which must not be a lane of the same vector"
+    buffers = (value.type for node in nodes for value in node.results if isinstance(value.type, BufferType))
+    if any(type.length * type.element.size > _MOST_BUFFER_BYTES for type in buffers):
+        return "each thread has too much local memory"
+    return None
+
+
+def choose_width(body: Region, indices: Sequence[Value], target: Target) -> tuple[Width, float]:
+    """The width for a body whose lanes count up in `indices`, and the nanoseconds that one lane then takes."""
+    nodes, scalar = list(_nodes_within(body)), scalar_time(body)
+    if reason := _why_scalar(nodes):
+        return Width(1, reason), scalar
+    lanes = target.vector_bits // 32
+    uniformity = Uniformity(body, dict.fromkeys(indices, 1))
+    vector = _vector_time(body, uniformity, lanes, target) / lanes
+    if vector > scalar:
+        return Width(1, "most of its work is in accesses that each lane would have to make on its own"), scalar
+    if target.vector_bits < 512 and len(nodes) <= _MOST_NODES_FOR_TWO_REGISTERS:
+        return Width(2 * lanes, "two registers for each value hide the latency of a small kernel"), vector
+    return Width(lanes, "one register for each 32-bit value"), vector

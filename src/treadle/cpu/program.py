@@ -1,0 +1,155 @@
+"""A kernel on the CPU: compiles a variant when a launch first needs it, and runs it on the pool."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+from treadle.cpu import compiler, copies, cost, jit
+from treadle.cpu.emit import ENTRY
+from treadle.cpu.emit.frame import Site
+from treadle.cpu.planning import Plan, Planner, launch_extents
+from treadle.cpu.pool import Fault, Task, replay, usable_cores
+from treadle.cpu.pool.native import Cache
+from treadle.cpu.target import Target, host_target
+from treadle.cpu.variant import Variant
+from treadle.ir import Kernel, format_function, scalar_type
+from treadle.ir.blocks import reachable_nodes
+from treadle.ir.faults import fault_error
+
+_MOST_REMEMBERED = 256  # launch shapes
+
+
+class _Loaded(NamedTuple):
+    binary: compiler.Binary
+    library: jit.Library
+
+
+class _Runner(NamedTuple):
+    run: Callable[[bytes], Fault | None]
+    plan: Plan
+    sites: tuple[Site, ...]
+
+
+class Program:
+    def __init__(self, kernel: Kernel, options: Mapping[str, Any], cache: Cache) -> None:
+        self._source = kernel
+        self._options = options
+        self._cache = cache
+        self._planner = planner = Planner(kernel, options)
+        self._facts = planner.facts.unpack_from
+        self._loaded: dict[Variant, _Loaded] = {}
+        self._runners: dict[Any, _Runner] = {}  # by the facts of a launch, and by its plan
+        self._latest: Plan | None = None
+        self._lock = threading.RLock()
+        accesses = planner.updates.accesses
+        self.written_arrays = {
+            array.name for array in kernel.arrays if any(node.op != "load" for node in accesses[array])
+        }
+
+    def launch(self, block: bytes) -> None:
+        runner = self._runners.get(self._facts(block)) or self._runner(block)
+        fault = runner.run(block)
+        if fault is not None:
+            self._raise(runner, block, fault)
+
+    def steps(self, block: bytes) -> list[replay.Step]:
+        """The launch as part of a graph."""
+        runner = self._runner(block)
+        return [replay.Call(runner.run, block, lambda fault: self._raise(runner, block, fault))]
+
+    def prepare(self) -> None:
+        self._load(self._plan().variant)
+
+    def inspect(self, stage: str) -> str:
+        """The "ir", "llvm" or "asm" of the latest new kind of launch, or else of a large one on contiguous arrays."""
+        if stage == "ir":
+            return format_function(self._planner.kernel.function)
+        text = self.translate(self._plan().variant, host_target()).text
+        return (
+            text if stage == "llvm" else jit.assembly(text, host_target(), compiler.optimisation_level(self._options))
+        )
+
+    def explain(self) -> str:
+        from treadle.cpu.explanation import explanation
+
+        plan = self._plan()
+        return explanation(self._planner, plan, self.translate(plan.variant, host_target()))
+
+    def object_code(self, target: Target) -> bytes:
+        """The code for a large launch on contiguous arrays, on any processor that LLVM has been set up for."""
+        return compiler.Binary.compile(self.translate(self._planner.typical_plan().variant, target), self._options).code
+
+    def translate(self, variant: Variant, target: Target) -> compiler.Translation:
+        updates = self._planner.updates_for(variant.layout)
+        return compiler.translate(updates, self._source.offsets, variant, self._options, target)
+
+    def _plan(self) -> Plan:
+        return self._latest or self._planner.typical_plan()
+
+    def _runner(self, block: bytes) -> _Runner:
+        plan = self._latest = self._planner.plan(block)
+        runner = self._runners.get(plan) or self._make_runner(plan, len(block))
+        if len(self._runners) > _MOST_REMEMBERED:
+            self._runners.clear()
+        self._runners[self._facts(block)] = self._runners[plan] = runner
+        return runner
+
+    def _make_runner(self, plan: Plan, block_size: int) -> _Runner:
+        binary, library = self._load(plan.variant)
+        share = -(-plan.total // (plan.workers or usable_cores()))
+        predictable = cost.is_predictable(self._planner.kernel.function.body)
+        task = Task(
+            self._cache,
+            library.address(ENTRY),
+            total=plan.total,
+            grain=max(min(binary.width, share), 1),
+            cost=binary.time * plan.inner_threads if predictable else None,
+            max_workers=plan.workers,
+            scratch_bytes=binary.scratch_bytes,
+            on_print=(lambda site, values: _print(binary.sites[site], values)) if self._planner.prints else None,
+            block_stride=block_size if plan.copied else 0,
+        )
+        run = copies.with_copies(task.run, plan.copied, plan.workers or 1) if plan.copied else task.run
+        return _Runner(run, plan, binary.sites)
+
+    def _load(self, variant: Variant) -> _Loaded:
+        with self._lock:
+            if variant not in self._loaded:
+                kernel, options = self._source, self._options
+                settings = [options[name] for name in compiler.CODE_OPTIONS]
+                key = f"{settings}\n{variant}\n{kernel.offsets}\n{kernel.arrays}\n{format_function(kernel.function)}"
+
+                def build() -> bytes:
+                    return compiler.Binary.compile(self.translate(variant, host_target()), options).to_bytes()
+
+                binary = compiler.Binary.from_bytes(self._cache.get_or_build(key, build))
+                self._loaded[variant] = _Loaded(binary, compiler.load(binary.code, self._cache, self._snippets()))
+            return self._loaded[variant]
+
+    def _snippets(self) -> dict[str, int]:
+        natives = {node.attr: None for node in reachable_nodes(self._planner.kernel.function) if node.op == "native"}
+        if not natives:
+            return {}
+        from treadle.snippets.host import link
+
+        return link(list(natives), self._options, self._cache)
+
+    def _raise(self, runner: _Runner, block: bytes, fault: Fault) -> NoReturn:
+        site, layout, name = runner.sites[fault.site], runner.plan.variant.layout, self._source.function.name
+        if layout is not None and layout.width > 1:
+            raise fault_error(site.check, fault.values, site.location, name, [fault.thread], "block")
+        index, rest = [], fault.thread
+        for extent in reversed(launch_extents(block)):
+            rest, position = divmod(rest, extent)
+            index.insert(0, position)
+        raise fault_error(site.check, fault.values, site.location, name, index)
+
+
+def _print(site: Site, slots: int) -> None:
+    types = map(scalar_type, site.types)
+    values = tuple(type.decode(ctypes.string_at(slots + 8 * k, type.size)) for k, type in enumerate(types))
+    print(site.check.message % values, end="", file=sys.stdout, flush=True)

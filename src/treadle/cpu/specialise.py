@@ -1,0 +1,96 @@
+"""Writes what a variant knows into a kernel, and settles which multiplications fuse."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from treadle.cpu.nodes import Accumulated, Exclusive
+from treadle.cpu.updates import Update, Updates
+from treadle.cpu.variant import Variant
+from treadle.ir import ACCESSES, F32, F64, I32, I64, PTR, Access, Function, Node, Value
+from treadle.ir.folding import made_by
+from treadle.passes.dead_code import remove_dead_code
+from treadle.passes.effects import count_uses
+from treadle.passes.rewriter import Rewriter
+
+
+class _Knowledge(NamedTuple):
+    ndim: int
+    atomics: Mapping[Node, type[Access]]
+    uses: Counter[Value]
+    checks_indices: bool
+    fuses: bool
+    callees: dict[Function, Function]
+
+
+def specialise(updates: Updates, variant: Variant, options: Mapping[str, Any]) -> Function:
+    """The function of `updates` for one variant. Atomics say how they are done, and lose results that are unused."""
+    function, atomics = updates.function, {}
+    copied = {updates.arrays[position] for position in variant.copied}
+    for node, kind in updates.classify(variant.ndim, variant.axis, variant.aliased).items():
+        alone = variant.serial or kind is Update.PRIVATE or updates.origins[node] <= copied
+        delayed = kind is Update.ACCUMULATED and not is_sequential(options) and not variant.single
+        atomics[node] = Accumulated if delayed else Exclusive if alone else Access
+    checks_indices = options["check_bounds"] is not False
+    known = _Knowledge(variant.ndim, atomics, count_uses(function), checks_indices, options["fuse_fp"], {})
+    specialiser = _Specialiser(function, known)
+    for array, strides in zip(updates.arrays, variant.strides, strict=True):
+        for position, stride in zip(array.strides, strides, strict=True):
+            if stride is not None:
+                specialiser.copies[function.body.params[position]] = specialiser.b.const(I64, stride)
+    return remove_dead_code(specialiser.run())
+
+
+def is_sequential(options: Mapping[str, Any]) -> bool:
+    """Whether the user asked for one thread after the other."""
+    return options["cpu_threads"] == 1 and not options["cpu_vectorize"]
+
+
+class _Specialiser(Rewriter):
+    def __init__(self, function: Function, known: _Knowledge) -> None:
+        super().__init__(function)
+        self.known = known
+
+    def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
+        op, b, known = node.op, self.b, self.known
+        if op in ACCESSES:
+            args[1] = b.const(PTR, 0)  # the gradient, whose address need not be worked out
+        if op == "atomic":
+            attr = known.atomics[node](*node.attr)
+            if any(result in known.uses for result in node.results):
+                return b.append(op, args, [result.type for result in node.results], attr)
+            b.append(op, args, (), attr)
+            return [b.undefined(result.type) for result in node.results]
+        if op == "tid" and node.attr >= known.ndim:
+            return [b.const(I32, 0)]
+        if op == "extent":
+            return [self.unguarded(args[0])]
+        if not known.checks_indices and (op == "check" and node.attr.kind == "index"):
+            return ()
+        if op == "call":
+            if node.attr not in known.callees:
+                known.callees[node.attr] = remove_dead_code(_Specialiser(node.attr, known).run())
+            return b.call(known.callees[node.attr], args)
+        if op in ("add", "sub") and known.fuses and args[0].type in (F32, F64) and (fused := self.fuse(node, args)):
+            return [fused]
+        return super().rewrite(node, args)
+
+    @staticmethod
+    def unguarded(extent: Value) -> Value:
+        while guarded := made_by(extent, "guard"):
+            extent = guarded[1]
+        return extent
+
+    def fuse(self, node: Node, args: list[Value]) -> Value | None:
+        """LLVM would choose differently at each width, and a thread's result must not depend on that."""
+        b, (left, right) = self.b, (made_by(arg, "mul") for arg in node.args)
+        if node.op == "sub" and left and right:
+            return None  # so that cross(v, v) is zero, and a determinant changes only its sign when rows swap
+        if right and self.known.uses[node.args[1]] == 1:
+            x, y = self.get(right)
+            return b.op("fma", b.op("neg", x) if node.op == "sub" else x, y, args[0])
+        if left and self.known.uses[node.args[0]] == 1:
+            return b.op("fma", *self.get(left), b.op("neg", args[1]) if node.op == "sub" else args[1])
+        return None

@@ -1,0 +1,23 @@
+"""What one compiled form of a kernel may assume about its launches."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from treadle.passes.blocks.layout import BlockLayout
+
+HEADER_BYTES = 40
+"""A launch's argument block starts with five int64: the number of axes, and four extents."""
+
+
+class Variant(NamedTuple):
+    """Arrays are given by their positions in `Kernel.arrays`."""
+
+    ndim: int  # the launch's other axes have one thread; blocks count as one axis
+    axis: int  # the axis along which neighbouring threads are the lanes of a vector
+    layout: BlockLayout | None  # of a kernel whose threads cooperate
+    single: bool  # there is one thread, so the least code is the best
+    strides: tuple[tuple[int | None, ...], ...]  # of each array, where they are fixed
+    aliased: tuple[int, ...] = ()  # arrays that overlap another, or themselves
+    serial: bool = False  # one worker runs the whole launch
+    copied: tuple[int, ...] = ()  # arrays of which each worker has its own copy
