@@ -26,9 +26,10 @@ package: | $(BIN)/python
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/examples.py
 
 stubs: $(VENV)/.has-dev
-	$(BIN)/python tools/make_stubs.py
+	$(BIN)/python tools/describe_builtins.py
 
 clean:
 	rm -rf $(VENV) build dist site src/*.egg-info .*_cache

@@ -1,6 +1,6 @@
 """The core of the sorts: a stable radix sort of unsigned integers, one digit at a time from the lowest.
 
-Each thread has a chunk. It counts the digits there, learns from everyone's counts where its elements go, and moves them.
+Each thread counts the digits of its chunk, learns from everyone's counts where its elements go, and moves them.
 """
 
 from typing import Any

@@ -77,7 +77,7 @@ def segmented_sort_pairs(
     """Sort each range [start, end) of the first `count` keys by itself, as `radix_sort_pairs` would.
 
     Keys are int32 or float32, and values int32. Segments must not overlap; elements in none stay where they are.
-    Without `segment_end_indices`, each segment ends where the next starts, and the last start only ends the last segment.
+    Without `segment_end_indices`, each segment ends where the next starts, and the last start is only an end.
     """
     caller = "segmented_sort_pairs"
     starts, ends = segment_start_indices, segment_end_indices

@@ -1,0 +1,52 @@
+"""The examples do what they say. Those for CUDA and MPI are run by the tests of those subjects."""
+
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module
+
+
+@pytest.mark.parametrize("name", ["sph", "cloth", "raytrace", "fit_drag"])
+def test_an_example_saves_a_picture(name, tmp_path):
+    subprocess.run([sys.executable, EXAMPLES / f"{name}.py", "--frames", "2"], cwd=tmp_path, check=True)
+    (saved,) = tmp_path.iterdir()
+    assert np.asarray(Image.open(saved).convert("L")).std() > 5
+
+
+def test_the_fluid_spreads_and_keeps_its_density(example):
+    fluid = example("sph").Fluid()
+    front = fluid.positions.numpy()[:, 0].max()
+    for _ in range(5):
+        fluid.step()
+    assert fluid.positions.numpy()[:, 0].max() > front + 0.05 and fluid.positions.numpy().min() > -0.01
+    assert np.median(fluid.densities.numpy()) == pytest.approx(1, abs=0.05)
+
+
+def test_the_cloth_lands_on_the_knot_in_one_piece(example):
+    cloth = example("cloth")
+    falling = cloth.Cloth()
+    for _ in range(35):
+        falling.step()
+    points, top = falling.positions.numpy(), falling.obstacle.points.numpy()[:, 1].max()
+    assert top < points[..., 1].max() < top + 0.15 and points[..., 1].min() < top - 0.3
+    assert np.linalg.norm(np.diff(points, axis=0), axis=-1).mean() == pytest.approx(cloth.SPACING, rel=0.05)
+
+
+def test_the_fit_finds_the_drag(example):
+    fit_drag = example("fit_drag")
+    fit = fit_drag.Fit()
+    for _ in range(40):
+        fit.step()
+    assert fit.drags[-1] == pytest.approx(fit_drag.TRUE_DRAG, rel=0.01)
