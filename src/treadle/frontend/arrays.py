@@ -45,7 +45,7 @@ class ShapeTerm(CompositeTerm):
         return self.ndim
 
 
-class _ArrayLikeTerm(Term):
+class ArrayLikeTerm(Term):
     __slots__ = ("name",)
     is_reference = True
     name: str
@@ -100,7 +100,7 @@ class _ArrayLikeTerm(Term):
         return ScalarTerm(builder().extent(self.extents[0]))
 
 
-class ArrayTerm(_ArrayLikeTerm):
+class ArrayTerm(ArrayLikeTerm):
     __slots__ = ("view",)
 
     def __init__(self, type: ArrayType, view: ir.ArrayView, name: str = "array") -> None:
@@ -115,12 +115,18 @@ class ArrayTerm(_ArrayLikeTerm):
     def with_parts(self, parts: Sequence[ir.Value]) -> Any:
         return ArrayTerm(self.type, _view_of(parts, self.ndim), self.name)
 
+    def gradient(self, skip_if_missing: bool) -> ArrayTerm:
+        """The array of gradients. An access to a missing one faults, unless the backward pass is to skip it."""
+        b = builder()
+        view = self.view._replace(data=self.view.grad, grad=b.const(ir.PTR, 0))
+        if not skip_if_missing:
+            view = view._replace(shape=tuple(b.guard(b.op("ne", view.data, 0), extent) for extent in view.shape))
+        return ArrayTerm(self.type, view, f"{self.name}.grad")
+
     def attribute(self, name: str) -> Any:
         b = builder()
         if name == "grad":
-            view = self.view._replace(data=self.view.grad, grad=b.const(ir.PTR, 0))
-            shape = tuple(b.guard(b.op("ne", view.data, 0), extent) for extent in view.shape)
-            return ArrayTerm(self.type, view._replace(shape=shape), f"{self.name}.grad")
+            return self.gradient(skip_if_missing=False)
         if name == "strides":
             return ShapeTerm([b.cast(stride, ir.I32) for stride in self.view.strides])
         return super().attribute(name)
@@ -172,7 +178,7 @@ def _sliced(view: ir.ArrayView, axis: int, index: slice) -> ir.ArrayView:
     return moved._replace(shape=tuple(shape), strides=tuple(strides))
 
 
-class IndexedArrayTerm(_ArrayLikeTerm):
+class IndexedArrayTerm(ArrayLikeTerm):
     """The descriptor of its data, then a pointer to the indices of each axis (null for none), then its own extents."""
 
     __slots__ = ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,13 +14,15 @@ from treadle.frontend.constructors import construct, is_constructible
 from treadle.frontend.context import Context, Session, builder, current
 from treadle.frontend.conversions import describe, parts_of, rebuilt, settled, signature_of, type_of_value
 from treadle.frontend.functions import Function, Overload, method
-from treadle.frontend.overloads import Choice, choose, value_of
+from treadle.frontend.overloads import Choice, Temporary, choose, value_of
 from treadle.frontend.terms import Term
-from treadle.types.annotations import canonical_type
+from treadle.ir.derivative import declares_derivative
+from treadle.types.annotations import RefType, canonical_type
 from treadle.types.missing import Missing
 
 # The functions of these modules stand for the built-ins of the same name.
 _STANDARD_MODULES = ("builtins", "math", "numpy")
+_OPERATORS = frozenset(("add", "sub", "mul", "div", "mod", "neg", "pos", "bit_and", "bit_or", "bit_xor", "invert"))
 
 
 class Instance(NamedTuple):
@@ -35,12 +38,19 @@ def call(callee: Any, /, *args: Any, **keywords: Any) -> Any:
         raise callee.error()
     callee = getattr(callee, "_builtin_", callee)
     if isinstance(callee, Function):
+        if callee.key in _OPERATORS and callee.is_builtin() and not keywords:
+            operands = tuple(map(value_of, args))
+            for operand in operands:
+                if isinstance(operand, Term) and (found := operand.operate(callee.key, operands)) is not NotImplemented:
+                    return found
         return call_overload(choose(callee, args, keywords))
     args, keywords = tuple(map(value_of, args)), {name: value_of(value) for name, value in keywords.items()}
     if isinstance(callee, method):
         return callee.function(*args, **keywords)
     if callee is builtins.type and len(args) == 1:
         return type_of_value(args[0])
+    if callee is builtins.slice and 1 <= len(args) <= 3:
+        return slice(*args)
     if is_constructible(canonical_type(callee)):
         return construct(canonical_type(callee), args, keywords)
     return call(_standing_for(callee), *args, **keywords)
@@ -68,11 +78,17 @@ def call_overload(choice: Choice) -> Any:
         return definition.func(*(value for _, value in given[:count]), **dict(given[count:]))
     values = tuple(value for _, value, _ in arguments)
     instance = instantiate(current().session, overload, values)
-    results = iter(builder().call(instance.function, parts_of(values)))
+    function, operands = instance.function, parts_of(values)
+    outputs = builder().call(function, operands)
+    if overload.body is None and not declares_derivative(function):
+        # What passes through unchanged stays the caller's own value, with all that is known about it.
+        given = dict(zip(function.body.params, operands, strict=True))
+        outputs = [given.get(inner, outer) for inner, outer in zip(function.body.yields, outputs, strict=True)]
+    results = iter(outputs)
     result = rebuilt(instance.result, results)
     for _, value, place in arguments:
-        if place is not None:
-            place.write(rebuilt(value, results))
+        if place is not None and parts_of(changed := rebuilt(value, results)) != parts_of(value):
+            place.write(changed)
     return result
 
 
@@ -103,14 +119,23 @@ def _lower(session: Session, overload: Overload, values: tuple[Any, ...]) -> Ins
     from treadle.frontend import derivatives
     from treadle.frontend.bodies import lower_function
 
-    if overload.body is None:
+    if overload.native is not None:
+        instance = overload.native.lower(session, overload.definition, values)
+    elif overload.body is None:
         instance = lower_function(session, overload.definition, values)
     else:
-        body = overload.body
-        instance = build(session, overload.definition.name, values, lambda *args: (settled(body(*args)), ()))
+        instance = build(session, overload.definition.name, values, functools.partial(_run_body, overload))
     instance.function.inline = overload.inline
     derivatives.attach(session, overload, values, instance)
     return instance
+
+
+def _run_body(overload: Overload, *values: Any) -> tuple[Any, Any]:
+    assert overload.body is not None
+    patterns = overload.definition.parameters.values()
+    args = [Temporary(x) if isinstance(t, RefType) else x for x, t in zip(values, patterns, strict=True)]
+    result = settled(overload.body(*args))
+    return result, tuple(arg.read() for arg in args if isinstance(arg, Temporary))
 
 
 def build(session: Session, name: str, values: Sequence[Any], body: Callable[..., tuple[Any, Any]]) -> Instance:

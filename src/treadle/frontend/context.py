@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -27,6 +27,8 @@ class Context:
         self.builder = builder
         self.is_kernel = is_kernel
         self.wanted_results = 1  # how many names the value of the current call is unpacked into
+        self.retyped: dict[Hashable, Any] = {}  # what `Retype` has found so far
+        self.runs_python = False  # a static expression is being evaluated
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -45,7 +47,7 @@ class Retype(Exception):
 
 
 _current: ContextVar[Context] = ContextVar("lowering")
-current: Callable[[], Context] = _current.get
+current = _current.get
 
 
 def builder() -> Builder:

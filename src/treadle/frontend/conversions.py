@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import typing
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -269,11 +270,20 @@ def truth(value: Any) -> ir.Value:
 
 def select(condition: Any, yes: Any, no: Any) -> Any:
     """`yes` where the condition holds and otherwise `no`, for values of any one type. Both are computed."""
+    if isinstance(yes, Term) and yes.stays_in_place and isinstance(no, Term) and no.type == yes.type:
+        chosen = yes.allocate()
+        builder().branch(truth(condition), *(functools.partial(_copy, chosen, source) for source in (yes, no)))
+        return chosen
     pair = unified((yes, no))
     if pair is None:
         raise WarpCodegenError(f"cannot choose between {describe(yes)} and {describe(no)}: they must have one type")
     b, flag = builder(), truth(condition)
     return rebuilt(pair[0], (b.select(flag, x, y) for x, y in zip(parts_of(pair[0]), parts_of(pair[1]), strict=True)))
+
+
+def _copy(target: Term, source: Term) -> tuple[()]:
+    target.copy_from(source)
+    return ()
 
 
 def primitive(name: str, *operands: Any) -> ScalarTerm:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from treadle.frontend.definition import Definition
-from treadle.frontend.functions import Function
+from treadle.frontend.functions import Function, Overload
 from treadle.types.annotations import AnnotationType, ArrayBase, ArrayLikeType, StructValue
 from treadle.types.composites import Composite
 from treadle.types.scalars import is_number
@@ -40,8 +40,9 @@ def _describe(value: Any, seen: dict[int, int]) -> Any:
         parts = value.func.__code__, value.annotations, value.defaults, statics, list(value.captures()), value._text
         return value.name, _describe(parts, seen)
     if isinstance(value, Function):
-        own = [(o.definition, o.inline, o.gradient, o.replay) for o in value.overloads if not o.definition.in_library]
-        return value.key, _describe(own, seen)
+        return value.key, _describe([o for o in value.overloads if not o.definition.in_library], seen)
+    if isinstance(value, Overload):
+        return _describe((value.definition, value.inline, value.native, value.gradient, value.replay), seen)
     if isinstance(value, Struct):
         return value.key, _describe(value.fields, seen)
     if isinstance(value, ArrayLikeType):

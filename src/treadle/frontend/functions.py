@@ -8,6 +8,7 @@ from typing import Any
 from treadle.frontend import registry
 from treadle.frontend.context import current
 from treadle.frontend.definition import Definition
+from treadle.frontend.terms import Term
 from treadle.types.annotations import type_repr
 from treadle.types.structs import qualified_key
 
@@ -29,6 +30,7 @@ class Overload:
         self.is_intrinsic = is_intrinsic
         self.callable_from_python = True
         self.body: Callable[..., Any] | None = definition.func if is_intrinsic else None
+        self.native: Any = None  # of `@wp.func_native`: its `lower` stands in for the definition's code
         self.derivative: Definition | None = None  # returns the adjoints of the arguments
         self.gradient: Overload | None = None  # `@wp.func_grad`: adds to `wp.adjoint[...]`
         self.replay: Overload | None = None  # `@wp.func_replay`
@@ -58,7 +60,8 @@ class Function:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         from treadle.frontend import calls, host
 
-        if current(None) is not None and not host.in_static_code.get():
+        context = current(None)
+        if context is not None and (not context.runs_python or any(isinstance(arg, Term) for arg in args)):
             return calls.call(self, *args, **kwargs)
         return host.call_from_python(self, args, kwargs)
 
@@ -88,7 +91,7 @@ def declare_function(
     return Function(key, *kept, overload)
 
 
-class method:  # noqa: N801
+class method:
     """A callable that `Term.attribute` can give. `function` gets the arguments as an intrinsic would."""
 
     def __init__(self, function: Callable[..., Any]) -> None:

@@ -110,3 +110,7 @@ def returns_early(block: Sequence[ast.stmt], is_last: bool = True) -> bool:
         else isinstance(node, ast.If | ast.For | ast.While) and returns_early(node.body + node.orelse, False)
         for node in block
     )
+
+
+def assigned_in(block: Sequence[ast.stmt]) -> Names:
+    return _NONE.union(*map(_writes, block))

@@ -37,6 +37,16 @@ _EXACT, _GENERIC, _ANYTHING, _ADAPTED, _INT_AS_FLOAT = 0, 1, 2, 100, 200
 _MOST_LISTED = 8
 
 
+class AnyComposite:
+    """The pattern for any vector, matrix, quaternion or transform of a built-in's `Scalar`."""
+
+    def accepts(self, value: Term) -> bool:
+        return is_composite_type(value.type) and value.type._wp_scalar_type_ is not scalars.bool
+
+    def __repr__(self) -> str:
+        return "a vector, matrix, quaternion or transform"
+
+
 class Argument(Place):
     """A place that is passed to a function, with the value that it had then."""
 
@@ -80,7 +90,8 @@ class Choice(NamedTuple):
             value = _convert(self.scalar_types.get(wanted, wanted), value_of(argument))
             if not self.overload.is_intrinsic and pattern is not Constant:
                 value = settled(value)
-            place = (argument if isinstance(argument, Place) else Temporary(value)) if is_ref else None
+            comes_back = is_ref or (isinstance(value, Term) and value.is_passed_back and not self.overload.is_intrinsic)
+            place = (argument if isinstance(argument, Place) else Temporary(value)) if comes_back else None
             converted.append((name, value, place))
         return converted
 
@@ -129,7 +140,13 @@ def _scalar_in(t: Any) -> Any:
         return _scalar_in(t.target)
     if isinstance(t, ArrayLikeType):
         return _scalar_in(t.dtype)
+    if isinstance(t, AnyComposite):
+        return scalars.Scalar
     return t._wp_scalar_type_ if is_composite_type(t) else t
+
+
+def _takes(pattern: Any, value: Term) -> bool:
+    return pattern.accepts(value) if isinstance(pattern, AnyComposite) else matches(pattern, value.type)
 
 
 def _shared_scalar_types(bound: Sequence[tuple[str, Any, Any]]) -> dict[Any, Any]:
@@ -143,7 +160,7 @@ def _shared_scalar_types(bound: Sequence[tuple[str, Any, Any]]) -> dict[Any, Any
         if is_open(value):
             if usual.get(variable) is not scalars.float32:
                 usual[variable] = scalars.float32 if variable is scalars.Float else type_of_value(value)
-        elif isinstance(value, Term) and matches(getattr(pattern, "target", pattern), value.type):
+        elif isinstance(value, Term) and _takes(getattr(pattern, "target", pattern), value):
             scalar = _scalar_in(value.type)
             if fixed.setdefault(variable, scalar) is not scalar:
                 raise Mismatch(f"'{name}' must be made of {{}} like the arguments before it, but is {{}}",

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import WarpCodegenError
+from treadle.frontend.context import current
 from treadle.frontend.conversions import from_python, known, parts_of
 from treadle.frontend.terms import Term
 
@@ -84,10 +85,14 @@ class Statics:
         if names.get("type") is builtins.type:
             names["type"] = _type
         names |= {name: known(variables[name]) for name in free if name in variables}
+        context = current()
+        context.runs_python = True
         try:
             value = from_python(self._run(expression, names))
         except Exception as error:
             raise WarpCodegenError(f"this static expression cannot be evaluated: {error}") from error
+        finally:
+            context.runs_python = False
         if any(part.const is None for part in parts_of(value)):
             raise WarpCodegenError("a static expression cannot use a value that is not known until the kernel runs")
         return value

@@ -5,7 +5,7 @@ IR call. Generic code uses `x.dtype`, `type(x)`, `len(x)`, `m.shape` and `wp.sta
 
 `@intrinsic` goes on plain Python that runs while the caller is lowered. It gets terms (see `frontend/terms.py`), on
 which Python's operators, indexing and other built-ins (`wp.sqrt(x)`) emit IR. It costs no parsing, so it suits
-formulas without branches. It reports a mistake by raising one of the `WarpCodegen...` errors; the frontend adds the line.
+formulas without branches. It reports a mistake by raising a `WarpCodegen...` error; the frontend adds the line.
 
 The public name is the function's, up to a double underscore: `length__quaternion` is an overload of `length`. One that
 starts with an underscore is a private helper. The decorator takes one line, directly above the `def`. The best match
@@ -16,6 +16,7 @@ Annotations select the overload:
     float, wp.vec3, array_of(float)    that type; a literal is converted to it
     Scalar, Float, Int                 any such type. All that mention one of these, alone or as in `vector(3, Float)`
                                        or `Vector`, share one scalar type, and literals take it
+    Composite                          any vector, matrix, quaternion or transform; it shares `Scalar`
     Any                                anything. An intrinsic gets a literal as the Python number
     Constant                           a compile-time value, as a Python object: a number, a tuple, a type, a string
     ref[T]                             the caller's variable. An intrinsic gets a `Place`
@@ -36,6 +37,7 @@ from typing import Any
 
 from treadle.frontend import Constant as _Constant
 from treadle.frontend import Definition, Overload, registry
+from treadle.frontend.overloads import AnyComposite as _AnyComposite
 from treadle.types import annotations as _annotations
 from treadle.types import matrix, quaternion, scalars, transformation, vector
 
@@ -53,6 +55,7 @@ FloatVector: Any = vector(Any, Float)
 FloatMatrix: Any = matrix((Any, Any), Float)
 Quaternion: Any = quaternion(Float)
 Transform: Any = transformation(Float)
+Composite: Any = _AnyComposite()
 
 
 def array_of(dtype: Any = Any, ndim: Any = 1) -> Any:

@@ -1,0 +1,178 @@
+"""Lowers the whole of a function or a kernel."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from treadle import ir
+from treadle.errors import WarpCodegenError, WarpCodegenTypeError
+from treadle.frontend.arrays import ArrayTerm, IndexedArrayTerm
+from treadle.frontend.calls import Instance
+from treadle.frontend.context import Context, Retype, Session, builder
+from treadle.frontend.conversions import assemble, describe, part_types, parts_of, rebuilt, settled
+from treadle.frontend.definition import Definition
+from treadle.frontend.diagnostics import USER_ERRORS, locate, mark
+from treadle.frontend.joins import Join
+from treadle.frontend.liveness import returns_early
+from treadle.frontend.memory import part_offsets
+from treadle.frontend.statements import RESULT, Statements
+from treadle.frontend.structs import StructTerm
+from treadle.frontend.terms import Term
+from treadle.frontend.variables import Bindings, Conflict
+from treadle.ir.blocks import mark_returns
+from treadle.types import layout
+from treadle.types.annotations import RefType, is_generic
+
+_DEEPEST_SYNTAX = 20_000  # Python frames; a long sum or `elif` chain is a deep tree
+
+
+def lower_body(
+    session: Session,
+    definition: Definition,
+    parameter_types: Sequence[Any],
+    bind: Callable[[Iterator[ir.Value]], Bindings],
+    outputs: Sequence[str] = (),
+    is_kernel: bool = False,
+) -> Instance:
+    """`bind` makes the variables from the parameters. The function yields its result, and then the `outputs`."""
+    retyped: dict[Hashable, Any] = {}
+    while True:
+        b = ir.Builder(parameter_types)
+        context = Context(session, b, is_kernel)
+        context.retyped = retyped
+        try:
+            with context.entered():
+                code = Statements(definition, context)
+                code.locate(definition.source.tree)
+                for name, value in bind(iter(b.body.params)).items():
+                    code.variables.bind(name, value.named(name) if isinstance(value, Term) else value)
+                code.outputs = frozenset(outputs)
+                code.variables.fixed_types = {name: code.variables.get(name).type for name in outputs}
+                result = _run(code)
+                yields = parts_of((result, *map(code.variables.get, outputs)))
+            return Instance(b.finish(definition.name, yields), result)
+        except Retype as retype:
+            assert retype.origin not in retyped, "a number whose type is settled is no longer open"
+            retyped[retype.origin] = retype.type
+        except Exception as error:
+            locate(error, definition)
+            raise
+
+
+def _run(code: Statements) -> Any:
+    """Lower the body, and give its result."""
+    tree = code.definition.source.tree
+    joins: list[Join] = []
+
+    def lower(returns: Join) -> bool:
+        code.returns = returns
+        joins.append(returns)
+        return code.block(tree.body)
+
+    if returns_early(tree.body):
+        code.scope(tree, [RESULT], lower)
+        if code.context.is_kernel:
+            mark_returns(code.builder.body, joins[0].body)
+    else:
+        code.block(tree.body)
+    result = code.variables.bindings.get(RESULT)
+    try:
+        if type(result) is Conflict:
+            kinds = dict.fromkeys(describe(arrival.bindings.get(RESULT)) for arrival in joins[0].arrivals)
+            raise WarpCodegenTypeError(f"'{code.definition.name}' must return one type, not {' and '.join(kinds)}")
+        return settled(code.checked_result(None) if result is None else result)
+    except Exception as error:
+        mark(error, tree)
+        raise
+
+
+def lower_function(session: Session, definition: Definition, values: tuple[Any, ...]) -> Instance:
+    """A function for arguments like `values`."""
+    names = definition.parameters
+    references = [name for name, value in zip(names, values, strict=True) if is_passed_back(names[name], value)]
+    types = [part.type for part in parts_of(values)]
+    return lower_body(
+        session, definition, types, lambda parts: dict(zip(names, rebuilt(values, parts), strict=True)), references
+    )
+
+
+def is_passed_back(pattern: Any, value: Any) -> bool:
+    """Whether the caller sees what a function assigns to this parameter."""
+    return isinstance(pattern, RefType) or (isinstance(value, Term) and value.is_passed_back)
+
+
+@contextmanager
+def lowering() -> Iterator[None]:
+    """Around the outermost lowering. The user's mistakes leave it without the compiler's frames."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + _DEEPEST_SYNTAX)
+    try:
+        yield
+    except USER_ERRORS as error:
+        raise error.with_traceback(None) from error.__cause__
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+def lower_kernel(
+    definition: Definition, types: Sequence[Any], options: Mapping[str, Any], name: str | None = None
+) -> ir.Kernel:
+    """The IR of a kernel for these concrete parameter types. Its parameters lie as `types.layout` packs them."""
+    _check_signature(definition, types)
+    offsets, scalars = [], []
+    for t, start in zip(types, layout.lay_out(types)[0], strict=True):
+        for part, offset in zip(part_types(t), part_offsets(t), strict=True):
+            element, count = part if isinstance(part, ir.BufferType) else (part, 1)
+            scalars += [element] * count
+            offsets += range(start + offset, start + offset + count * element.size, element.size)
+    arguments: Bindings = {}
+
+    def bind(parameters: Iterator[ir.Value]) -> Bindings:
+        for parameter, t in zip(definition.parameters, types, strict=True):
+            arguments[parameter] = assemble(t, [_gather(part, parameters) for part in part_types(t)])
+        return arguments
+
+    with lowering():
+        function = lower_body(Session(options), definition, scalars, bind, is_kernel=True).function
+    function.name = name or definition.name
+    positions = {value: position for position, value in enumerate(function.body.params)}
+    arrays = [array for path, value in arguments.items() for array in _arrays_in(path, value, positions)]
+    return ir.Kernel(function, tuple(offsets), tuple(arrays))
+
+
+def _check_signature(definition: Definition, types: Sequence[Any]) -> None:
+    problems: list[Exception] = [
+        WarpCodegenError(f"the parameter '{name}' of a kernel cannot be a reference; pass an array")
+        for name, t in zip(definition.parameters, types, strict=True)
+        if isinstance(t, RefType)
+    ]
+    if definition.annotations.get("return") not in (None, type(None)):
+        problems.append(WarpCodegenTypeError("a kernel cannot return a value, so it cannot be annotated to"))
+    for problem in problems:
+        mark(problem, definition.source.tree)
+        locate(problem, definition)
+        raise problem
+    assert not any(map(is_generic, types))
+
+
+def _gather(part: Any, parameters: Iterator[ir.Value]) -> ir.Value:
+    if not isinstance(part, ir.BufferType):
+        return next(parameters)
+    b = builder()
+    buffer = b.zero(part)
+    for position in range(part.length):
+        buffer = b.buffer_insert(buffer, b.const(ir.I32, position), next(parameters))
+    return buffer
+
+
+def _arrays_in(name: str, value: Term, positions: Mapping[ir.Value, int]) -> Iterator[ir.ArrayParameter]:
+    if isinstance(value, ArrayTerm | IndexedArrayTerm):
+        n = value.ndim
+        data, grad, *axes = (positions[part] for part in value.parts[: 2 + 2 * n])
+        yield ir.ArrayParameter(name, layout.size_of(value.dtype), data, grad, tuple(axes[:n]), tuple(axes[n:]))
+    elif isinstance(value, StructTerm) and layout.holds_arrays(value.type):
+        for field, member in value.fields.items():
+            yield from _arrays_in(f"{name}.{field}", member, positions)

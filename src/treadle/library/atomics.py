@@ -1,0 +1,78 @@
+"""Atomic updates of array elements. Each takes the array, an index for each axis and a value, and gives the old value.
+
+The components of a vector or matrix are updated one by one.
+"""
+
+# ruff: noqa: E741 (the fourth index is called `l` in Warp)
+
+from typing import Any
+
+from treadle.errors import WarpCodegenError
+from treadle.frontend import Memory, Term, describe
+from treadle.frontend.arrays import ArrayLikeTerm
+from treadle.library.define import intrinsic
+
+
+def _update(name: str, arr: Term, *args: Any) -> Any:
+    """The values come last among the arguments that were given, however many indices there are."""
+    given, count = [arg for arg in args if arg is not None], 2 if name == "cas" else 1
+    element = arr.item(tuple(given[:-count])) if len(given) > count else None
+    if not isinstance(element, Memory):
+        raise WarpCodegenError(f"atomic_{name}() needs an integer for each axis of {describe(arr)}, and then a value")
+    return element.atomic(name, *given[-count:])
+
+
+@intrinsic(python=False)
+def atomic_add(arr: ArrayLikeTerm, i: Any, j: Any = None, k: Any = None, l: Any = None, value: Any = None) -> Any:
+    """Add `value` to an element."""
+    return _update("add", arr, i, j, k, l, value)
+
+
+@intrinsic(python=False)
+def atomic_sub(arr: ArrayLikeTerm, i: Any, j: Any = None, k: Any = None, l: Any = None, value: Any = None) -> Any:
+    """Subtract `value` from an element."""
+    return _update("sub", arr, i, j, k, l, value)
+
+
+@intrinsic(python=False)
+def atomic_min(arr: ArrayLikeTerm, i: Any, j: Any = None, k: Any = None, l: Any = None, value: Any = None) -> Any:
+    """Keep the smaller of an element and `value`."""
+    return _update("min", arr, i, j, k, l, value)
+
+
+@intrinsic(python=False)
+def atomic_max(arr: ArrayLikeTerm, i: Any, j: Any = None, k: Any = None, l: Any = None, value: Any = None) -> Any:
+    """Keep the larger of an element and `value`."""
+    return _update("max", arr, i, j, k, l, value)
+
+
+@intrinsic(python=False)
+def atomic_exch(arr: ArrayLikeTerm, i: Any, j: Any = None, k: Any = None, l: Any = None, value: Any = None) -> Any:
+    """Replace an element by `value`."""
+    return _update("exch", arr, i, j, k, l, value)
+
+
+@intrinsic(python=False)
+def atomic_and(arr: ArrayLikeTerm, i: Any, j: Any = None, k: Any = None, l: Any = None, value: Any = None) -> Any:
+    """Clear the bits of an element that `value` lacks."""
+    return _update("and", arr, i, j, k, l, value)
+
+
+@intrinsic(python=False)
+def atomic_or(arr: ArrayLikeTerm, i: Any, j: Any = None, k: Any = None, l: Any = None, value: Any = None) -> Any:
+    """Set the bits of an element that `value` has."""
+    return _update("or", arr, i, j, k, l, value)
+
+
+@intrinsic(python=False)
+def atomic_xor(arr: ArrayLikeTerm, i: Any, j: Any = None, k: Any = None, l: Any = None, value: Any = None) -> Any:
+    """Flip the bits of an element that `value` has."""
+    return _update("xor", arr, i, j, k, l, value)
+
+
+@intrinsic(python=False)
+def atomic_cas(
+    arr: ArrayLikeTerm, i: Any, j: Any = None, k: Any = None, l: Any = None, compare: Any = None, value: Any = None
+) -> Any:
+    """Replace an element by `value` if it equals `compare`."""
+    return _update("cas", arr, i, j, k, l, compare, value)
