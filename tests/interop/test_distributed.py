@@ -108,7 +108,8 @@ def test_a_dask_cluster():
 from distributed import Client, LocalCluster
 
 options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-with LocalCluster(**options, scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}) as cluster, Client(cluster) as client:
+options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
+with LocalCluster(**options) as cluster, Client(cluster) as client:
     for worker in client.scheduler_info()["workers"]:
         values, returned = client.submit(task, *arguments, workers=[worker], pure=False).result()
         wp.launch(arguments[0], 0, [returned, values])  # What comes back has the types that were sent.

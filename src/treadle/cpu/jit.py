@@ -123,6 +123,9 @@ def _run_passes(module: Any, machine: Any, level: int) -> None:
 def _machine(target: Target, level: int) -> tuple[Any, str]:
     """LLVM's code generator for `target`, and its data layout."""
     model = {"reloc": "pic", "codemodel": "small"} if _USE_JITLINK else {"jit": True}
+    if target.triple != host_target().triple:
+        _llvm().initialize_all_targets()
+        _llvm().initialize_all_asmprinters()
     family = _llvm().Target.from_triple(target.triple)
     machine = family.create_target_machine(target.cpu, target.features, opt=level, **model)
     return machine, str(machine.target_data)
