@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import marshal
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple, cast
 
 from treadle.cpu import jit
 from treadle.cpu.emit import emit_kernel, support
@@ -64,7 +64,7 @@ class Binary(NamedTuple):
         return Binary(code, tuple(module.sites), module.scratch_bytes, scheduled.width, scheduled.time)
 
     def to_bytes(self) -> bytes:
-        sites = tuple((tuple(check), location and tuple(location), types) for check, location, types in self.sites)
+        sites: Any = [(tuple(check), location and tuple(location), types) for check, location, types in self.sites]
         return marshal.dumps((self.code, sites, *self[2:]))
 
     @staticmethod
@@ -76,12 +76,12 @@ class Binary(NamedTuple):
 
 def load(code: bytes, cache: Cache, snippets: Mapping[str, int]) -> jit.Library:
     """Link a `Binary`'s code with the slow paths that all kernels share, and with its snippets."""
-    shared = _support_library(cache)
+    shared = _support_library(cast(Hashable, cache))
     imports = {name: shared.address(name) for name in support.ROUTINES}
     return jit.load_object(code, {**imports, **snippets})
 
 
 @functools.cache
-def _support_library(cache: Cache) -> jit.Library:
+def _support_library(cache: Any) -> jit.Library:
     text = support.source()
     return jit.load_object(cache.get_or_build(text, lambda: jit.compile_object(text, host_target(), level=0)))

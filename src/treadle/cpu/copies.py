@@ -50,8 +50,8 @@ def with_copies(
         base = arena.ctypes.data
         at = -base % _ALIGNMENT
         for pointer_offset, size, scalar in arrays:
-            memory = (ctypes.c_char * size).from_address(_POINTER.unpack_from(block, pointer_offset)[0])
-            original = np.frombuffer(memory, scalar)
+            memory = (ctypes.c_uint8 * size).from_address(_POINTER.unpack_from(block, pointer_offset)[0])
+            original = np.ctypeslib.as_array(memory).view(scalar)
             for worker in range(1, workers):
                 copy = arena[at : at + size].view(scalar)
                 copy.fill(-0.0)  # leaves even a negative zero as it is

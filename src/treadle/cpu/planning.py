@@ -7,7 +7,7 @@ import math
 import struct
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.cpu import copies, cost
 from treadle.cpu.pool import usable_cores
@@ -17,8 +17,10 @@ from treadle.cpu.variant import HEADER_BYTES, Variant
 from treadle.ir import ArrayParameter, Kernel
 from treadle.ir.blocks import reachable_nodes, uses_blocks
 from treadle.passes import simplify
-from treadle.passes.blocks.layout import BlockLayout, block_layout
 from treadle.passes.effects import Origin
+
+if TYPE_CHECKING:
+    from treadle.passes.blocks import BlockLayout
 
 _HEADER = struct.Struct("5q")
 
@@ -137,6 +139,8 @@ class Planner:
     def _plan(self, dim: Sequence[int], layouts: Sequence[Layout]) -> Plan:
         threads, blocks, extents = math.prod(dim), None, list(dim)
         if self.cooperates:
+            from treadle.cpu.blocks import block_layout  # most kernels need none of the block passes
+
             blocks = block_layout(dim, self.options["block_dim"])
             extents = [-(-threads // blocks.width)]
             if extents[0] >> 31:
@@ -163,7 +167,7 @@ class Planner:
 
     def _measure_contention(self, variant: Variant) -> tuple[float, dict[frozenset[Origin], float]]:
         """For one thread: its time without locks, and how many scalars of each array it has to lock."""
-        updates, locked = self.updates_for(variant.layout), defaultdict(float)
+        updates, locked = self.updates_for(variant.layout), defaultdict[frozenset[Origin], float](float)
         kinds = updates.classify(variant.ndim, variant.axis, variant.aliased)
         for node, weight in cost.weighted_nodes(updates.function.body):
             if kinds.get(node) is Update.CONTENDED:

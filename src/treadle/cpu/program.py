@@ -142,7 +142,7 @@ class Program:
         site, layout, name = runner.sites[fault.site], runner.plan.variant.layout, self._source.function.name
         if layout is not None and layout.width > 1:
             raise fault_error(site.check, fault.values, site.location, name, [fault.thread], "block")
-        index, rest = [], fault.thread
+        index, rest = list[int](), fault.thread
         for extent in reversed(launch_extents(block)):
             rest, position = divmod(rest, extent)
             index.insert(0, position)

@@ -82,7 +82,7 @@ class _Scheduler(Rewriter):
 
     def rows(self) -> None:
         b, extents = self.b, self.extents[: self.variant.axis + 1]
-        length, rest, first = extents[-1], self.begin, []
+        length, rest, first = extents[-1], self.begin, list[Value]()
         for extent in reversed(extents[1:]):  # the only divisions, once for each chunk
             quotient = b.op("div", rest, extent)
             first.insert(0, b.op("sub", rest, b.op("mul", quotient, extent)))
@@ -94,7 +94,7 @@ class _Scheduler(Rewriter):
             self.with_totals(self.row_totals, lambda: self.row(row_start, start, stop))
             next_start = b.op("add", row_start, length)
             b.break_if(b.op("le", self.end, next_start), ())
-            carry, following = b.const(I32, 1), []
+            carry, following = b.const(I32, 1), list[Value]()
             for index, extent in reversed(list(zip(self.index, extents, strict=False))):
                 moved = b.op("add", index, carry)
                 wraps = b.op("eq", moved, b.cast(extent, I32))

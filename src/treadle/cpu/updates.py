@@ -117,7 +117,7 @@ class Updates:
         nodes = self.accesses[array]
         if not self._is_only_reduced(array) or {node.attr.operation for node in nodes} != {"add"}:
             return None
-        type, covered = nodes[0].attr.type, set()
+        type, covered = nodes[0].attr.type, set[int]()
         for node in nodes:
             offset = AccessOperands.of(node).offset.const
             if node.attr.type is not type or offset is None:

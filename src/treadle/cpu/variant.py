@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from treadle.passes.blocks.layout import BlockLayout
+if TYPE_CHECKING:
+    from treadle.passes.blocks import BlockLayout
 
 HEADER_BYTES = 40
 """A launch's argument block starts with five int64: the number of axes, and four extents."""

@@ -176,7 +176,7 @@ class Code:
         if condition == "true":
             return list(then() or ())
         labels, join, ends = [self.fresh(), self.fresh()], self.fresh(), []
-        self.branch(condition, *labels, likely=likely)
+        self.branch(condition, labels[0], labels[1], likely)
         for label, arm in zip(labels, (then, otherwise), strict=True):
             self.start(label)
             with self.scope():

@@ -59,7 +59,7 @@ class WideAccess:
         joined, length = code.concatenate(self.element, f.width, vectors)
         owners = map(self.owners.get, range(self.length))
         picks = [owner and owner[1] * f.width + owner[0] for owner in owners]
-        whole = code.shuffle(self.element, length, joined, "poison", picks)  # type: ignore[arg-type]
+        whole = code.shuffle(self.element, length, joined, "poison", picks)
         mask = self._mask(self.owners.__contains__)
 
         def plainly() -> None:

@@ -1,0 +1,143 @@
+"""How threads become rows and lanes: every shape, the edges of the unchecked interior, and lanes that are off."""
+
+import numpy as np
+import pytest
+
+import treadle as wp
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with wp.ScopedDevice("cpu"):
+        yield
+
+
+@wp.kernel
+def coordinates(out: wp.array4d[wp.vec4i]):
+    i, j, k, m = wp.tid()
+    out[i, j, k, m] += wp.vec4i(i, j, k, m)
+
+
+SHAPES = [(1, 1, 1, 1), (2, 3, 2, 3), (37, 1, 1, 1), (3, 1, 41, 2), (2, 3, 5, 33), (1, 50, 3, 2), (23, 17, 19, 67)]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_thread_runs_once_with_its_own_index(shape):
+    out = wp.ones(shape, dtype=wp.vec4i)
+    wp.launch(coordinates, shape, [out])
+    np.testing.assert_array_equal(out.numpy(), np.stack(np.indices(shape), -1) + 1)
+
+
+@pytest.mark.parametrize("shape", SHAPES[1:])
+def test_a_fault_names_the_lowest_thread(shape):
+    axis = int(np.argmax(shape))
+    smaller = tuple(extent - (k == axis) for k, extent in enumerate(shape))
+    thread = tuple(smaller[axis] * (k == axis) for k in range(4))
+    with pytest.raises(IndexError) as caught:
+        wp.launch(coordinates, shape, [wp.zeros(smaller, dtype=wp.vec4i)])
+    assert f"in thread {thread} of" in str(caught.value)
+
+
+@wp.kernel
+def shifted(x: wp.array[float], shift: int, out: wp.array[wp.vec4]):
+    i = wp.tid()
+    last = x.shape[0] - 1
+    out[i] = wp.vec4(
+        x[wp.clamp(i + shift, 0, last)],
+        x[wp.clamp(shift - 3 * i, 0, last)],
+        x[wp.min(2 * i, last)],
+        x[(i + shift) % x.shape[0]],
+    )
+
+
+@pytest.mark.parametrize("shift", [0, 1, -1, 16, -17, 150, 2**31 - 40, -(2**31) + 40])
+@pytest.mark.parametrize("size", [5, 64, 101])
+def test_clamped_and_wrapped_indices_even_when_they_overflow(size, shift):
+    x, out, i = np.arange(size, dtype=np.float32), wp.zeros(100, dtype=wp.vec4), np.arange(100, dtype=np.int32)
+    wp.launch(shifted, 100, [x, shift, out])
+    shift = np.int32(shift)
+    indices = [*(np.clip(index, 0, size - 1) for index in (i + shift, shift - 3 * i, 2 * i)), np.fmod(i + shift, size)]
+    np.testing.assert_array_equal(out.numpy(), x[np.stack(indices, -1)])
+
+
+@wp.kernel
+def window(x: wp.array[float], length: int, out: wp.array[float]):
+    i = wp.tid()
+    total = float(0.0)
+    for k in range(length):
+        total += x[i + k]
+    out[i] = total
+
+
+@pytest.mark.parametrize("size", [31, 32, 33, 48, 49])
+def test_an_index_with_a_loop_counter_is_checked_to_the_last_element(size):
+    x, out = np.arange(size + 4, dtype=np.float32), np.zeros(size, np.float32)
+    wp.launch(window, size, [x, 5, out])
+    np.testing.assert_array_equal(out, np.convolve(x, np.ones(5), "valid"))
+    with pytest.raises(IndexError, match=f"index {size + 4} .* thread {size - 1} "):
+        wp.launch(window, size, [x, 6, out])
+
+
+@wp.kernel
+def finite_only(x: wp.array[float], divisors: wp.array[int], total: wp.array[float], out: wp.array[int]):
+    i = wp.tid()
+    if wp.isfinite(x[i]):
+        wp.atomic_add(total, 0, x[i] * 2.0)
+        out[int(x[i])] = 100 // divisors[i]
+
+
+def test_lanes_that_are_off_neither_fault_nor_leak_nans():
+    x = np.arange(45, dtype=np.float32)
+    x[::3], x[1::6] = np.nan, np.inf
+    good, total, out = np.isfinite(x), np.zeros(1, np.float32), np.zeros(45, np.int32)
+    wp.launch(finite_only, 45, [x, good.astype(np.int32), total, out])
+    assert total[0] == 2 * x[good].sum()
+    np.testing.assert_array_equal(out, 100 * good)
+
+
+@wp.kernel
+def count_threads(total: wp.array[wp.int64], corner: wp.array[int]):
+    i, j = wp.tid()
+    wp.atomic_add(total, 0, wp.int64(1))
+    wp.atomic_max(corner, 0, i + j)
+
+
+def test_a_launch_of_more_than_2_to_the_31_threads():
+    total, corner = np.zeros(1, np.int64), np.zeros(1, np.int32)
+    wp.launch(count_threads, (2, 2**31 - 1), [total, corner])
+    assert (total[0], corner[0]) == (2**32 - 2, 2**31 - 1)
+
+
+@wp.kernel
+def mixed(x: wp.array[float], order: wp.array[int], out: wp.array[float]):
+    i = wp.tid()
+    out[i] = wp.exp(x[order[i]])
+
+
+def test_inspect_and_explain():
+    assert "exp" in wp.inspect(mixed, "ir")
+    assert " x float>" in wp.inspect(mixed, "llvm")
+    assert "treadle_entry" in wp.inspect(mixed, "asm")
+    text = wp.explain(mixed)
+    for expected in ("vectorised along axis 0 at width", "read order: vector load", "read x: gather", "wp.exp("):
+        assert expected in text
+
+
+def test_without_index_checks_negative_indices_still_wrap():
+    @wp.kernel(module="unique", module_options={"check_bounds": False})
+    def rotate(x: wp.array[float], out: wp.array[float]):
+        i = wp.tid()
+        out[i] = x[i - 20]
+
+    x, out = np.arange(70, dtype=np.float32), np.zeros(70, np.float32)
+    wp.launch(rotate, 70, [x, out])
+    np.testing.assert_array_equal(out, np.roll(x, 20))
+
+
+def test_verify_fp_prints_where_a_value_stops_being_finite(monkeypatch, capsys):
+    monkeypatch.setattr(wp.config, "verify_fp", True)
+    wp.launch(mixed, 3, [np.float32([1, 1000, np.nan]), np.arange(3, dtype=np.int32), np.zeros(3, np.float32)])
+    first, second = capsys.readouterr().out.splitlines()
+    assert "exp gives" in first
+    assert first.endswith("inf")
+    assert "'x' holds" in second
