@@ -16,7 +16,7 @@ from treadle.types.missing import WARP_MODULES, WARP_NAMES, WARP_PREFIXES, Missi
 
 _EXPORT_FILES = (
     "runtime/exports.py",
-    "runtime/tape_exports.py",
+    "runtime/tape/exports.py",
     "runtime/cuda/exports.py",
     "library/tiles/exports.py",
     "accel/exports.py",

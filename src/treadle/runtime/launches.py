@@ -156,7 +156,7 @@ class Launch:
 
     def _run(self, compiled: Compiled, block: bytes) -> None:
         if self.adjoint:
-            from treadle.runtime.tape_backward import launch_backward  # Most programs never need the gradient pass.
+            from treadle.runtime.tape.backward import launch_backward  # Most programs never need the gradient pass.
 
             launch_backward(self)
         else:

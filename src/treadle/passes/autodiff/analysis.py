@@ -1,0 +1,73 @@
+"""What the sweeps over one function share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from treadle.errors import WarpCodegenError
+from treadle.ir import ArrayParameter, Builder, Function, Location, Node, Value
+from treadle.ir.blocks import uses_blocks
+from treadle.passes.autodiff.activity import Activity
+from treadle.passes.autodiff.ordering import Ordering
+from treadle.passes.effects import access_origins
+
+
+def located(message: str, location: Location | None) -> str:
+    if location is None:
+        return message
+    text = location.text.strip()
+    return f'{message}\n  File "{location.file}", line {location.line}' + (f"\n    {text}" if text else "")
+
+
+class Analysis:
+    def __init__(
+        self,
+        function: Function,
+        inputs: Sequence[Value] = (),
+        arrays: Sequence[ArrayParameter] = (),
+        retained: Collection[str] = (),
+        block_dim: int = 1,
+    ) -> None:
+        """`function` is prepared. `retained` names the arrays whose gradient a store's adjoint does not clear."""
+        self.function = function
+        self.activity = Activity(function, inputs)
+        self.ordering = Ordering(function)
+        self.origins = access_origins(function, arrays)
+        self.retained = retained
+        self.block_dim = block_dim
+        self.has_tiles = uses_blocks(function)
+        self.never_null = {function.body.params[array.data] for array in arrays}
+        # A repeated read goes by a name of its own until it is known whether the backward pass needs it.
+        self.sites: dict[str, Node] = {}
+        self.refusals: dict[str, str] = {}  # for the sites that cannot be repeated, why
+        self.outcomes: dict[Node, Node] = {}  # the atomic behind each site that `outcome_of` made
+        self.stand_ins: dict[Function, Node] = {}  # the snippet behind each function that `stand_in_for` made
+        self._outcomes: dict[Node, Node] = {}
+        self._names: dict[tuple[Node, str], str] = {}
+
+    def site_name(self, node: Node, refusal: str = "") -> str:
+        name = self._names.setdefault((node, refusal), f"#{len(self._names)}")
+        self.sites[name] = node
+        if refusal:
+            self.refusals[name] = refusal
+        return name
+
+    def outcome_of(self, atomic: Node) -> Node:
+        """A site that stands for reading the element of an atomic once every thread has updated it."""
+        if atomic not in self._outcomes:
+            site = self._outcomes[atomic] = Node("load", atomic.args, (), atomic.attr, location=atomic.location)
+            self.outcomes[site] = atomic
+        return self._outcomes[atomic]
+
+    def stand_in_for(self, native: Node) -> Function:
+        """A function without effects, so that a snippet is run again only if the backward pass needs its results."""
+        b = Builder([arg.type for arg in native.args])
+        function = b.finish(native.attr.name, [b.undefined(result.type) for result in native.results])
+        self.stand_ins[function] = native
+        return function
+
+    def retains(self, access: Node) -> bool:
+        return all(isinstance(array, ArrayParameter) and array.name in self.retained for array in self.origins[access])
+
+    def refuse(self, node: Node, reason: str) -> WarpCodegenError:
+        return WarpCodegenError(located(f"cannot differentiate '{self.function.name}': {reason}", node.location))

@@ -1,0 +1,121 @@
+"""Decides whether one access of a thread can touch the same memory as an earlier one."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from treadle.ir import ACCESSES, AccessOperands, Function, Node, Region, Value
+from treadle.ir.folding import made_by
+from treadle.passes.autodiff.preparation import FORWARD
+
+
+class _Linear(NamedTuple):
+    terms: dict[Value, int]
+    constant: int
+
+
+def _linear(value: Value, depth: int = 8) -> _Linear:
+    if value.const is not None:
+        return _Linear({}, value.const)
+    node = value.node
+    if node is None or depth == 0 or node.op not in ("add", "sub", "mul"):
+        return _Linear({value: 1}, 0)
+    left, right = (_linear(arg, depth - 1) for arg in node.args)
+    if node.op == "mul":
+        if right.terms:
+            return _Linear({value: 1}, 0)
+        return _Linear({term: n * right.constant for term, n in left.terms.items()}, left.constant * right.constant)
+    sign = 1 if node.op == "add" else -1
+    terms = {term: left.terms.get(term, 0) + sign * right.terms.get(term, 0) for term in left.terms | right.terms}
+    return _Linear({term: n for term, n in terms.items() if n}, left.constant + sign * right.constant)
+
+
+class Ordering:
+    """Takes a prepared function."""
+
+    def __init__(self, function: Function) -> None:
+        self.paths: dict[Node, tuple[tuple[Node, Region], ...]] = {}  # the regions around a node, outermost first
+        self.writes: list[Node] = []  # of the forward pass
+        self.backward_only: set[Node] = set()  # in a declared replay or adjoint
+        self._positions: dict[Node, int] = {}
+        self._loops: dict[Value, frozenset[Node]] = {}  # around each value's definition
+        self._visit(function.body, (), frozenset(), forward=True)
+
+    def _visit(
+        self, region: Region, path: tuple[tuple[Node, Region], ...], loops: frozenset[Node], forward: bool
+    ) -> None:
+        self._loops.update(dict.fromkeys(region.params, loops))
+        for node in region.nodes:
+            self.paths[node], self._positions[node] = path, len(self._positions)
+            self._loops.update(dict.fromkeys(node.results, loops))
+            if not forward:
+                self.backward_only.add(node)
+            elif node.op in ("store", "atomic"):
+                self.writes.append(node)
+            for number, inner in enumerate(node.regions):
+                runs_forward = forward and (node.op != "scope" or number == FORWARD)
+                self._visit(inner, (*path, (node, inner)), loops | {node} if node.op == "loop" else loops, runs_forward)
+
+    def repeats(self, node: Node) -> bool:
+        """Whether a thread may run the node more than once."""
+        return any(outer.op in ("loop", "parallel") for outer, _ in self.paths[node])
+
+    def may_follow(self, first: Node, second: Node, within: Node | None = None) -> bool:
+        """Whether `second` may reach bytes that `first` reached earlier, in the same run of `within` if that is given.
+
+        Both are taken to be in the same memory.
+        """
+        if _separate_components(first, second):
+            return False
+        looking = within is None
+        for (outer, region), (other, other_region) in zip(self.paths[first], self.paths[second], strict=False):
+            if outer is not other:
+                break
+            if outer.op == "if" and region is not other_region:
+                return False
+            if looking and outer.op == "loop" and self._meet_later(first, second, outer):
+                return True
+            looking |= outer is within
+        if self._positions[second] <= self._positions[first]:
+            return False
+        return all(gap == 0 for _, gap in _comparable_axes(first, second))
+
+    def _meet_later(self, first: Node, second: Node, loop: Node) -> bool:
+        """Whether `second` may reach what `first` did in an earlier iteration."""
+        array = AccessOperands.of(first).array
+        if any(loop in self._loops.get(value, ()) for value in (array.data, *array.strides)):
+            return True
+        steps = {}
+        for param, following in zip(loop.regions[0].params, loop.regions[0].yields, strict=True):
+            if (added := made_by(following, "add")) and added[0] is param and added[1].const is not None:
+                steps[param] = added[1].const
+        for terms, gap in _comparable_axes(first, second):
+            if all(term in steps or loop not in self._loops[term] for term in terms):
+                step = sum(n * steps.get(term, 0) for term, n in terms.items())
+                if (gap % step != 0 or -gap // step < 1) if step else gap != 0:
+                    return False
+        return True
+
+
+def _separate_components(first: Node, second: Node) -> bool:
+    assert first.op in ACCESSES and second.op in ACCESSES
+    one, other = first.args[2].const, second.args[2].const
+    if first.args[0] is not second.args[0] or one is None or other is None:
+        return False
+    return bool(
+        one + first.attr.count * first.attr.type.size <= other
+        or other + second.attr.count * second.attr.type.size <= one
+    )
+
+
+def _comparable_axes(first: Node, second: Node) -> list[tuple[dict[Value, int], int]]:
+    """For each axis on which the two indices differ by a constant: their common terms, and that constant."""
+    one, other = AccessOperands.of(first), AccessOperands.of(second)
+    if one.array.data is not other.array.data or one.array.strides != other.array.strides:
+        return []
+    axes = []
+    for x, y, stride in zip(map(_linear, one.indices), map(_linear, other.indices), one.array.strides, strict=True):
+        wraps = not x.terms and (x.constant < 0) != (y.constant < 0)
+        if x.terms == y.terms and not wraps and stride.const != 0:
+            axes.append((x.terms, y.constant - x.constant))
+    return axes

@@ -1,0 +1,126 @@
+"""Pieces of memory that work on a tape reads and writes: where they overlap, and copies of them."""
+
+from __future__ import annotations
+
+import bisect
+import zlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from treadle.runtime import memory
+from treadle.runtime.cpu_device import CPU
+from treadle.runtime.device import Device, Span
+from treadle.runtime.memory import Shape
+
+if TYPE_CHECKING:
+    from treadle.runtime.arrays import array
+
+_MOST_WORK = 1000  # NumPy's measure; beyond it, two areas count as overlapping
+
+T = TypeVar("T")
+
+
+class Area(NamedTuple):
+    """Strided elements between the addresses `low` and `high`. Never empty."""
+
+    low: int
+    high: int
+    ptr: int
+    shape: Shape
+    strides: Shape
+    element_size: int
+    # If it is a part of an array: that array's address, and the first and last index along each axis.
+    base: int = 0
+    box: Sequence[tuple[int, int]] = ()
+
+    @classmethod
+    def of(cls, ptr: int, shape: Shape, strides: Shape, element_size: int) -> Area:
+        low, high = memory.byte_range(shape, strides, element_size)
+        return cls(ptr + low, ptr + high, ptr, shape, strides, element_size)
+
+    @classmethod
+    def of_array(cls, held: array) -> Area:
+        return cls.of(held.ptr or 0, held.shape, held.strides, held._element_size)
+
+    def part(self, box: Sequence[tuple[int, int]]) -> Area:
+        ptr = self.ptr + sum(first * stride for (first, _), stride in zip(box, self.strides, strict=True))
+        part = self.of(ptr, tuple(last - first + 1 for first, last in box), self.strides, self.element_size)
+        is_dense = self.strides == memory.contiguous_strides(self.shape, self.element_size)
+        return part._replace(base=self.ptr, box=tuple(box)) if is_dense else part
+
+    def span(self, device: Device, owner: Any = None) -> Span:
+        return Span(device, self.ptr, self.shape, self.strides, self.element_size, owner)
+
+    def overlaps(self, other: Area) -> bool:
+        if self.high <= other.low or other.high <= self.low:
+            return False
+        if self.ptr == other.ptr:
+            return True
+        if self.base and self.base == other.base and self.strides == other.strides:
+            return all(a <= d and c <= b for (a, b), (c, d) in zip(self.box, other.box, strict=True))
+        # NumPy only does arithmetic on these views, so the memory may be a GPU's.
+        views = (memory.host_view(area.span(CPU)) for area in (self, other))
+        return np.may_share_memory(*views, max_work=_MOST_WORK)  # type: ignore[call-arg]
+
+    def checksum(self, device: Device, shift: int = 0) -> int:
+        """Of the elements, or of those `shift` bytes further on."""
+        data = np.empty((*self.shape, self.element_size), np.uint8)
+        on_host = Span(CPU, memory.address_of(data), self.shape, data.strides[:-1], self.element_size, data)
+        device.copy(on_host, self.span(device)._replace(ptr=self.ptr + shift))
+        device.synchronize()
+        return zlib.crc32(data.data)
+
+
+class Snapshot:
+    """A copy of all the bytes of an area. Each lies `shift` bytes from the original."""
+
+    def __init__(self, area: Area, device: Device, stream: Any = None) -> None:
+        size, padding = area.high - area.low, area.low % memory.ALIGNMENT
+        ptr, owner = device.allocate(padding + size)
+        self.area, self.device, self.shift = area, device, ptr + padding - area.low
+        self._original = Span(device, area.low, (size,), (1,), 1, None)
+        self._copy = self._original._replace(ptr=ptr + padding, owner=owner)
+        device.copy(self._copy, self._original, stream)
+
+    def restore(self) -> None:
+        self.device.copy(self._original, self._copy)
+
+
+class AreaIndex(Generic[T]):
+    """Finds items by the memory that they concern. They are kept in sorted zones that do not overlap."""
+
+    def __init__(self) -> None:
+        self._lows: list[int] = []
+        self._highs: list[int] = []
+        self._zones: list[dict[Area, list[T]]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._zones)
+
+    def _near(self, area: Area) -> slice:
+        return slice(bisect.bisect_right(self._highs, area.low), bisect.bisect_left(self._lows, area.high))
+
+    def add(self, area: Area, *items: T) -> None:
+        near = self._near(area)
+        zone, *others = self._zones[near] or [{}]
+        for other in others:
+            zone.update(other)
+        zone.setdefault(area, []).extend(items)
+        self._lows[near] = [min([area.low, *self._lows[near]])]
+        self._highs[near] = [max([area.high, *self._highs[near]])]
+        self._zones[near] = [zone]
+
+    def touches(self, area: Area) -> bool:
+        return any(area.overlaps(other) for zone in self._zones[self._near(area)] for other in zone)
+
+    def take(self, area: Area) -> list[tuple[Area, list[T]]]:
+        """Remove and return all that overlaps an area."""
+        near, taken = self._near(area), []
+        for position in reversed(range(near.start, near.stop)):
+            zone = self._zones[position]
+            taken += [(other, zone.pop(other)) for other in list(zone) if area.overlaps(other)]
+            if not zone:
+                del self._lows[position], self._highs[position], self._zones[position]
+        return taken

@@ -1,0 +1,108 @@
+"""What is known about the gradient of a compiled kernel, and about the memory of one launch of it."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from treadle.passes.autodiff import Backward, Request, differentiate
+from treadle.passes.autodiff.footprints import Footprints, Indices
+from treadle.runtime import arguments
+from treadle.runtime.arrays import array
+from treadle.runtime.compiled import Compiled
+from treadle.runtime.device import Program
+from treadle.runtime.kernels import build_lock
+from treadle.runtime.tape.areas import Area
+from treadle.types import layout
+
+if TYPE_CHECKING:
+    from treadle.ir import ArrayParameter
+    from treadle.runtime.launches import Launch
+
+POINTER = struct.Struct("=Q")
+
+
+class Derivatives:
+    """The backward passes of one build of a kernel. Each is made when it is first needed."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        self.kernel, self.device, self.options = compiled.ir, compiled.device, compiled.options
+        self.arrays = {parameter.name: parameter for parameter in self.kernel.arrays}
+        self.footprints = Footprints(self.kernel)
+        self._passes: dict[Request, Backward] = {}
+        self._programs: dict[Request, Program] = {}
+
+    @classmethod
+    def of(cls, compiled: Compiled) -> Derivatives:
+        if cls not in compiled.derived:
+            with build_lock:
+                compiled.derived[cls] = cls(compiled)
+        return compiled.derived[cls]
+
+    def backward(self, request: Request) -> Backward:
+        """The IR only, which is enough to tell what the pass reads."""
+        if request not in self._passes:
+            with build_lock:
+                self._passes[request] = differentiate(self.kernel, request, self.options["block_dim"])
+        return self._passes[request]
+
+    def program(self, request: Request) -> Program:
+        if request not in self._programs:
+            with build_lock:
+                self._programs[request] = self.device.build(self.backward(request).kernel, self.options)
+        return self._programs[request]
+
+    def with_gradients(self, packed: bytes | bytearray) -> frozenset[str]:
+        """The names of the arrays that have a gradient in these packed arguments."""
+        offsets = self.kernel.offsets
+        return frozenset(name for name, at in self.arrays.items() if POINTER.unpack_from(packed, offsets[at.grad])[0])
+
+
+def packed_arguments(launch: Launch) -> bytes:
+    """With the gradients that the arrays have now."""
+    return launch.compiled.pack(launch.dim, launch.args)[len(arguments.pack_dim(*launch.dim)) :]
+
+
+def named_arrays(launch: Launch, values: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """The arrays in a launch's arguments, or in their adjoints."""
+    for name, value in zip(launch.kernel.parameters, values, strict=False):
+        yield from arguments.arrays_by_path(value, name)
+
+
+def held_arrays(launch: Launch) -> list[array]:
+    """The arrays that the arguments lead to: the indices of indexed arrays, and arrays in arrays of structs."""
+    found = []
+    for _, argument in named_arrays(launch, launch.args):
+        found += [held[0] for held in argument._referenced.values()] + getattr(argument, "indices", [])
+    return [held for held in found if isinstance(held, array) and held.size]
+
+
+class Traffic:
+    """The memory that a launch may read and write, by the names of its arrays."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.derivatives = Derivatives.of(launch.compiled)
+        self.packed = packed_arguments(launch)
+        self._dim = launch.dim
+        self.reads = self._areas(self.derivatives.footprints.reads)
+        self.writes = self._areas(self.derivatives.footprints.writes)
+        self.overlaps = frozenset(
+            (read, written)
+            for read, area in self.reads.items()
+            for written, other in self.writes.items()
+            if area.overlaps(other)
+        )
+
+    def _areas(self, accesses: Mapping[ArrayParameter, Sequence[Indices]]) -> dict[str, Area]:
+        areas, derivatives = {}, self.derivatives
+        for parameter, indices in accesses.items():
+            ptr, _, *sizes = layout.DESCRIPTOR.unpack_from(self.packed, derivatives.kernel.offsets[parameter.data])
+            ndim = len(parameter.shape)
+            shape, strides = tuple(sizes[:ndim]), tuple(sizes[4 : 4 + ndim])
+            if ptr and 0 not in shape:
+                area = Area.of(ptr, shape, strides, parameter.element_size)
+                if all(map(any, indices)):
+                    area = area.part(derivatives.footprints.box(indices, shape, self._dim, self.packed))
+                areas[parameter.name] = area
+        return areas

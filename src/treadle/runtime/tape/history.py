@@ -1,0 +1,95 @@
+"""Watches the memory that recorded launches have read, and acts before it is overwritten."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from treadle.runtime import observers
+from treadle.runtime.device import Device
+from treadle.runtime.tape.areas import Area, AreaIndex, Snapshot
+from treadle.runtime.tape.copies import window
+from treadle.runtime.tape.derivatives import Traffic
+from treadle.runtime.tape.launches import Inputs, written_areas
+
+if TYPE_CHECKING:
+    from treadle.runtime.arrays import array
+    from treadle.runtime.launches import Launch
+
+
+class History:
+    def __init__(self) -> None:
+        self.unchanged: AreaIndex[tuple[Inputs, str]] = AreaIndex()  # what was read and is still there
+        self.used: AreaIndex[None] = AreaIndex()  # all that recorded work has read or written
+        self._known: set[Area] = set()
+
+    def note_use(self, areas: Iterable[Area]) -> None:
+        for area in areas:
+            if area not in self._known:
+                self._known.add(area)
+                self.used.add(area)
+
+    def save(self, written: Iterable[Area], stream: Any = None) -> dict[Area, Snapshot]:
+        """Copy what a gradient needs of memory that is about to be overwritten."""
+        snapshots: dict[Area, Snapshot] = {}
+        for area, readers in (hit for target in written for hit in self.unchanged.take(target)):
+            for inputs, name in readers:
+                if not inputs.needs(name):
+                    inputs.lost.add(name)
+                    continue
+                if area not in snapshots:
+                    snapshots[area] = Snapshot(area, inputs.device, stream)
+                inputs.keep(name, snapshots[area])
+        return snapshots
+
+    def add_launch(self, launch: Launch) -> Inputs:
+        """Call it just before the launch runs."""
+        traffic, stream = Traffic(launch), launch.settings.stream
+        inputs, written = Inputs(launch, traffic), written_areas(launch, traffic)
+        snapshots = self.save(written, stream)
+        backward = inputs.expected() if traffic.overlaps else None
+        for name in backward.reads_before if backward else ():
+            area = traffic.reads[name]
+            inputs.before[name] = snapshots.get(area) or Snapshot(area, launch.device, stream)
+        for name, area in inputs.areas:
+            self.unchanged.add(area, (inputs, name))
+        self.note_use([*traffic.reads.values(), *written, *(area for _, area in inputs.areas)])
+        return inputs
+
+    def spoil(self, written: Iterable[Area], device: Device, culprit: str) -> None:
+        for area, readers in [hit for target in written for hit in self.unchanged.take(target)]:
+            for inputs, name in readers:
+                if inputs.was_captured == device.is_capturing:
+                    inputs.spoiled[name] = culprit
+                else:  # One of the two runs when its graph is launched, so the order is not known.
+                    self.unchanged.add(area, (inputs, name))
+
+
+class Guard(observers.Observer):
+    """Notes writes between the end of a recording and its first backward pass. It does not keep the tape alive."""
+
+    def __init__(self, history: History) -> None:
+        self._history = weakref.ref(history, lambda _: self.stop())
+        observers.active.append(self)
+
+    def stop(self) -> None:
+        if self in observers.active:
+            observers.active.remove(self)
+
+    def _note(self, written: Iterable[Area], device: Device, culprit: str) -> None:
+        history = self._history()
+        if history is not None:
+            history.spoil(written, device, culprit)
+        if history is None or not history.unchanged:
+            self.stop()
+
+    def before_launch(self, launch: Launch) -> None:
+        if not launch.adjoint:
+            self._note(written_areas(launch, Traffic(launch)), launch.device, f"kernel '{launch.kernel.key}'")
+
+    def before_copy(self, dest: array, src: array, dest_offset: int, src_offset: int, count: int) -> None:
+        self._note([Area.of_array(window(dest, dest_offset, count))], dest.device, "a copy")
+
+    def before_write(self, dest: array) -> None:
+        self._note([Area.of_array(dest)], dest.device, "a fill or an update")

@@ -1,0 +1,129 @@
+"""A launch on a tape, and the values that its backward pass needs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from treadle.errors import WarpCodegenError
+from treadle.passes.autodiff import Backward, Request
+from treadle.runtime import handles
+from treadle.runtime.tape.areas import Area, Snapshot
+from treadle.runtime.tape.backward import Saved
+from treadle.runtime.tape.derivatives import Traffic, held_arrays, packed_arguments
+from treadle.settings import log
+
+if TYPE_CHECKING:
+    from treadle.runtime.launches import Launch
+
+INDIRECT = ""  # the name of all memory that a kernel reaches through a mesh, a grid or an array of structs
+
+
+def written_areas(launch: Launch, traffic: Traffic) -> list[Area]:
+    indirect = held_arrays(launch) if traffic.derivatives.footprints.writes_indirectly else ()
+    return [*traffic.writes.values(), *map(Area.of_array, indirect)]
+
+
+class Inputs(Saved):
+    """The fate of the memory that a recorded launch read."""
+
+    def __init__(self, launch: Launch, traffic: Traffic) -> None:
+        super().__init__(traffic.overlaps)
+        self.traffic, self.key, self.device = traffic, launch.kernel.key, launch.device
+        self.is_enabled = launch.kernel.option("enable_backward")
+        self.was_captured = launch.device.is_capturing
+        self.areas = list(traffic.reads.items())
+        self.held: list[Any] = []
+        if traffic.derivatives.footprints.reads_indirectly:
+            self.held = held_arrays(launch) + handles.arrays_on(launch.device)
+            self.areas += [(INDIRECT, Area.of_array(held)) for held in self.held]
+        self.lost: set[str] = set()  # overwritten, and not saved since no gradient seemed to need it
+        self.spoiled: dict[str, str] = {}  # overwritten from outside the tape, and by what
+        self.checksums: dict[str, int] = {}
+        self.number = 0  # its position on the tape
+
+    def expected(self) -> Backward | None:
+        """The backward pass, if the arrays keep their gradients. Outputs are often given theirs later."""
+        traffic = self.traffic
+        gradients = traffic.derivatives.with_gradients(traffic.packed)
+        if not self.is_enabled or not (gradients or self.held):
+            return None
+        try:
+            outputs = traffic.writes.keys() - traffic.reads.keys()
+            return traffic.derivatives.backward(Request(gradients | outputs, self.overlaps))
+        except WarpCodegenError:
+            pass
+        try:
+            return traffic.derivatives.backward(Request(gradients, self.overlaps))
+        except WarpCodegenError:
+            return None  # It comes again if a gradient is asked for.
+
+    def needs(self, name: str) -> bool:
+        backward = self.expected()
+        return backward is not None and (
+            backward.reads_indirectly if name == INDIRECT else name in backward.reads_after
+        )
+
+    def keep(self, name: str, snapshot: Snapshot) -> None:
+        if name == INDIRECT:
+            self.indirect.append(snapshot)
+        else:
+            self.after[name] = snapshot
+
+    def take_checksums(self) -> None:
+        self.checksums = {name: area.checksum(self.device) for name, area in self.traffic.reads.items()}
+
+    def check(self, backward: Backward) -> None:
+        needed = backward.reads_after | ({INDIRECT} if backward.reads_indirectly else set())
+        unsaved = self.traffic.reads.keys() & backward.reads_before - self.before.keys()
+        for name in sorted(needed & self.lost | unsaved):
+            raise RuntimeError(
+                f"the gradient needs {self._describe(name)}, which was overwritten and not saved, since no gradient "
+                "needed it at the time. Set requires_grad=True and enable_backward=True before recording"
+            )
+        if self.checksums and not self.device.is_capturing:
+            for name in needed.intersection(self.checksums):
+                shift = self.after[name].shift if name in self.after else 0
+                if self.traffic.reads[name].checksum(self.device, shift) != self.checksums[name]:
+                    self.spoiled.setdefault(name, "a write through NumPy or another library")
+        for name in sorted(needed.intersection(self.spoiled)):
+            log.warn(
+                f"the gradient may be wrong: it needs {self._describe(name)}, which {self.spoiled[name]} changed from "
+                "outside the tape. Make the change inside the tape's `with` block, or after backward()"
+            )
+
+    def _describe(self, name: str) -> str:
+        what = "a mesh, grid or struct field" if name == INDIRECT else f"argument '{name}'"
+        return f"{what} of kernel '{self.key}' (launch {self.number} on the tape)"
+
+
+class RecordedLaunch(list[Any]):
+    """As in Warp, it is the list `[kernel, dim, max_blocks, inputs, outputs, device, block_dim, metadata]`."""
+
+    def __init__(self, launch: Launch, inputs: Inputs) -> None:
+        self.launch, self.inputs = launch.copy(), inputs
+        # A struct's adjoint is found by the user's own object, and a launch has copies.
+        self.given = [*launch.given, *launch.args[len(launch.given) :]]
+        count, width = launch.input_count, inputs.traffic.derivatives.options["block_dim"]
+        parts = self.given[:count], self.given[count:]
+        super().__init__([launch.kernel, launch.dim, launch.settings.max_blocks, *parts, launch.device, width, {}])
+
+    @property
+    def passes_gradient(self) -> bool:
+        """Whether it both reads and writes memory that has a gradient."""
+        traffic, footprints = self.inputs.traffic, self.inputs.traffic.derivatives.footprints
+        gradients = traffic.derivatives.with_gradients(packed_arguments(self.launch))
+        holds_gradient = any(held.requires_grad for held in self.inputs.held)
+        reads = holds_gradient or not gradients.isdisjoint(traffic.reads)
+        return reads and (not gradients.isdisjoint(traffic.writes) or footprints.writes_indirectly)
+
+    def backward(self) -> None:
+        if self.launch.kernel.option("enable_backward"):
+            launch = self.launch.copy()
+            launch.adjoint, launch.adj_args, launch.saved = True, [], self.inputs
+            launch.settings = launch.settings._replace(stream=None)
+            launch.launch()
+        elif self.passes_gradient:
+            log.warn(
+                f"the gradient leaves out kernel '{self.inputs.key}' (launch {self.inputs.number} on the tape), "
+                "because it has enable_backward=False. If that is intended, launch it with record_tape=False"
+            )
