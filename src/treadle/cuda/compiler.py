@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from treadle.cuda import nvrtc
 from treadle.cuda.target import DEFAULT_ARCH, Target, compiler_flags, explicit_target
-from treadle.cuda.translation import Interface, translate
+from treadle.cuda.translation import Interface, Translation, translate, whole_source
 from treadle.ir import Kernel
 from treadle.passes.blocks import BlockLayout
 
@@ -32,14 +32,21 @@ def compile_kernel(
     layout: BlockLayout | None = None,
     cache: Cache | None = None,
 ) -> Binary:
-    source, interface, spills = translate(kernel, options, target, layout)
-    flags, extra = compiler_flags(options, target, spills), options["extra_build_options"]
+    translation = translate(kernel, options, target, layout)
+    return Binary(compile_together([translation], options, target, cache), translation.interface)
+
+
+def compile_together(
+    translations: Sequence[Translation], options: Mapping[str, Any], target: Target, cache: Cache | None
+) -> bytes:
+    """One image for kernels that have the same module options."""
+    name, flags = translations[0].interface.entry, compiler_flags(options, target, any(t.spills for t in translations))
     if cache is not None and options["compile_time_trace"]:
         traces = os.path.join(cache.folder, "traces")
         os.makedirs(traces, exist_ok=True)
-        flags.append(f"--fdevice-time-trace={os.path.join(traces, interface.entry)}.nvrtc")
+        flags.append(f"--fdevice-time-trace={os.path.join(traces, name)}.nvrtc")
         cache = None  # The trace is of a compilation, so there has to be one.
-    return Binary(compile_source(source, interface.entry, flags, target, cache, extra), interface)
+    return compile_source(whole_source(translations), name, flags, target, cache, options["extra_build_options"])
 
 
 def compile_source(
@@ -58,5 +65,5 @@ def inspect(kernel: Kernel, options: Mapping[str, Any], stage: str, arch: int | 
     """The "cuda" or "ptx" text of the variant that fits any launch."""
     arch = arch or options["ptx_target_arch"] or DEFAULT_ARCH
     if stage == "cuda":
-        return translate(kernel, options, Target(arch, "ptx"), None).source
+        return whole_source([translate(kernel, options, Target(arch, "ptx"), None)])
     return compile_kernel(kernel, options, explicit_target(arch, "ptx")).image.decode()

@@ -329,6 +329,11 @@ class BodyEmitter:
 
     def emit_barrier(self, node: Node) -> None:
         self.line("__syncthreads();")
+        if node.attr is not None:
+            self.line(spellings.BEYOND_THE_BLOCK[node.attr])
+
+    def emit_place(self, node: Node) -> None:
+        self.define(node.results[0], spellings.PLACES[node.attr])
 
     def emit_parallel(self, node: Node) -> None:
         body = node.regions[0]

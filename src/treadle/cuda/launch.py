@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from treadle.cuda.attributes import Dim3
 from treadle.cuda.translation import Interface
 from treadle.errors import ArgumentValueError
-from treadle.settings.launch import GRID_LIMITS, LaunchConfig, divides
+from treadle.settings.launch import GRID_LIMITS, LaunchConfig, divides, grid_sync_problem
 from treadle.settings.launch_kinds import Choice, Field, Version
 
 CONFIG = struct.Struct("7IQQI4x")
@@ -68,11 +68,10 @@ def _check(kernel: Interface, threads: int, geometry: Geometry, config: LaunchCo
         raise _Refusal(f"a block of {width} threads exceeds its launch_bounds of {limits.most_threads}")
     if width != (kernel.width or width) or geometry.block != (limits.block or geometry.block):
         raise _Refusal(f"it was compiled for blocks of {limits.block or kernel.width} threads, not {geometry.block}")
-    if threads > hardware_threads and (not kernel.grid_stride or kernel.syncs_grid):
-        why = "calls wp.grid_sync()" if kernel.syncs_grid else "has grid_stride=False"
-        raise _Refusal(f"it {why}, so a grid of {hardware_threads} threads cannot run {threads}")
-    if kernel.syncs_grid and not (config and config.cooperative):
-        raise _Refusal("it calls wp.grid_sync(), which needs config=wp.LaunchConfig(..., cooperative=True)")
+    if kernel.syncs_grid and (problem := grid_sync_problem(config, threads)):
+        raise _Refusal(problem)
+    if threads > hardware_threads and not kernel.grid_stride:
+        raise _Refusal(f"it has grid_stride=False, so a grid of {hardware_threads} threads cannot run {threads}")
     if geometry.shared_bytes < kernel.shared_bytes:
         raise _Refusal(f"its tiles need dynamic_smem_bytes={kernel.shared_bytes}, not {geometry.shared_bytes}")
     if config is not None:

@@ -62,6 +62,17 @@ EXPRESSIONS = {
     "block": "block",
 }
 
+# By the attribute of `place`, and of `barrier`.
+PLACES = {
+    **{f"block_{axis}": f"blockIdx.{axis}" for axis in "xyz"},
+    **{f"grid_{axis}": f"gridDim.{axis}" for axis in "xyz"},
+    "cluster_rank": "ptx::cluster_rank()",
+}
+BEYOND_THE_BLOCK = {
+    "grid_sync": "grid_barrier(WAITING);",
+    **{name: f"ptx::{name}();" for name in ("cluster_sync", "launch_dependents", "wait_for_dependencies")},
+}
+
 # The atomic instructions: their function, and the types that it takes as they are or as unsigned bits.
 _ATOMICS = {
     "add": ("atomicAdd", (I32, U32, U64, F32, F64), (I64,)),

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle.cuda.attributes import Limits, qualifiers, uses_llvm
@@ -16,15 +17,25 @@ from treadle.cuda.target import Target
 from treadle.cuda.tiles import TilePlan
 from treadle.ir import Check, Function, Kernel, Location, Value
 from treadle.ir.blocks import reachable_nodes, shared_root, uses_blocks
+from treadle.ir.grid import syncs_grid
 from treadle.passes import simplify
 from treadle.passes.blocks import BlockLayout, fuse_parallel_loops, lockstep
 from treadle.passes.effects import count_uses
+from treadle.passes.finite import report_non_finite
 
 BACKWARD_SUFFIX = "_backward"  # of the name of a backward kernel's function
 
-# The optional files of prelude/, and a word that shows that generated code needs each.
-_HELPERS = {"half": "float16", "atomics": "atomic_update(", "faults": "report(", "reductions": "block_reduce<"}
-_SPILLING = '#ifdef __CUDACC__\n    asm volatile(".pragma \\"enable_smem_spilling\\";");\n#endif'
+# The optional files of prelude/, and a pattern that shows that generated code needs each.
+_HELPERS = {
+    "half": "float16",
+    "atomics": r"atomic_update\(",
+    "faults": r"report\(",
+    "reductions": "block_reduce<",
+    "grid": r"ptx::|grid_barrier\(",
+    "grid_barrier": r"grid_barrier\(",
+}
+_SPILLING = '#if __CUDACC_VER_MAJOR__ >= 13\n    asm volatile(".pragma \\"enable_smem_spilling\\";");\n#endif'
+_DYNAMIC_SHARED_MEMORY = re.compile(r"\bextern\s+__shared__")
 
 
 class Interface(NamedTuple):
@@ -42,15 +53,18 @@ class Interface(NamedTuple):
 
 
 class Translation(NamedTuple):
-    source: str
+    code: str  # the entry point and what only it uses; `whole_source` adds the rest
+    snippets: tuple[str, ...]  # the user's own C++
     interface: Interface
     spills: bool  # registers to shared memory
 
 
 def translate(kernel: Kernel, options: Mapping[str, Any], target: Target, layout: BlockLayout | None) -> Translation:
     """A kernel whose threads cooperate is specialised on `layout`. Without one, it fits any launch."""
-    name, cooperates = kernel.function.name, uses_blocks(kernel.function)
-    function = simplify(kernel.function)
+    name, function = kernel.function.name, simplify(kernel.function)
+    cooperates, syncs = uses_blocks(kernel.function), syncs_grid(function)
+    if options["verify_fp"]:
+        function = report_non_finite(function)
     if options["deterministic"]:
         _refuse_unordered_sums(function)
     if cooperates:
@@ -58,25 +72,22 @@ def translate(kernel: Kernel, options: Mapping[str, Any], target: Target, layout
     tiles = TilePlan(function, options["block_dim"])
     code = KernelCode(options, tiles, place_barriers(function, tiles))
     words, limits = qualifiers(name, options, target)
+    snippets = _snippets(function, options)
     is_external = options["entry_point_abi"] != "warp"
+    has_dynamic_memory = tiles.shared_bytes or any(map(_DYNAMIC_SHARED_MEMORY.search, snippets))
     spills = bool(options["enable_cuda_smem_spilling"]) and not (
-        tiles.shared_bytes or options["mode"] == "debug" or uses_llvm(options)
+        has_dynamic_memory or options["mode"] == "debug" or uses_llvm(options)
     )
 
-    alignment = max((param.type.size for param in function.body.params), default=1)
     fields, parameters = _arguments(kernel, function)
     statements = BodyEmitter(code, function, parameters, 2)
     statements.emit()
-    body = "\n".join([*[_SPILLING] * spills, *_thread_loop(statements.lines, options, cooperates, is_external)])
-    if is_external:
-        declarations = (
-            f'struct alignas({alignment}) Arguments {{\n{fields}}};\nextern "C" {{ __constant__ Arguments params; }}'
-        )
-    else:
-        declarations = f"struct Arguments {{\n    Launch launch;\n{fields}}};"
-    generated = "\n\n".join([declarations, *code.definitions])
-    head = "\n".join([*_snippets(function, options), *_prelude(generated + body), generated])
-    entry = _entry_name(name, None if options["strip_hash"] else head + words + body)
+    if tiles.shared_bytes and options["grid_stride"]:
+        statements.line("__syncthreads();  // the next block reuses the tiles")
+    lines = _thread_loop(statements.lines, options, cooperates, is_external)
+    body = "\n".join([*[_SPILLING] * spills, *lines, *["    __syncthreads();\n    grid_barrier(FINISHED);"] * syncs])
+    head = "\n\n".join([_declare_arguments(fields, function, is_external), *code.definitions])
+    entry = _entry_name(name, None if options["strip_hash"] else "".join([*snippets, head, words, body]))
     signature = f'extern "C" __global__ void {words}{entry}({"" if is_external else "const Arguments params"})'
     interface = Interface(
         name,
@@ -85,11 +96,28 @@ def translate(kernel: Kernel, options: Mapping[str, Any], target: Target, layout
         tiles.shared_bytes,
         limits,
         options["grid_stride"],
-        False,
+        syncs,
         is_external,
         tuple(code.sites),
     )
-    return Translation(f"{head}\n\n{signature} {{\n{body}\n}}\n\n}}  // namespace treadle\n", interface, spills)
+    return Translation(f"{head}\n\n{signature} {{\n{body}\n}}", snippets, interface, spills)
+
+
+def whole_source(translations: Sequence[Translation]) -> str:
+    """One file that holds several kernels."""
+    snippets = dict.fromkeys(snippet for each in translations for snippet in each.snippets)
+    codes = [each.code for each in translations]
+    if len(codes) > 1:
+        codes = [f"namespace kernel{k} {{\n\n{code}\n\n}}  // namespace kernel{k}" for k, code in enumerate(codes)]
+    generated = "\n\n".join(codes)
+    return "\n".join([*snippets, *_prelude(generated), generated, "\n}  // namespace treadle\n"])
+
+
+def _declare_arguments(fields: str, function: Function, is_external: bool) -> str:
+    if not is_external:
+        return f"struct Arguments {{\n    Launch launch;\n{fields}}};"
+    alignment = max((param.type.size for param in function.body.params), default=1)
+    return f'struct alignas({alignment}) Arguments {{\n{fields}}};\nextern "C" {{ __constant__ Arguments params; }}'
 
 
 def _refuse_unordered_sums(function: Function) -> None:
@@ -122,7 +150,7 @@ def _arguments(kernel: Kernel, function: Function) -> tuple[str, dict[Value, str
             lines.append(f"{type_name(param.type)} {fields[offset]};")
             end = offset + param.type.size
         expressions[param] = f"params.{fields.get(offset)}"
-    size = max((offset + param.type.size for offset, param in zip(kernel.offsets, params, strict=True)), default=0)
+    size = kernel.argument_bytes
     lines += [f"char unused{end}[{size - end}];"] * (size > end)
     return "".join(f"    {line}\n" for line in lines), expressions
 
@@ -134,7 +162,6 @@ def _thread_loop(statements: list[str], options: Mapping[str, Any], cooperates: 
     if cooperates:
         start, step = "int64 block = hardware_block()", "block += hardware_blocks()"
         inside, index = f"block * {width} < launch.threads()", f"block * {width} + hardware_lane()"
-        statements = statements + ["        __syncthreads();  // the next block reuses the tiles"] * repeats
     else:
         start, step = "int64 index = hardware_thread()", "index += hardware_threads()"
         inside, index = "index < launch.threads()", "index"
@@ -147,22 +174,22 @@ def _thread_loop(statements: list[str], options: Mapping[str, Any], cooperates: 
     ]
 
 
-def _snippets(function: Function, options: Mapping[str, Any]) -> list[str]:
-    """The user's own C++."""
+def _snippets(function: Function, options: Mapping[str, Any]) -> tuple[str, ...]:
     sources = {node.attr.source: None for node in reachable_nodes(function) if node.op == "native"}
     extra = options["extra_build_options"]
     preamble = [extra.preamble] if extra else []
     if not sources and not any(preamble):
-        return []
+        return ()
     from treadle import snippets
 
-    return [snippets.header(), *preamble, *sources]
+    return (snippets.header(), *preamble, *sources)
 
 
 def _prelude(generated: str) -> list[str]:
     has_shared_memory = "shared_memory" in generated or _HELPERS["reductions"] in generated
     shared = ["extern __shared__ __align__(16) char shared_memory[];\n"] * has_shared_memory
-    helpers = [read_source(f"prelude/{name}.cuh") for name, word in _HELPERS.items() if word in generated]
+    needed = [name for name, pattern in _HELPERS.items() if re.search(pattern, generated)]
+    helpers = [read_source(f"prelude/{name}.cuh") for name in needed]
     return [*shared, "namespace treadle {\n", read_source("prelude/core.cuh"), *helpers]
 
 

@@ -19,7 +19,7 @@ from treadle.ir.nodes import Access, AccessOperands, ArrayView, Function, Node, 
 from treadle.ir.scalars import I32, I64, PTR, Number, ScalarType
 
 COOPERATIVE = frozenset(("shared", "barrier", "parallel", "converge", "active_lanes"))
-BLOCK_PRIMITIVES = COOPERATIVE | {"lane", "block", "retire"}
+BLOCK_PRIMITIVES = COOPERATIVE | {"lane", "block", "retire", "place"}
 
 DIVERGENCE_MESSAGE = "only {{0}} of the {{1}} running lanes of block {{2}} reached {operation}, which needs all of them"
 
@@ -115,3 +115,12 @@ def block_id(b: Builder) -> Value:
 
 def launch_extent(b: Builder, axis: int) -> Value:
     return b.append("launch_dim", (), (I32,), axis)[0]
+
+
+def mark_returns(body: Region, target: Region) -> None:
+    """Put a `retire` before each exit to `target`, which ends the kernel, if anything in `body` counts running lanes."""
+    if any(node.op == "converge" for node in reachable_nodes(Function("kernel", body))):
+        for node in body.walk():
+            for region in node.regions:
+                if region.target is target and region is not target:
+                    region.nodes.append(Node("retire", (), (), location=node.location))

@@ -122,6 +122,12 @@ class Kernel(NamedTuple):
     offsets: tuple[int, ...]
     arrays: tuple[ArrayParameter, ...]
 
+    @property
+    def argument_bytes(self) -> int:
+        """Up to the end of the last parameter."""
+        params = self.function.body.params
+        return max((offset + param.type.size for offset, param in zip(self.offsets, params, strict=True)), default=0)
+
 
 class ArrayView(NamedTuple):
     """An array descriptor as a group of scalars: two pointers, int32 extents, and int64 strides in bytes."""

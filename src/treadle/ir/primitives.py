@@ -216,6 +216,7 @@ _define("print", effect="report")  # attr: a Python %-format for the arguments
 _define("launch_dim", 0)  # attr: the axis; gives int32, and 1 beyond the launch's axes
 _define("lane", 0)  # int32 position of the thread in its block
 _define("block", 0)  # int64 position of the block in the launch
+_define("place", 0)  # attr: what to tell of the hardware's grid, as int32; see grid.py, also for `barrier`'s attr
 _define("active_lanes", 0, effect="read")  # int32 count of the lanes that reach this node together
 _define("shared", 0, effect="read")  # attr: bytes; fresh memory of the block, until the end of this node's region
 _define("barrier", 0, effect="write")  # the lanes that reach it wait for each other, and see what the others wrote

@@ -83,13 +83,20 @@ class CpuDevice(Device):
 
     def build(self, kernel: ir.Kernel, options: Mapping[str, Any]) -> Program:
         from treadle import cpu  # LLVM is slow to load, and a program that only makes arrays never needs it.
+        from treadle.ir.grid import uses_grid
         from treadle.runtime.cache import kernel_cache
 
+        if uses_grid(kernel.function):
+            from treadle.cpu.grid import GridProgram
+
+            return GridProgram(kernel, options, kernel_cache())
         return cpu.Program(kernel, options, kernel_cache())
 
     def launch(self, program: Program, block: bytes, settings: LaunchSettings, arguments: Any) -> None:
         if settings.stream is not None:
             raise ArgumentValueError("a launch on the CPU cannot have a stream")
+        if settings.config is not None and hasattr(program, "configured"):
+            program = program.configured(settings.config)
         if self.recording is not None:
             self.recording.add_launch(program, block, arguments)
         else:

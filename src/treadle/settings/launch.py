@@ -209,6 +209,15 @@ class KernelAttributes(Record):
         return KernelAttributes(fewest_blocks, self.max_blocks_per_cluster, most_registers, self.required_block_size)
 
 
+def grid_sync_problem(config: LaunchConfig | None, threads: int) -> str | None:
+    """Why a kernel that calls `wp.grid_sync()` cannot be launched like this, on any device."""
+    if config is None or not config.cooperative:
+        return "it calls wp.grid_sync(), which needs config=wp.LaunchConfig(..., cooperative=True)"
+    if threads > config.threads:
+        return f"it calls wp.grid_sync(), so a grid of {config.threads} threads cannot run {threads}"
+    return None
+
+
 def launch_bounds_of(option: Any) -> tuple[int, ...]:
     return () if option is None else tuple(map(int, option)) if isinstance(option, tuple | list) else (int(option),)
 

@@ -34,7 +34,7 @@ def lockstep(function: Function, layout: BlockLayout) -> Function:
 
 class _SingleLane(Rewriter):
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
-        if node.op in ("converge", "retire", "barrier"):
+        if node.op in ("converge", "retire") or (node.op == "barrier" and node.attr is None):
             return ()
         if node.op == "active_lanes":
             return [self.b.const(I32, 1)]

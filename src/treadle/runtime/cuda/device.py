@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from treadle import ir
     from treadle.runtime.cuda.program import CudaProgram
 
-_OLDEST_DRIVER = (13, 0)  # An older one cannot load what NVRTC 13 makes.
+_OLDEST_DRIVER = (12, 0)
 _TEXT_BYTES = 256
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 from typing import TYPE_CHECKING, Any
 
-from treadle.cuda import driver
+from treadle.cuda import driver, nvrtc
+from treadle.cuda.errors import CudaError
 from treadle.cuda.launch import Geometry, PackedLaunch
 from treadle.runtime.cuda.memory import outside_graphs
 
@@ -15,13 +16,24 @@ if TYPE_CHECKING:
 _PADDING = bytes(8)  # The driver reads a whole struct, which may end in some.
 
 
+def _load(device: CudaDevice, image: bytes) -> Any:
+    try:
+        return device.cu.cuModuleLoadData(image + b"\0")
+    except CudaError as error:
+        if driver.version() < nvrtc.version():
+            error.add_note(
+                "The driver has CUDA {}.{}, and NVRTC is from {}.{}.".format(*driver.version(), *nvrtc.version())
+            )
+        raise
+
+
 class Entry:
     """A kernel's entry point. It takes one struct. Its code is unloaded when this is collected."""
 
     def __init__(self, device: CudaDevice, image: bytes, name: str) -> None:
         self.device = device
         with outside_graphs():
-            module = device.cu.cuModuleLoadData(image + b"\0")
+            module = _load(device, image)
             device.memory.release_with(self, device.memory.when_idle, device.cu.cuModuleUnload, module)
             self.function = device.cu.cuModuleGetFunction(module, name.encode())
 

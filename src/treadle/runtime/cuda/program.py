@@ -17,7 +17,7 @@ from treadle.errors import ArgumentValueError
 from treadle.ir.blocks import uses_blocks
 from treadle.passes import simplify
 from treadle.passes.blocks import BlockLayout, block_layout
-from treadle.passes.effects import written_arrays
+from treadle.passes.effects import access_origins
 from treadle.runtime.cache import kernel_cache
 from treadle.runtime.cuda.loading import Entry, Shape
 from treadle.runtime.device import LaunchSettings
@@ -80,7 +80,9 @@ class CudaProgram:
 
     @functools.cached_property
     def written_arrays(self) -> set[str]:
-        return written_arrays(self.kernel._replace(function=simplify(self.kernel.function)))
+        origins = access_origins(simplify(self.kernel.function), self.kernel.arrays)
+        written = set().union(*(arrays for node, arrays in origins.items() if node.op != "load"))
+        return {array.name for array in self.kernel.arrays if array in written}
 
     def variant(self, layout: BlockLayout | None = None) -> Variant:
         """Without a layout, the one that fits any launch."""

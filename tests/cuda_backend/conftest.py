@@ -1,0 +1,53 @@
+import importlib.util
+import shutil
+import sys
+
+import pytest
+from cuda_backend.double import Double, cuda_include_folder
+
+import treadle as wp
+from treadle.settings.scopes import global_values
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _needs_nvrtc():
+    if importlib.util.find_spec("cuda") is None or not wp.get_cuda_supported_archs():
+        pytest.skip("needs the extra `cuda`")
+
+
+@pytest.fixture(autouse=True)
+def _keeps_config():
+    before = dict(global_values)
+    yield
+    for name, value in before.items():
+        if global_values[name] != value:
+            setattr(wp.config, name, value)
+
+
+@pytest.fixture(scope="session")
+def _built_double(tmp_path_factory):
+    if wp.is_cuda_available():
+        pytest.skip("the driver double cannot be loaded beside a real driver")
+    if sys.platform != "linux" or not shutil.which("g++") or cuda_include_folder() is None:
+        pytest.skip("the driver double needs Linux, gcc, g++ and the package nvidia-cuda-runtime")
+    return Double(tmp_path_factory.mktemp("double"))
+
+
+@pytest.fixture
+def double(_built_double):
+    """The driver double, as the default device. It cannot run libmathdx's code."""
+    wp.config.enable_mathdx_gemm = wp.config.enable_mathdx_solver = False
+    with _built_double.in_place():
+        yield _built_double
+        wp.synchronize()
+
+
+@pytest.fixture(params=["double", pytest.param("hardware", marks=pytest.mark.gpu)])
+def device(request):
+    """`cuda:0`, as the default device: once the double's, and once a real GPU's."""
+    if request.param == "double":
+        request.getfixturevalue("double")
+    elif not wp.is_cuda_available():
+        pytest.skip("needs a GPU")
+    with wp.ScopedDevice("cuda:0") as chosen:
+        yield chosen

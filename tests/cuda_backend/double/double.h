@@ -1,0 +1,123 @@
+/* A stand-in for libcuda.so.1 that checks and logs each call, and runs kernels on the host. __init__.py drives it.
+ *
+ * It is as unhelpful as CUDA allows: work waits until something demands it, and the host cannot touch device memory.
+ */
+#pragma once
+#define _GNU_SOURCE
+#include <cuda.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { DEVICES = 3, SHARED_BY_DEFAULT = 48 << 10, SHARED_AT_MOST = 227 << 10, MULTIPROCESSORS = 4, LARGEST_CLUSTER = 16 };
+
+/* devices.c */
+
+struct CUctx_st {
+    int device, arch;
+    bool is_retained, reaches[DEVICES];
+    CUresult failure; /* of a kernel; it sticks */
+    CUstream null_stream;
+};
+
+extern struct CUctx_st contexts[DEVICES];
+extern _Thread_local CUcontext current;
+
+CUresult enter(const char* function, bool needs_context);
+void leave(CUresult* entered);
+void note(const char* format, ...) __attribute__((format(printf, 1, 2)));
+CUresult refuse(CUresult status, const char* condition);
+_Noreturn void die(const char* why);
+
+/* Each function starts with one of these. They take the lock until it returns, and start its line in the log. */
+#define ENTER(needs_context)                                                       \
+    __attribute__((cleanup(leave))) CUresult entered = enter(__func__, needs_context); \
+    if (entered) return entered
+#define ANYWHERE ENTER(false)
+#define IN_CONTEXT ENTER(true)
+#define REQUIRE(condition, status) \
+    if (!(condition)) return refuse(CUDA_ERROR_##status, #condition)
+#define TRY(call)                     \
+    do {                              \
+        const CUresult status = call; \
+        if (status) return status;    \
+    } while (0)
+
+/* streams.c */
+
+typedef struct Work {
+    void (*run)(struct Work*);
+    struct Work* next;
+    unsigned long number; /* in the order of submission */
+    void *target, *source;
+    size_t size, width;
+    unsigned long value;
+    void* owned; /* freed once the work has run, unless it is in a graph */
+} Work;
+
+typedef struct {
+    Work *first, *last;
+} Queue;
+
+struct CUstream_st {
+    CUcontext context;
+    CUstream next;
+    Queue queue;
+    unsigned flags;
+    int priority;
+    bool is_destroyed;
+    CUgraph capture;
+};
+
+struct CUevent_st {
+    CUevent next;
+    CUcontext context;
+    unsigned flags;
+    CUstream stream; /* where it was last recorded */
+    unsigned long number;
+    CUgraph capture;
+};
+
+extern CUstream streams;
+
+CUstream new_stream(CUcontext context, unsigned flags, int priority);
+CUstream find_stream(CUstream handle);
+bool is_event(CUevent event);
+void record(CUevent event, CUstream stream);
+void append(Queue* queue, Work work);
+CUresult submit(CUstream handle, Work work);
+void drain_context(CUcontext context);
+
+/* graphs.c */
+
+struct CUgraph_st {
+    Queue queue;
+    CUstream origin;
+    CUstreamCaptureMode mode;
+    bool is_spoilt, is_destroyed;
+};
+
+CUresult spoil(CUgraph capture);
+CUresult forbidden_in_captures(void);
+
+/* memory.c */
+
+void open_device_memory(bool is_open);
+
+/* threads.c */
+
+typedef struct {
+    unsigned x, y, z;
+} Dim3;
+
+typedef struct {
+    void (*entry)(const void* arguments);
+    char* (*shared_memory)(void);
+    Dim3 grid, block, cluster;
+    unsigned shared_bytes;
+    bool is_cooperative;
+    char arguments[];
+} Grid;
+
+CUresult run_grid(const Grid* grid);

@@ -1,0 +1,179 @@
+/* Stream capture. A graph is its work in the order of recording, which is one of the orders that CUDA may choose. */
+#include "double.h"
+
+static _Thread_local CUstreamCaptureMode thread_mode;
+
+CUresult spoil(CUgraph capture) {
+    capture->is_spoilt = true;
+    return refuse(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "a call that a capture allows");
+}
+
+CUresult forbidden_in_captures(void) {
+    for (CUstream stream = streams; stream && thread_mode != CU_STREAM_CAPTURE_MODE_RELAXED; stream = stream->next)
+        if (stream->capture && stream->capture->mode != CU_STREAM_CAPTURE_MODE_RELAXED) return spoil(stream->capture);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+    ANYWHERE;
+    const CUstreamCaptureMode earlier = thread_mode;
+    thread_mode = *mode;
+    *mode = earlier;
+    return CUDA_SUCCESS;
+}
+
+static CUgraph new_graph(void) { return calloc(1, sizeof(struct CUgraph_st)); }
+
+static CUresult begin(CUstream handle, CUgraph graph, CUstreamCaptureMode mode) {
+    const CUstream stream = find_stream(handle);
+    REQUIRE(stream, INVALID_HANDLE);
+    REQUIRE(stream != current->null_stream, STREAM_CAPTURE_UNSUPPORTED);
+    REQUIRE(!stream->capture, ILLEGAL_STATE);
+    stream->capture = graph;
+    graph->origin = stream;
+    graph->mode = mode;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
+    IN_CONTEXT;
+    return begin(handle, new_graph(), mode);
+}
+
+CUresult cuStreamBeginCaptureToGraph(CUstream handle, CUgraph graph, const CUgraphNode* before,
+                                     const CUgraphEdgeData* edges, size_t count, CUstreamCaptureMode mode) {
+    IN_CONTEXT;
+    return begin(handle, graph, mode);
+}
+
+#define ON_CAPTURE                               \
+    IN_CONTEXT;                                  \
+    const CUstream stream = find_stream(handle); \
+    REQUIRE(stream, INVALID_HANDLE);             \
+    const CUgraph capture = stream->capture
+
+CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
+    ON_CAPTURE;
+    REQUIRE(capture, ILLEGAL_STATE);
+    REQUIRE(capture->origin == stream, STREAM_CAPTURE_UNMATCHED);
+    capture->origin = NULL;
+    for (CUstream joined = streams; joined; joined = joined->next)
+        if (joined->capture == capture) joined->capture = NULL;
+    REQUIRE(!capture->is_spoilt, STREAM_CAPTURE_INVALIDATED);
+    *graph = capture;
+    return CUDA_SUCCESS;
+}
+
+static CUstreamCaptureStatus status_of(CUgraph capture) {
+    if (!capture) return CU_STREAM_CAPTURE_STATUS_NONE;
+    return capture->is_spoilt ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+}
+
+CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
+    ON_CAPTURE;
+    *status = status_of(capture);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
+                                const CUgraphNode** before, const CUgraphEdgeData** edges, size_t* count) {
+    static const CUgraphEdgeData plain_edge;
+    ON_CAPTURE;
+    *status = status_of(capture);
+    if (!capture) return CUDA_SUCCESS;
+    *id = (cuuint64_t)capture;
+    *graph = capture;
+    *before = (const CUgraphNode*)&capture->queue.last;
+    *edges = &plain_edge;
+    *count = capture->queue.last != NULL;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamUpdateCaptureDependencies(CUstream handle, CUgraphNode* nodes, const CUgraphEdgeData* edges,
+                                           size_t count, unsigned flags) {
+    ON_CAPTURE;
+    REQUIRE(capture, ILLEGAL_STATE);
+    REQUIRE(count == 1 && nodes[0] == (CUgraphNode)capture->queue.last, INVALID_VALUE);
+    return CUDA_SUCCESS;
+}
+
+static void replay(CUgraph graph) {
+    for (Work* work = graph->queue.first; work; work = work->next) work->run(work);
+}
+
+static void run_graph(Work* work) { replay(work->source); }
+
+static void run_if(Work* work) {
+    const unsigned body = !*(unsigned*)work->target;
+    if (body < work->size) replay(((CUgraph*)work->source)[body]);
+}
+
+static void run_while(Work* work) {
+    while (*(unsigned*)work->target && !current->failure) replay(*(CUgraph*)work->source);
+}
+
+static CUresult add_node(CUgraphNode* node, CUgraph graph, const CUgraphNode* before, size_t count, Work work) {
+    REQUIRE(graph->queue.last ? count == 1 && before[0] == (CUgraphNode)graph->queue.last : !count, INVALID_VALUE);
+    append(&graph->queue, work);
+    *node = (CUgraphNode)graph->queue.last;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphAddChildGraphNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* before, size_t count,
+                                  CUgraph child) {
+    IN_CONTEXT;
+    REQUIRE(!child->is_destroyed, INVALID_VALUE);
+    for (Work* work = child->queue.first; work; work = work->next)
+        REQUIRE(work->run != run_if && work->run != run_while, NOT_SUPPORTED);
+    return add_node(node, graph, before, count, (Work){run_graph, .source = child});
+}
+
+CUresult cuGraphConditionalHandleCreate(CUgraphConditionalHandle* handle, CUgraph graph, CUcontext context,
+                                        unsigned initial, unsigned flags) {
+    IN_CONTEXT;
+    REQUIRE(graph && context == current, INVALID_VALUE);
+    *handle = (CUgraphConditionalHandle)calloc(1, sizeof(unsigned));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphAddNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* before, const CUgraphEdgeData* edges,
+                        size_t count, CUgraphNodeParams* parameters) {
+    IN_CONTEXT;
+    CUDA_CONDITIONAL_NODE_PARAMS* branch = &parameters->conditional;
+    REQUIRE(parameters->type == CU_GRAPH_NODE_TYPE_CONDITIONAL && branch->ctx == current, INVALID_VALUE);
+    const bool is_if = branch->type == CU_GRAPH_COND_TYPE_IF;
+    REQUIRE(branch->size == 1 || (branch->size == 2 && is_if), INVALID_VALUE);
+    branch->phGraph_out = calloc(branch->size, sizeof(CUgraph));
+    for (unsigned body = 0; body < branch->size; ++body) branch->phGraph_out[body] = new_graph();
+    const Work work = {is_if ? run_if : run_while, .target = (void*)branch->handle, branch->phGraph_out, branch->size};
+    return add_node(node, graph, before, count, work);
+}
+
+CUresult cuGraphInstantiate(CUgraphExec* runnable, CUgraph graph, unsigned long long flags) {
+    IN_CONTEXT;
+    REQUIRE(!graph->is_destroyed && !graph->origin, INVALID_VALUE);
+    *runnable = memcpy(new_graph(), graph, sizeof *graph);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec runnable, CUstream handle) {
+    ON_CAPTURE;
+    REQUIRE(!((CUgraph)runnable)->is_destroyed, INVALID_VALUE);
+    return capture ? spoil(capture) : submit(handle, (Work){run_graph, .source = runnable});
+}
+
+static CUresult destroy(CUgraph graph) {
+    REQUIRE(!graph->is_destroyed, INVALID_VALUE);
+    graph->is_destroyed = true;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+    IN_CONTEXT;
+    return destroy(graph);
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec runnable) {
+    IN_CONTEXT;
+    return destroy((CUgraph)runnable);
+}

@@ -1,0 +1,186 @@
+/* Runs a grid on one host thread. A CUDA thread runs until it has to wait, and only then keeps a stack of its own.
+ *
+ * Odd blocks start from their last thread, so that a missing barrier shows whichever way the data flows.
+ */
+#include "double.h"
+
+#include <sys/mman.h>
+#include <ucontext.h>
+
+enum { STACK_BYTES = 1 << 20, JUNK = 0xcd, WATCHED_BYTES = 1024, WARP = 32 };
+
+typedef struct Fiber {
+    ucontext_t context;
+    struct Fiber* next;
+    char* stack;
+} Fiber;
+
+typedef struct {
+    unsigned expected, arrived, phase;
+} Barrier;
+
+typedef struct {
+    Fiber* fiber; /* while it waits */
+    const Barrier* barrier;
+    unsigned phase;
+} Thread;
+
+typedef struct {
+    Dim3 index;
+    unsigned rank, started, finished;
+    Barrier barrier, *cluster_barrier, warp_barriers[1024 / WARP];
+    unsigned long long exchange[1024];
+    Thread threads[1024];
+    char* shared_memory; /* a copy, while another block runs */
+} Block;
+
+/* The same as in shim.hpp. */
+struct {
+    Dim3 thread, block, block_dim, grid_dim;
+    unsigned cluster_rank;
+    unsigned long long grid_id;
+} double_place;
+
+static const Grid* grid;
+static Block* block;
+static unsigned width, lane;
+static ucontext_t scheduler;
+static Fiber *running, *idle;
+static CUresult failure;
+static bool has_progressed;
+
+static unsigned volume(Dim3 dim) { return dim.x * dim.y * dim.z; }
+static Dim3 unravel(unsigned long n, Dim3 dim) { return (Dim3){n % dim.x, n / dim.x % dim.y, n / dim.x / dim.y}; }
+
+static void become(unsigned next) {
+    lane = next;
+    double_place.thread = unravel(lane, grid->block);
+}
+
+static void open_if_full(Barrier* barrier) {
+    if (barrier->arrived && barrier->arrived == barrier->expected) *barrier = (Barrier){barrier->expected, 0, barrier->phase + 1};
+}
+
+static unsigned nth_lane(unsigned n) { return (block->index.x + block->index.y + block->index.z) % 2 ? width - 1 - n : n; }
+
+static void run_threads(void) {
+    while (true) {
+        while (block->started < width) {
+            become(nth_lane(block->started++));
+            grid->entry(grid->arguments);
+            ++block->finished;
+            --block->cluster_barrier->expected; /* That barrier counts an exit as an arrival. */
+            open_if_full(block->cluster_barrier);
+            has_progressed = true;
+        }
+        running->next = idle;
+        idle = running;
+        swapcontext(&running->context, &scheduler);
+    }
+}
+
+static void resume(Fiber* fiber) {
+    running = fiber;
+    swapcontext(&scheduler, &fiber->context);
+}
+
+static Fiber* idle_fiber(void) {
+    Fiber* fiber = idle;
+    if (fiber) return idle = fiber->next, fiber;
+    fiber = calloc(1, sizeof *fiber);
+    fiber->stack = mmap(NULL, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    getcontext(&fiber->context);
+    fiber->context.uc_stack = (stack_t){.ss_sp = fiber->stack, .ss_size = STACK_BYTES};
+    makecontext(&fiber->context, run_threads, 0);
+    return fiber;
+}
+
+/* Without a barrier, only lets the others have a turn. */
+static void wait_at(Barrier* barrier) {
+    block->threads[lane] = (Thread){running, barrier, barrier ? barrier->phase : 0};
+    has_progressed = true;
+    if (barrier) {
+        ++barrier->arrived;
+        open_if_full(barrier);
+    }
+    swapcontext(&running->context, &scheduler);
+}
+
+void double_yield(void) { wait_at(NULL); }
+void double_sync_block(void) { wait_at(&block->barrier); }
+void double_sync_cluster(void) { wait_at(block->cluster_barrier); }
+
+void double_trap(void) {
+    failure = CUDA_ERROR_LAUNCH_FAILED;
+    setcontext(&scheduler);
+}
+
+/* The value of another lane of the warp; junk if that lane is not in the mask. */
+unsigned long long double_shuffle(unsigned mask, unsigned long long value, unsigned source) {
+    Barrier* barrier = &block->warp_barriers[lane / WARP];
+    if (!(mask >> lane % WARP & 1)) die("a lane shuffles with a mask that leaves it out");
+    barrier->expected = __builtin_popcount(mask);
+    block->exchange[lane] = value;
+    wait_at(barrier);
+    if (source < WARP) value = mask >> source & 1 ? block->exchange[lane / WARP * WARP + source] : 0xcdcdcdcdcdcdcdcd;
+    wait_at(barrier);
+    return value;
+}
+
+static void give_turn(Block* next) {
+    char* shared = grid->shared_memory();
+    block = next;
+    double_place.block = block->index;
+    double_place.cluster_rank = block->rank;
+    memcpy(shared, block->shared_memory, grid->shared_bytes);
+    memset(shared + grid->shared_bytes, JUNK, WATCHED_BYTES);
+    while (block->started < width && !failure) resume(idle_fiber());
+    for (unsigned n = 0; n < width && block->finished < width && !failure; ++n) {
+        const Thread thread = block->threads[nth_lane(n)];
+        if (!thread.fiber || (thread.barrier && thread.barrier->phase == thread.phase)) continue;
+        become(nth_lane(n));
+        block->threads[lane].fiber = NULL;
+        resume(thread.fiber);
+    }
+    memcpy(block->shared_memory, shared, grid->shared_bytes);
+    for (int k = 0; k < WATCHED_BYTES; ++k)
+        if ((unsigned char)shared[grid->shared_bytes + k] != JUNK) failure = CUDA_ERROR_ILLEGAL_ADDRESS;
+}
+
+/* Runs `count` clusters side by side. */
+static void run_clusters(unsigned long first, unsigned count, Dim3 clusters) {
+    const Dim3 shape = grid->cluster;
+    const unsigned size = volume(shape), total = count * size;
+    Block* blocks = calloc(total, sizeof *blocks);
+    Barrier barriers[count];
+    for (unsigned k = 0; k < total; ++k) {
+        const Dim3 at = unravel(first + k / size, clusters), within = unravel(k % size, shape);
+        barriers[k / size] = (Barrier){size * width};
+        blocks[k].index = (Dim3){at.x * shape.x + within.x, at.y * shape.y + within.y, at.z * shape.z + within.z};
+        blocks[k].rank = k % size;
+        blocks[k].barrier.expected = width;
+        blocks[k].cluster_barrier = &barriers[k / size];
+        blocks[k].shared_memory = memset(malloc(grid->shared_bytes + 1), JUNK, grid->shared_bytes);
+    }
+    for (bool is_done = false; !is_done && !failure;) {
+        is_done = true, has_progressed = false;
+        for (unsigned k = 0; k < total && !failure; ++k) {
+            if (blocks[k].finished < width) give_turn(&blocks[k]);
+            is_done &= blocks[k].finished == width;
+        }
+        if (!has_progressed && !failure) failure = CUDA_ERROR_LAUNCH_TIMEOUT; /* a barrier that not all threads reach */
+    }
+    for (unsigned k = 0; k < total; ++k) free(blocks[k].shared_memory);
+    free(blocks);
+}
+
+CUresult run_grid(const Grid* launched) {
+    grid = launched, width = volume(grid->block), failure = CUDA_SUCCESS;
+    double_place.block_dim = grid->block;
+    double_place.grid_dim = grid->grid;
+    ++double_place.grid_id;
+    const Dim3 clusters = {grid->grid.x / grid->cluster.x, grid->grid.y / grid->cluster.y, grid->grid.z / grid->cluster.z};
+    const unsigned together = grid->is_cooperative ? volume(clusters) : 1;
+    for (unsigned long first = 0; first < volume(clusters) && !failure; first += together) run_clusters(first, together, clusters);
+    return failure;
+}
