@@ -190,7 +190,7 @@ def quat_to_euler(q: Quaternion, i: int, j: int, k: int) -> Vector3:
 
     If `k` is `i`, the third angle takes the place of the unused axis.
     """
-    # After Bernardes and Viollet (2022): (a, b) and (c, d) point along half the sum and the difference of the outer angles.
+    # After Bernardes and Viollet (2022): (a, b) and (c, d) point along the half sum and difference of the outer angles.
     wide, repeats, other = widened(q), i == k, 3 - i - j
     handedness = select(j == (i + 1) % 3, coerce(1.0, wide.dtype), -1.0)
     w, along_i, along_j, along_other = wide[3], wide[i], wide[j], wide[other] * handedness

@@ -1,0 +1,54 @@
+"""`wp.Bvh`."""
+
+import treadle as wp
+from treadle.accel.arguments import checked_integer, checked_line
+from treadle.accel.tree import BvhConstructor, Tree, checked_constructor
+from treadle.library.geometry.nodes import Node
+
+wp.set_module_options({"cpu_vectorize": False, "enable_backward": False})
+
+
+@wp.kernel
+def _gather_boxes(lowers: wp.array[wp.vec3], uppers: wp.array[wp.vec3], renumber: bool, items: wp.array[Node]) -> None:
+    i = wp.tid()
+    box = i if renumber else items[i].link
+    items[i] = Node(lowers[box], uppers[box], 1, box)
+
+
+class Bvh(Tree):
+    """A bounding volume hierarchy over the boxes from `lowers[i]` to `uppers[i]`, for `wp.bvh_query_aabb` and its kin.
+
+    `groups` has an int32 for each box, and a query can be confined to one group. A leaf holds up to `leaf_size` boxes.
+    """
+
+    def __init__(
+        self,
+        lowers: wp.array,
+        uppers: wp.array,
+        constructor: BvhConstructor | str | None = None,
+        groups: wp.array | None = None,
+        leaf_size: int = 1,
+    ) -> None:
+        low = checked_line("the lower corners of a Bvh", lowers, wp.vec3)
+        high = checked_line("the upper corners of a Bvh", uppers, wp.vec3, low.device, low.size)
+        if groups is not None:
+            groups = checked_line("the groups of a Bvh", groups, wp.int32, low.device, low.size)
+        checked_constructor(constructor, groups is not None)
+        super().__init__(low.size, groups is not None, checked_integer("leaf_size", leaf_size, 1), low.device)
+        self.lowers, self.uppers, self.groups = lowers, uppers, groups
+        self._corners = low, high
+        self.rebuild(constructor)
+
+    def _gather(self, renumber: bool) -> None:
+        args = [*self._corners, renumber, self.items]
+        wp.launch(_gather_boxes, self.items.size, args, device=self.device, record_tape=False)
+
+    def refit(self) -> None:
+        """Take up changes to the contents of `lowers` and `uppers`. The tree keeps its shape."""
+        self._gather(False)
+        self.fit()
+
+    def rebuild(self, constructor: BvhConstructor | str | None = None) -> None:
+        """As `refit`, but with a new shape, which makes queries quicker after large changes. The id stays the same."""
+        self.build(checked_constructor(constructor, self.groups is not None), self.groups, self._gather)
+        self.fit()

@@ -1,0 +1,157 @@
+"""`wp.HashGrid`, and the kernels that sort points into its cells."""
+
+import math
+from typing import Any
+
+import treadle as wp
+from treadle.accel.arguments import checked_integer, checked_line
+from treadle.accel.identity import Identified, address
+from treadle.errors import ArgumentTypeError, ArgumentValueError
+from treadle.library.geometry.hash_grid import cell_of, wrapped
+from treadle.library.geometry.records import GridRecord
+from treadle.runtime.devices import DeviceLike
+from treadle.types import layout, type_repr, vector
+from treadle.types.annotations import canonical_type
+from treadle.utils import radix
+
+wp.set_module_options({"enable_backward": False})
+
+_MOST_CELLS = 2**31 - 1
+
+
+@wp.func
+def _cell_number(point: Any, dims: wp.vec3i, inverse_width: wp.float64) -> int:
+    x, y, z = wrapped(cell_of(point, point.dtype(0.0), inverse_width), dims)
+    return (z * dims[1] + y) * dims[0] + x
+
+
+@wp.kernel
+def _order_by_group(groups: wp.array[int], keys: wp.array[int], order: wp.array[int]) -> None:
+    i = wp.tid()
+    keys[i], order[i] = groups[i], i
+
+
+@wp.kernel
+def _find_cells(
+    points: wp.array[Any],
+    dims: wp.vec3i,
+    inverse_width: wp.float64,
+    has_order: bool,
+    keys: wp.array[int],
+    order: wp.array[int],
+) -> None:
+    i = wp.tid()
+    if has_order:
+        keys[i] = _cell_number(points[order[i]], dims, inverse_width)
+    else:
+        keys[i], order[i] = _cell_number(points[i], dims, inverse_width), i
+
+
+@wp.kernel
+def _gather_groups(groups: wp.array[int], order: wp.array[int], sorted_groups: wp.array[int]) -> None:
+    i = wp.tid()
+    sorted_groups[i] = groups[order[i]]
+
+
+@wp.kernel
+def _index_rows(keys: wp.array[int], count: int, lines: wp.array[int], starts: wp.array2d[int]) -> None:
+    """The thread of a row's first point fills in the row, so the empty part of a large grid costs nothing."""
+    first, width = wp.tid(), starts.shape[1] - 1
+    row = keys[first] / width
+    if first == 0 or keys[first - 1] < row * width:
+        lines[row] = row + 1
+        position = first
+        for x in range(width + 1):
+            while position < count and keys[position] < row * width + x:
+                position += 1
+            starts[row + 1, x] = position
+
+
+class HashGrid(Identified):
+    """Sorts points into cubic cells, so that `wp.hash_grid_query(grid.id, ...)` finds neighbours quickly.
+
+    Space has no bounds: the `dim_x * dim_y * dim_z` cells repeat. `dtype` is float16, float32 (the default) or float64.
+    """
+
+    def __init__(self, dim_x: int, dim_y: int, dim_z: int, device: DeviceLike = None, dtype: Any = None) -> None:
+        self.dtype = wp.float32 if dtype is None else canonical_type(dtype)
+        if self.dtype not in (wp.float16, wp.float32, wp.float64):
+            raise ArgumentTypeError(f"the dtype of a HashGrid is float16, float32 or float64, got {type_repr(dtype)}")
+        dims = [checked_integer("each dimension of a HashGrid", dim, 1) for dim in (dim_x, dim_y, dim_z)]
+        if math.prod(dims) > _MOST_CELLS:
+            raise ArgumentValueError(f"a HashGrid has at most {_MOST_CELLS} cells, got {' x '.join(map(str, dims))}")
+        device = wp.get_device(device)
+        self._dims, self._cell_bits = wp.vec3i(*dims), (math.prod(dims) - 1).bit_length()
+        self._lines = wp.empty(dims[1] * dims[2], dtype=int, device=device)
+        self._starts = wp.empty((self._lines.size + 1, dims[0] + 1), dtype=int, device=device)
+        self._keys, self._order, self._groups = (wp.empty(0, dtype=int, device=device) for _ in range(3))
+        # A graph may bring back a record at any time, so what one has named is kept for good.
+        self._named_in_graphs: dict[int, wp.array] = {}
+        self._replaced: list[wp.array] = []
+        self.groups: wp.array | None = None
+        self.reserved = False
+        self._take_id(device, GridRecord)
+        self._starts[0].zero_()
+        self._publish(GridRecord(id=self.id))
+
+    def _tables(self) -> list[wp.array]:
+        return [self._lines, self._starts, self._order, self._groups]
+
+    def reserve(self, num_points: int, with_groups: bool = False) -> None:
+        """Allocate now what builds of up to this many points need."""
+        if self.device.is_capturing and self.device.is_cpu:
+            raise NotImplementedError("HashGrid.reserve() cannot be part of a graph; call it before the capture")
+        # Until the next build, the record goes on naming the present tables.
+        self._replaced = self._replaced or self._tables()
+        self._make_room(checked_integer("num_points", num_points, 0), with_groups)
+
+    def _make_room(self, count: int, with_groups: bool) -> None:
+        if self._keys.size < 2 * count:  # The sort works in the second half.
+            room = max(2 * count, min(self._keys.size * 3 // 2, _MOST_CELLS))
+            self._keys, self._order = (wp.empty(room, dtype=int, device=self.device) for _ in range(2))
+        if with_groups and self._groups.size < count:
+            self._groups = wp.empty(self._keys.size // 2, dtype=int, device=self.device)
+        self.reserved = True
+
+    def build(self, points: wp.array, radius: float, groups: wp.array | None = None) -> None:
+        """Sort these points into cells of width `radius`, which is best close to that of the queries.
+
+        `groups` has any int32 for each point, to which a query can be confined.
+        """
+        if isinstance(points, wp.indexedarray) or (isinstance(points, wp.array) and not points.is_contiguous):
+            points = points.contiguous()
+        points = checked_line("the points of this HashGrid", points, vector(3, self.dtype), self.device)
+        if groups is not None:
+            groups = checked_line("the groups of a HashGrid", groups, wp.int32, self.device, points.size)
+        if not hasattr(radius, "__float__"):
+            raise ArgumentTypeError(f"the cell width of a HashGrid must be a number, got {radius!r}")
+        if not 0.0 < float(radius) < math.inf:
+            raise ArgumentValueError(f"the cell width of a HashGrid must be positive and finite, got {radius}")
+        count, inverse_width = points.size, 1.0 / float(radius)
+        self._make_room(count, groups is not None)
+        self._lines.zero_()
+        if count:
+            self._sort(points, inverse_width, groups)
+        self.groups, self._replaced = groups, []
+        self._update_record(count, inverse_width, address(None if groups is None else self._groups))
+
+    def _sort(self, points: wp.array, inverse_width: float, groups: wp.array | None) -> None:
+        count, keys, order = points.size, self._keys, self._order
+
+        def run(kernel: Any, *args: Any) -> None:
+            wp.launch(kernel, count, args, device=self.device, record_tape=False)
+
+        if groups is not None:  # The second sort keeps this order within each cell.
+            run(_order_by_group, groups, keys, order)
+            radix.sort_bits(keys, order, count, 0, 32)
+        run(_find_cells, points, self._dims, inverse_width, groups is not None, keys, order)
+        radix.sort_bits(keys, order, count, 0, self._cell_bits)
+        run(_index_rows, keys, count, self._lines, self._starts)
+        if groups is not None:
+            run(_gather_groups, groups, order, self._groups)
+
+    def _update_record(self, count: int, inverse_width: float, groups: int) -> None:
+        if self.device.is_capturing:
+            self._named_in_graphs.update((address(table), table) for table in self._tables())
+        bits, tables = 8 * layout.size_of(self.dtype), map(address, (self._lines, self._starts, self._order))
+        self._publish(GridRecord(self.id, self._dims, count, inverse_width, bits, *tables, groups))

@@ -1,0 +1,81 @@
+"""The `id` of a grid, tree or mesh, and the record in device memory that it leads to.
+
+    bits 0-8     how many objects have had this record's memory before
+    bits 9-47    the record's address
+    bits 48-62   a seal: a hash of the rest and of the kind of record, which is never zero
+
+The seal tells an id from another number without touching memory. The memory of a record is never freed, and starts
+with the id of the object that has it now, so an id that has outlived its object is found out too.
+"""
+
+from typing import Any
+
+from treadle.frontend import ScalarTerm
+from treadle.frontend.context import builder
+from treadle.frontend.conversions import assemble, zero
+from treadle.library.define import Constant, wp
+from treadle.library.geometry.support import intrinsic_helper, peek, require, struct
+
+RECORD_SIZE = 512
+ADDRESS_BITS = 48
+
+
+@struct
+class GridRecord:
+    """Points sorted by cell, x fastest, and within a cell by group."""
+
+    id: wp.uint64
+    dims: wp.vec3i  # zero before the first build
+    count: int
+    inverse_width: wp.float64
+    coordinate_bits: int
+    # For each row of cells along x, an int32: its line in `starts`. Empty rows share line 0, which is all zeros.
+    lines: wp.uint64
+    starts: wp.uint64  # Lines of `dims[0] + 1` int32: where each cell's points start, and where the last one's end.
+    points: wp.uint64  # The int32 index of each point.
+    groups: wp.uint64  # The int32 group of each point, or null.
+
+
+@struct
+class TreeRecord:
+    """See `nodes.py`."""
+
+    id: wp.uint64
+    nodes: wp.uint64
+    items: wp.uint64
+    groups: wp.uint64  # The int32 group of each item, in rising order; or null.
+    count: int
+
+
+@struct
+class MeshRecord:
+    """A triangle mesh as a kernel sees it, with the arrays `points`, `velocities` and `indices`."""
+
+    id: wp.uint64
+    points: wp.array[wp.vec3]
+    velocities: wp.array[wp.vec3]
+    indices: wp.array[int]
+    tree: TreeRecord
+    triangles: wp.uint64  # A `Triangle` for each item of the tree.
+    dipoles: wp.uint64  # A `Dipole` for each node of the tree, or null.
+
+
+_OWNERS: dict[Any, str] = {GridRecord: "HashGrid", TreeRecord: "Bvh", MeshRecord: "Mesh"}
+
+
+def seal(low_bits: Any, kind: Any) -> Any:
+    """The top 16 bits of an id. It works on Python's integers and on uint64 terms."""
+    return ((((low_bits * 0x1E3779B97F4A7C15) >> 50) & 0x3FFC) | list(_OWNERS).index(kind)) | 0x4000
+
+
+@intrinsic_helper
+def record_of(id: wp.uint64, kind: Constant) -> Any:
+    """The record behind an id. A bad id is reported, and gives the zero record, which stands for no geometry."""
+    b, low_bits = builder(), id & (2**ADDRESS_BITS - 1)
+    address, is_sealed = id & (2**ADDRESS_BITS - RECORD_SIZE), id >> ADDRESS_BITS == seal(low_bits, kind)
+    (is_live,) = b.branch(
+        is_sealed.value, lambda: (peek(address, wp.uint64, 0) == id).parts, lambda: zero(wp.bool).parts
+    )
+    message = f"{{0}} is not the id of a wp.{_OWNERS[kind]} that still exists; keep the object while kernels use its id"
+    require(ScalarTerm(is_live), message, id)
+    return assemble(kind, b.branch(is_live, lambda: peek(address, kind, 0).parts, lambda: zero(kind).parts))

@@ -1,0 +1,96 @@
+"""What the traversals are written with: helper functions, structs, and memory without index checks.
+
+The tables of a grid or tree are ours and consistent, so their indices need no check. Users' arrays keep theirs.
+"""
+
+from collections.abc import Sequence
+from typing import Any, dataclass_transform
+
+from treadle import ir
+from treadle.frontend import CompositeTerm, Definition, Function, Overload, ScalarTerm, coerce
+from treadle.frontend.context import builder
+from treadle.frontend.conversions import index_value, part_types
+from treadle.frontend.memory import Memory
+from treadle.library.define import Constant, wp
+from treadle.types import layout, vector
+from treadle.types.annotations import canonical_type
+from treadle.types.structs import Struct
+
+
+def helper(func: Any) -> Any:
+    """As `@builtin`, for a function that is not public."""
+    return Function(func.__name__, Overload(Definition(func, in_library=True)))
+
+
+def intrinsic_helper(func: Any) -> Any:
+    """As `@intrinsic`, for a function that is not public."""
+    return Function(func.__name__, Overload(Definition(func, in_library=True), is_intrinsic=True))
+
+
+@dataclass_transform()
+def struct(cls: Any) -> Any:
+    return Struct(cls)
+
+
+@intrinsic_helper
+def peek(address: wp.uint64, element: Constant, index: Any, offset: int = 0, part: Constant = None) -> Any:
+    """An element of the table at `address`; or with `part`, the value of that type `offset` bytes into the element."""
+    b, element = builder(), canonical_type(element)
+    extent, stride = b.const(ir.I32, 2**31 - 1), b.const(ir.I64, layout.size_of(element))
+    view = ir.ArrayView(b.bitcast(address.value, ir.PTR), b.const(ir.PTR, 0), (extent,), (stride,))
+    wanted = element if part is None else canonical_type(part)
+    return Memory(view, [index_value(index)], wanted, "geometry", index_value(offset), checked=False).read()
+
+
+class _Slots(CompositeTerm):
+    __slots__ = ()
+
+    def with_parts(self, parts: Sequence[ir.Value]) -> Any:
+        return _Slots(self.type, parts)
+
+    def item(self, indices: tuple[Any, ...]) -> ScalarTerm:
+        return self.at(index_value(indices[0]))
+
+    def with_item(self, indices: tuple[Any, ...], value: Any) -> Any:
+        return self.with_parts(self.replaced(index_value(indices[0]), coerce(value, self.dtype)).parts)
+
+
+@intrinsic_helper
+def slots(count: Constant, dtype: Constant) -> Any:
+    """A thread's own row of more than 16 numbers. They start out undefined, and indices are not checked."""
+    b, t = builder(), vector(count, canonical_type(dtype))
+    return _Slots(t, [b.buffer_new(b.undefined(part_types(t)[0].element), count)])
+
+
+@intrinsic_helper
+def require(condition: bool, message: Constant, *values: Any) -> None:
+    """Have the launch raise ValueError unless the condition holds. The thread carries on."""
+    builder().check(condition.value, "value", message, *(value.value for value in values))
+
+
+@intrinsic_helper
+def larger(candidate: float, best: float) -> float:
+    """One instruction on most processors. A NaN `candidate` loses."""
+    return wp.where(candidate > best, candidate, best)
+
+
+@intrinsic_helper
+def smaller(candidate: float, best: float) -> float:
+    """One instruction on most processors. A NaN `candidate` loses."""
+    return wp.where(candidate < best, candidate, best)
+
+
+def step_query(query: Any, index: Any, step: tuple[Any, Any, Any]) -> Any:
+    """Assign the outcome of `advance` to the places of a query and an index, and say whether there was an item."""
+    found, item, following = step
+    query.write(following)
+    index.write(wp.where(found, item, index.read()))
+    return found
+
+
+def assign_fields(outcome: Any, **places: Any) -> Any:
+    """Whether a query had a result. If so, each place gets the field of its name."""
+    found = outcome.attribute("result")
+    for name, place in places.items():
+        place.write(wp.where(found, outcome.attribute(name), place.read()))
+    return found
