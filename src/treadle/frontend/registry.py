@@ -30,11 +30,16 @@ def add(name: str, overload: Overload) -> Function:
     return _functions[name]
 
 
+def _overload_count(name: str) -> int:
+    return len(_functions[name].overloads) if name in _functions else 0
+
+
 def load_more(name: str) -> bool:
     """Load one more of the files that define `name`, if any is left."""
     for module in modules_defining(name):
-        if module not in sys.modules:
-            importlib.import_module(module)
+        before = _overload_count(name), module in sys.modules
+        importlib.import_module(module)  # It waits if another thread is in the middle of that file.
+        if before != (_overload_count(name), True):
             return True
     return False
 
