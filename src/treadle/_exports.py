@@ -66,4 +66,5 @@ def find(name: str) -> Any:
         return builtin
     if name in WARP_NAMES or name.startswith(WARP_PREFIXES):
         return missing(name)
-    raise AttributeError(f"module 'treadle' has no attribute '{name}'" + suggestion(name, names()))
+    # With `name` given, Python adds no second suggestion.
+    raise AttributeError(f"module 'treadle' has no attribute '{name}'" + suggestion(name, names()), name=name)

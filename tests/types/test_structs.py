@@ -41,7 +41,7 @@ def test_the_layout_is_that_of_c():
             ("half", ctypes.c_uint16),
         )
 
-    dtype = Outer.numpy_dtype()
+    dtype = np.dtype(Outer.numpy_dtype())
     assert dtype.itemsize == ctypes.sizeof(COuter)
     assert [dtype.fields[name][1] for name in dtype.names] == [getattr(COuter, name).offset for name in dtype.names]
 

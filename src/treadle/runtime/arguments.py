@@ -84,6 +84,14 @@ def convert(t: Any, value: Any, device: Device) -> Any:
     return value
 
 
+def convert_parameter(kernel: str, name: str, t: Any, value: Any, device: Device) -> Any:
+    """`convert`, with errors that name the parameter."""
+    try:
+        return convert(t, value, device)
+    except (TypeError, ValueError) as error:
+        raise about_parameter(error, name, kernel) from None
+
+
 def _can_use(device: Device, held: Any) -> bool:
     if held.device is device:
         return True
@@ -141,7 +149,7 @@ def _array_over(t: ArrayType, value: Any, data: np.ndarray, home: Device) -> arr
     memory.check_shape(data.shape[: t.ndim])
     region = host_data.share(data, t.dtype, t.ndim)
     if region is None:
-        raise ArgumentValueError(f"the components of each {type_repr(t.dtype)} must be adjacent and aligned in memory")
+        raise ArgumentValueError(f"the components of each {type_repr(t.dtype)} must be adjacent in memory")
     return array._over(region, t.dtype, home)
 
 

@@ -10,6 +10,7 @@ from treadle.runtime.device import Device
 from treadle.runtime.packer import make_packer
 from treadle.settings import scopes
 from treadle.types import layout
+from treadle.types.structs import StructInstance
 
 if TYPE_CHECKING:
     from treadle import ir
@@ -43,6 +44,9 @@ class Compiled:
         """The launch block for arguments that `arguments.convert` has passed."""
         packed = self.pack_quickly(args)
         if packed is None:
+            for (name, t), value in zip(self.parameters.items(), args, strict=True):
+                if isinstance(value, StructInstance):  # Its fields may have changed since.
+                    arguments.convert_parameter(self.key, name, t, value, self.device)
             arguments.refuse_read_only(self.key, self.parameters, args, self.program.written_arrays)
             packed = layout.pack_members(list(self.parameters.values()), args)
         return arguments.pack_dim(*dim) + packed

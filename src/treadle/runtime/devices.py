@@ -14,6 +14,7 @@ from treadle.settings.scopes import global_values, set_global
 DeviceLike: TypeAlias = Device | str | None
 
 default: Device | None = None  # None until it is first needed, so that importing looks for no driver.
+_other_names: dict[str, Device] = {}
 
 
 def get_device(ident: DeviceLike = None) -> Device:
@@ -28,6 +29,8 @@ def get_device(ident: DeviceLike = None) -> Device:
         raise ArgumentTypeError(f"a device is a Device or an alias such as 'cpu', got {type(ident).__name__}")
     if ident == CPU.alias:
         return CPU
+    if ident in _other_names:
+        return _other_names[ident]
     gpus = get_cuda_devices()
     if ident == "cuda" and gpus:
         return default if default is not None and default.is_cuda else gpus[0]
@@ -89,7 +92,7 @@ def get_preferred_device() -> Device:
 
 def is_device_available(device: DeviceLike) -> bool:
     """Whether this device or alias can be used."""
-    return is_cuda_available() if device == "cuda" else device in get_devices()
+    return is_cuda_available() if device == "cuda" else device in (*_other_names, *get_devices())
 
 
 def is_cpu_available() -> bool:
@@ -115,6 +118,22 @@ def get_cuda_device_count() -> int:
 def get_cuda_device(ordinal: int | None = None) -> Device:
     """The CUDA device with this number; without one, the default or the first."""
     return get_device("cuda" if ordinal is None else f"cuda:{ordinal}")
+
+
+def map_cuda_device(alias: str, context: int | None = None) -> Device:
+    """Give a further name to the CUDA device with this primary context; without one, to the default or the first."""
+    device = get_cuda_device() if context is None else next((d for d in cuda.devices() if d.context == context), None)
+    if device is None:
+        raise ArgumentValueError(f"the context {context!r} is not the primary context of a CUDA device")
+    if alias == "cuda" or (is_device_available(alias) and get_device(alias) is not device):
+        raise ArgumentValueError(f"the name '{alias}' is taken")
+    return _other_names.setdefault(alias, device)
+
+
+def unmap_cuda_device(alias: str) -> None:
+    """Remove a name that `map_cuda_device` gave."""
+    if _other_names.pop(alias, None) is None:
+        raise ArgumentValueError(f"wp.map_cuda_device has given no device the name '{alias}'")
 
 
 def can_access(device: DeviceLike, resource: Any) -> bool:

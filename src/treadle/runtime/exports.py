@@ -41,9 +41,11 @@ from treadle.runtime.devices import init as init
 from treadle.runtime.devices import is_cpu_available as is_cpu_available
 from treadle.runtime.devices import is_cuda_available as is_cuda_available
 from treadle.runtime.devices import is_device_available as is_device_available
+from treadle.runtime.devices import map_cuda_device as map_cuda_device
 from treadle.runtime.devices import set_device as set_device
 from treadle.runtime.devices import synchronize as synchronize
 from treadle.runtime.devices import synchronize_device as synchronize_device
+from treadle.runtime.devices import unmap_cuda_device as unmap_cuda_device
 from treadle.runtime.graphs import CaptureMode as CaptureMode
 from treadle.runtime.graphs import Graph as Graph
 from treadle.runtime.graphs import ScopedCapture as ScopedCapture

@@ -102,11 +102,11 @@ def group_elements(stored: np.ndarray, dtype: Any, shape: Any = None) -> np.ndar
 
 
 def region_of(grouped: np.ndarray, dtype: Any) -> Region | None:
-    """The memory of the result of `group_elements`; None if the scalars of an element are not adjacent and aligned."""
+    """The memory of the result of `group_elements`; None if the scalars of an element are not adjacent."""
     inner = element_shape(dtype)
     ndim = grouped.ndim - len(inner)
     dense = memory.contiguous_strides(inner, grouped.itemsize)[: len(inner)]
-    if grouped.size and not (grouped.flags.aligned and memory.same_layout(inner, grouped.strides[ndim:], dense)):
+    if grouped.size and not memory.same_layout(inner, grouped.strides[ndim:], dense):
         return None
     pointer = memory.address_of(grouped)
     return Region(pointer, grouped.shape[:ndim], grouped.strides[:ndim], grouped, not grouped.flags.writeable)

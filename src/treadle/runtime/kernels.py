@@ -20,6 +20,7 @@ from treadle.runtime.modules import Module, get_module, reached_from
 from treadle.settings import log, scopes
 from treadle.settings.registry import check_options
 from treadle.types.annotations import canonical_type, is_generic, matches, type_repr
+from treadle.types.pickling import Declared
 from treadle.types.structs import Struct, qualified_key
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def unload_users_of(declaration: Any) -> None:
             kernel.unload()
 
 
-class Kernel:
+class Kernel(Declared):
     """A function that `wp.launch` runs once for each thread. `@wp.kernel` makes one, and compiles nothing yet."""
 
     def __init__(
@@ -90,6 +91,22 @@ class Kernel:
     def __repr__(self) -> str:
         parameters = ", ".join(f"{name}: {type_repr(t)}" for name, t in self.parameters.items())
         return f"<Kernel {self.key}({parameters})>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.generic_parent is None:
+            return super().__reduce__()
+        return Kernel.add_overload, (self.generic_parent, list(self.parameters.values()))
+
+    def _contents(self) -> dict[str, Any]:
+        """Nothing that was built travels. The module is a new one, so as to leave the receiver's options alone."""
+        unbuilt = {"overloads": {}, "shortcuts": {}, "_builds": {}, "has_failed": False}
+        return super()._contents() | unbuilt | {"module": (self.module.name, self.module.options)}
+
+    def _restore(self, contents: dict[str, Any]) -> None:
+        name, options = contents["module"]
+        super()._restore(contents | {"module": Module(name)})
+        self.module.options = options
+        self.module.register_kernel(self)
 
     def option(self, name: str) -> Any:
         """The value of an option for this kernel, from the narrowest scope that sets it."""

@@ -18,7 +18,7 @@ from treadle.settings.option import LOG_DEBUG, suggestion
 from treadle.settings.scopes import global_values
 from treadle.types.annotations import describe_value, is_generic
 from treadle.types.scalars import ScalarValue
-from treadle.types.structs import owned_copy, zero_value
+from treadle.types.structs import StructInstance, owned_copy, zero_value
 
 MAX_BLOCK_DIM = 1024
 _PLAIN = LaunchSettings()
@@ -28,7 +28,7 @@ _SEQUENCES = (list, tuple)
 class Launch:
     """A launch that can be changed and run many times. `wp.launch(..., record_cmd=True)` makes one.
 
-    It has its own copies of vectors and structs, so later changes to those that it was given do not reach it.
+    It has its own copies of vectors and matrices. Structs are shared, so it sees later changes to their fields.
     """
 
     def __init__(
@@ -73,9 +73,9 @@ class Launch:
         return self.kernel.compiled(self.device, self.block_dim, self.settings.config)
 
     def copy(self) -> Self:
-        """An equal launch that later changes to this one do not reach."""
+        """An equal launch that later changes to this one, or to its structs, do not reach."""
         duplicate = copy.copy(self)
-        duplicate._args, duplicate.adj_args = list(self.args), list(self.adj_args)
+        duplicate._args, duplicate.adj_args = list(map(owned_copy, self.args)), list(self.adj_args)
         duplicate._shortcut = None
         return duplicate
 
@@ -113,11 +113,10 @@ class Launch:
     set_param_at_index_from_ctype = set_param_at_index
 
     def _converted(self, name: str, t: Any, value: Any) -> Any:
-        try:
-            value = arguments.convert(t, value, self.device)
-        except (TypeError, ValueError) as error:
-            raise arguments.about_parameter(error, name, self.kernel.key) from None
-        return value.value if isinstance(value, ScalarValue) else owned_copy(value)
+        value = arguments.convert_parameter(self.kernel.key, name, t, value, self.device)
+        if isinstance(value, ScalarValue):
+            return value.value
+        return value if isinstance(value, StructInstance) else owned_copy(value)
 
     def _bind(self, args: Sequence[Any]) -> None:
         kernel = self.kernel
@@ -160,7 +159,7 @@ class Launch:
 
             launch_backward(self)
         else:
-            self.device.launch(compiled.program, block, self.settings, tuple(self.args))
+            self.device.launch(compiled.program, block, self.settings, list(map(owned_copy, self.args)))
 
     def __repr__(self) -> str:
         args = ", ".join(f"{name}={value!r}" for name, value in zip(self.kernel.parameters, self.args, strict=True))

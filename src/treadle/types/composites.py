@@ -103,10 +103,12 @@ class Composite:
         """Store one number in every element of `target`, or a sequence of the same shape."""
         if not hasattr(value, "__len__") or isinstance(value, str):
             target[...] = to_stored(self._wp_scalar_type_, value)
-        elif len(value) != len(target):
+            return
+        value = self._stored(value) if target.ndim == 1 else value
+        if len(value) != len(target):
             raise ArgumentValueError(f"cannot assign {len(value)} values to {len(target)} places")
-        elif target.ndim == 1:
-            target[:] = self._stored(value)
+        if target.ndim == 1:
+            target[:] = value
         else:
             # Through a copy, because the rows may be views of the target.
             rows = np.empty_like(target)

@@ -103,12 +103,15 @@ def numpy_dtype(t: Any) -> np.dtype:
         return np.dtype([("data", numpy_dtype(ArrayType(t.dtype))), ("indices", "u8", 4), ("shape", "i4", 4)])
     if isinstance(t, ArrayType):
         return np.dtype([("data", "u8"), ("grad", "u8"), ("shape", "i4", 4), ("strides", "i8", 4)])
-    size = size_of(t)
     if isinstance(t, Record):
-        formats = [numpy_dtype(field) for field in t.fields.values()]
-        offsets = list(field_offsets(t).values())
-        return np.dtype({"names": list(t.fields), "formats": formats, "offsets": offsets, "itemsize": size})
+        return np.dtype(numpy_fields(t))
+    size_of(t)  # Raises for what cannot be stored.
     return np.dtype((t._wp_scalar_type_._storage_, t._shape_)) if is_composite_type(t) else t._storage_
+
+
+def numpy_fields(record: Record) -> Any:
+    formats, offsets = list(map(numpy_dtype, record.fields.values())), list(field_offsets(record).values())
+    return {"names": list(record.fields), "formats": formats, "offsets": offsets, "itemsize": size_of(record)}
 
 
 def convert(t: Any, value: Any) -> Any:

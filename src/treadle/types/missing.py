@@ -19,7 +19,7 @@ WARP_NAMES = frozenset(
     ScopedCudaProfiler cuda_profiler_start cuda_profiler_stop
     JaxCallableGraphMode JaxModulePreloadMode clear_jax_callable_graph_cache jax_callable jax_kernel
     from_paddle to_paddle dtype_from_paddle dtype_to_paddle device_from_paddle device_to_paddle stream_from_paddle
-    """.split()  # noqa: SIM905
+    """.split()
 )
 WARP_PREFIXES = ("volume_", "texture_")  # Of built-ins.
 WARP_MODULES = ("build_experimental", "experimental", "fem", "geometry", "optim.linear", "render", "sparse")

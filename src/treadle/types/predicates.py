@@ -1,5 +1,7 @@
 """Warp's questions about types (`type_is_*`) and about values (`is_*`)."""
 
+import ctypes
+import functools
 from typing import Any
 
 from treadle.errors import ArgumentTypeError
@@ -151,11 +153,23 @@ def type_size_in_bytes(dtype: Any) -> int:
 
 
 def type_ctype(dtype: Any) -> Any:
-    """The ctypes type that stores a scalar or composite type."""
+    """The ctypes type that stores a scalar, composite or struct type."""
+    if isinstance(dtype, Struct):
+        return _structure(dtype)
     if not type_is_value(dtype):
         raise ArgumentTypeError(f"{type_repr(dtype)} has no ctypes type")
     t = canonical_type(dtype)
     return t._type_ * t._length_ if is_composite_type(t) else t._type_
+
+
+@functools.cache
+def _structure(t: Struct) -> Any:
+    """An array's descriptor is shown as 64-bit words."""
+    fields = [
+        (name, ctypes.c_uint64 * (layout.size_of(field) // 8) if is_array(field) else type_ctype(field))
+        for name, field in t.fields.items()
+    ]
+    return type(t.__name__, (ctypes.Structure,), {"_fields_": fields})
 
 
 def types_equal(a: Any, b: Any, match_generic: bool = False) -> bool:

@@ -20,6 +20,7 @@ from treadle.types.annotations import (
     type_repr,
 )
 from treadle.types.missing import Missing
+from treadle.types.pickling import Declared
 from treadle.types.scalars import SCALAR_TYPES, ScalarValue
 
 
@@ -28,16 +29,16 @@ def qualified_key(declared: Any) -> str:
     return declared.__qualname__.replace(".<locals>.", "__locals__").replace(".", "__").replace("<lambda>", "lambda")
 
 
-class Struct(AnnotationType, layout.Record):
+class Struct(AnnotationType, layout.Record, Declared):
     """A struct type. Two declarations with the same name and fields are the same type."""
 
     def __init__(self, cls: type, key: str | None = None, module: Any = None) -> None:
         if any(isinstance(base, Struct) for base in cls.__bases__):
             raise ArgumentTypeError(f"struct {cls.__name__} cannot derive from another struct")
-        self.cls = cls
-        self.key = key or qualified_key(cls)
-        self.module = module
-        self.fields: dict[str, Any] = resolve_annotations(cls)
+        self._declare(cls, key or qualified_key(cls), module, resolve_annotations(cls))
+
+    def _declare(self, cls: type, key: str, module: Any, fields: dict[str, Any]) -> None:
+        self.cls, self.key, self.module, self.fields = cls, key, module, fields
         self.__name__, self.__qualname__ = cls.__name__, cls.__qualname__
         self.__module__, self.__doc__ = cls.__module__, cls.__doc__
         for name, t in self.fields.items():
@@ -69,8 +70,11 @@ class Struct(AnnotationType, layout.Record):
     def __hash__(self) -> int:
         return self._hash
 
-    def __reduce__(self) -> str:
-        return self.__qualname__
+    def _contents(self) -> dict[str, Any]:
+        return {"cls": self.cls, "key": self.key, "module": self.module, "fields": self.fields}
+
+    def _restore(self, contents: dict[str, Any]) -> None:
+        self._declare(**contents)
 
     def __repr__(self) -> str:
         return f"<struct {self.__qualname__}>"
@@ -80,9 +84,9 @@ class Struct(AnnotationType, layout.Record):
         """The fields, each with a `label` and a `type`."""
         return {name: SimpleNamespace(label=name, type=t) for name, t in self.fields.items()}
 
-    def numpy_dtype(self) -> np.dtype:
-        """The structured NumPy type with this struct's layout."""
-        return layout.numpy_dtype(self)
+    def numpy_dtype(self) -> Any:
+        """This struct's layout, as the dict that NumPy takes for a structured type."""
+        return layout.numpy_fields(self)
 
     def from_ptr(self, ptr: int) -> Any:
         """Copy an instance out of host memory."""
@@ -144,9 +148,9 @@ class StructInstance(StructValue):
                 setattr(moved, name, getattr(self, name).to(device))
         return moved
 
-    def numpy_dtype(self) -> np.dtype:
-        """The structured NumPy type with this struct's layout."""
-        return layout.numpy_dtype(self._struct_)
+    def numpy_dtype(self) -> Any:
+        """This struct's layout, as the dict that NumPy takes for a structured type."""
+        return layout.numpy_fields(self._struct_)
 
     def numpy_value(self) -> Any:
         """This value as an element of a structured NumPy array."""
