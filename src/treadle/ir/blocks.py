@@ -11,8 +11,7 @@ A pointer into shared memory never passes through an `if` or a `loop`, so once c
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from treadle.ir.builder import Builder
 from treadle.ir.nodes import Access, AccessOperands, ArrayView, Function, Node, Region, Value
@@ -25,18 +24,12 @@ DIVERGENCE_MESSAGE = "only {{0}} of the {{1}} running lanes of block {{2}} reach
 
 
 class Routine(Function):
-    """A whole tile operation, such as a product or a factorisation, that is worth treating as one.
+    """A whole tile operation, such as a product or a factorisation. It has no results, and a pointer for each tile."""
 
-    It has no results. Its arguments are the pointer and the strides of each tile. A back end may swap in a library's
-    version of `operation`, which `details` describes.
-    """
+    __slots__ = ()
 
-    __slots__ = ("details", "operation")
-
-    def __init__(self, operation: str, body: Region, details: Mapping[str, Any]) -> None:
-        super().__init__(operation, body, inline=True)
-        self.operation = operation
-        self.details = details
+    def __init__(self, name: str, body: Region) -> None:
+        super().__init__(name, body, inline=True)
 
 
 def reachable_nodes(function: Function) -> Iterator[Node]:
@@ -118,7 +111,7 @@ def launch_extent(b: Builder, axis: int) -> Value:
 
 
 def mark_returns(body: Region, target: Region) -> None:
-    """Put a `retire` before each exit to `target`, which ends the kernel, if anything in `body` counts running lanes."""
+    """Put a `retire` before each exit to `target`, which ends the kernel, if `body` counts running lanes."""
     if any(node.op == "converge" for node in reachable_nodes(Function("kernel", body))):
         for node in body.walk():
             for region in node.regions:

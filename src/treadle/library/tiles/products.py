@@ -1,0 +1,113 @@
+"""The matrix product."""
+
+from typing import Any
+
+from treadle.frontend.composites import repeat
+from treadle.frontend.constructors import convert
+from treadle.frontend.context import current
+from treadle.frontend.conversions import primitive
+from treadle.library.define import Scalar, intrinsic
+from treadle.library.tiles import loops
+from treadle.library.tiles.arguments import TileTypeError, TileValueError, one_of
+from treadle.library.tiles.routines import run_routine, with_contiguous_rows
+from treadle.library.tiles.term import TileTerm, new_tile
+from treadle.types import scalars
+from treadle.types.annotations import type_repr
+
+_MOST_ROWS = 8  # that one run keeps in registers, so that each element it reads of `b` is used that often
+
+
+def _vector_length(out: TileTerm) -> tuple[int, bool]:
+    """How well the rows of a result suit the CPU's vectors."""
+    return min(out.shape[1], 4), out.strides[1] == 1
+
+
+def multiply(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any = 1.0, beta: Any = 0.0) -> None:
+    """`out = alpha * a @ b + beta * out`, where `out` is not read if `beta` is zero."""
+    if loops.runs_on_cpu() and _vector_length(out.transposed()) > _vector_length(out):
+        a, b, out = b.transposed(), a.transposed(), out.transposed()
+    rows, columns = out.shape
+    working = scalars.float64 if out.dtype is scalars.float64 else scalars.float32
+    alpha, beta = convert(alpha, working), convert(beta, working)
+    height = min(rows, _MOST_ROWS if loops.runs_on_cpu() else max(out.size // loops.block_width(), 1), _MOST_ROWS)
+    b = with_contiguous_rows(b) if rows > height else b
+
+    def strip(top: Any, count: int, j: Any) -> None:
+        def step(sums: tuple[Any, ...], k: Any) -> tuple[Any, ...]:
+            factor = b.get(k, j).cast(working)
+            return tuple(primitive("fma", a.get(top + r, k).cast(working), factor, sums[r]) for r in range(count))
+
+        for r, total in enumerate(repeat(a.shape[1], (convert(0, working),) * count, step)):
+            element = out.at(top + r, j)
+            element.write(_blend(alpha * total, beta, element, working).cast(out.dtype))
+
+    loops.each([rows // height, columns], lambda i, j: strip(i * height, height, j))
+    if rows % height:
+        loops.each([columns], lambda j: strip(rows - rows % height, rows % height, j))
+
+
+def _blend(product: Any, beta: Any, element: Any, working: Any) -> Any:
+    return loops.either(beta == 0.0, lambda: product, lambda: product + beta * element.read().cast(working))
+
+
+def _multiply_backward(
+    a: Any, b: Any, out: Any, alpha: Any, beta: Any, a_grad: Any, b_grad: Any, out_grad: Any
+) -> None:
+    _refuse_bfloat16(a, b)
+    multiply(out_grad, b.transposed(), a_grad, alpha, 1.0)
+    multiply(a.transposed(), out_grad, b_grad, alpha, 1.0)
+    out_grad.fill(lambda i, j: out_grad.get(i, j) * beta)
+
+
+def _refuse_bfloat16(*factors: TileTerm) -> None:
+    if any(factor.dtype is scalars.bfloat16 for factor in factors):
+        raise TileTypeError(
+            "a product of bfloat16 tiles has no gradient; declare the kernel with enable_backward=False"
+        )
+
+
+def _check(a: TileTerm, b: TileTerm, out: TileTerm | None, precision: Any) -> None:
+    tiles = [a, b, a if out is None else out]
+    for tile in tiles:
+        if tile.dtype not in scalars.FLOAT_TYPES:
+            raise TileTypeError(f"tile_matmul() multiplies tiles of floats, not of {type_repr(tile.dtype)}")
+    if tiles[2].dtype is scalars.bfloat16:
+        raise TileTypeError("tile_matmul() cannot accumulate in bfloat16; give it an `out` tile of another float type")
+    if one_of(precision, ("default", "tf32"), "precision") == "tf32" and {t.dtype for t in tiles} != {scalars.float32}:
+        raise TileTypeError("the precision 'tf32' is for tiles of float32")
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
+        raise TileValueError(f"tile_matmul() needs the shapes (m, k) and (k, n), got {a.shape} and {b.shape}")
+    if out is not None and out.shape != (a.shape[0], b.shape[1]):
+        raise TileValueError(f"the product of shapes {a.shape} and {b.shape} does not fit a tile of shape {out.shape}")
+    session = current().session
+    if session.options.get("enable_backward") and not any(overload.gradient for overload, _ in session.active):
+        _refuse_bfloat16(a, b)
+
+
+def _run(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any, beta: Any) -> None:
+    loops.converge("tile_matmul")
+    a, b = (factor.duplicate() if factor.shares_memory_with(out) else factor for factor in (a, b))
+    run_routine(
+        "tile_matmul", multiply, _multiply_backward, a, b, out, convert(alpha, out.dtype), convert(beta, out.dtype)
+    )
+
+
+@intrinsic(python=False)
+def tile_matmul(a: TileTerm, b: TileTerm, alpha: Scalar = 1.0, precision: Any = "default") -> TileTerm:
+    """The tile `alpha * a @ b`, with the element type of `a`. `alpha` gets no gradient.
+
+    `precision="tf32"` is accepted, and computes in float32.
+    """
+    _check(a, b, None, precision)
+    out = new_tile(a.dtype, (a.shape[0], b.shape[1]), "shared")
+    _run(a, b, out, alpha, 0.0)
+    return out
+
+
+@intrinsic(python=False)
+def tile_matmul__into(
+    a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any = 1.0, beta: Any = 1.0, precision: Any = "default"
+) -> None:
+    """Do `out = alpha * a @ b + beta * out`. If `beta` is zero, `out` is not read. The two scalars get no gradient."""
+    _check(a, b, out, precision)
+    _run(a, b, out, alpha, beta)

@@ -1,0 +1,51 @@
+"""Whole operations on tiles whose derivative comes from the mathematics, not from the steps of the algorithm."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from treadle.frontend.calls import build
+from treadle.frontend.context import builder, current
+from treadle.frontend.conversions import parts_of, settled
+from treadle.frontend.terms import ScalarTerm
+from treadle.ir import Function
+from treadle.ir.blocks import Routine
+from treadle.library.tiles import loops
+from treadle.library.tiles.term import TileTerm
+
+
+def run_routine(name: str, forward: Callable[..., object], backward: Callable[..., object], *arguments: Any) -> None:
+    """Do `forward(*arguments)`, which works in place on tiles. The other arguments are scalars, and get no gradient.
+
+    `backward` takes the arguments as `forward` left them, and then the gradient of each tile. It adds to the gradients
+    of what was read, and turns those of what was overwritten into the gradients of the old contents.
+    """
+    session, values = current().session, settled(arguments)
+    gradients = tuple(value for value in values if isinstance(value, TileTerm))
+
+    def reverse(*given: Any) -> tuple[None, tuple[ScalarTerm, ...]]:
+        backward(*given)
+        return None, tuple(ScalarTerm(builder().zero(part.type)) for part in parts_of(values))
+
+    def adjoint() -> Function:
+        return build(session, f"{name}_adjoint", values + gradients, reverse).function
+
+    routine = Routine(name, build(session, name, values, lambda *given: (None, (forward(*given),)[:0])).function.body)
+    routine.adjoint = adjoint
+    builder().call(routine, parts_of(values))
+
+
+def with_contiguous_rows(tile: TileTerm) -> TileTerm:
+    """A tile to read many times. The CPU's vectors run along its rows, so there a copy pays."""
+    return tile.duplicate() if loops.runs_on_cpu() and tile.strides[-1] != 1 and tile.shape[-1] > 1 else tile
+
+
+@contextmanager
+def working_on(tile: TileTerm) -> Iterator[TileTerm]:
+    """Like `with_contiguous_rows`, for a tile that is also written."""
+    working = with_contiguous_rows(tile)
+    yield working
+    if working is not tile:
+        tile.fill(working.get)
