@@ -12,7 +12,7 @@ from treadle.frontend.composites import CompositeTerm
 from treadle.frontend.context import builder
 from treadle.frontend.conversions import index_value
 from treadle.frontend.memory import Memory
-from treadle.frontend.terms import ScalarTerm, Term
+from treadle.frontend.terms import Place, ScalarTerm, Term
 from treadle.types import scalars
 from treadle.types.annotations import MAX_DIMENSIONS, ArrayType, IndexedArrayType
 from treadle.types.composites import vector
@@ -88,7 +88,7 @@ class ArrayLikeTerm(Term):
 
     def with_item(self, indices: tuple[Any, ...], value: Any) -> Term:
         element = self.item(indices)
-        if not isinstance(element, Memory):
+        if not isinstance(element, Place):
             raise WarpCodegenError(f"an assignment to '{self.name}' needs one integer for each of its {self.ndim} axes")
         element.write(value)
         return self
@@ -149,9 +149,9 @@ class ArrayTerm(ArrayLikeTerm):
         return f"array(shape=({', '.join(['%d'] * self.ndim)}), dtype={self.dtype.__name__})", extents
 
 
-def _sliced(view: ir.ArrayView, axis: int, index: slice) -> ir.ArrayView:
-    """Python's rules: bounds count from the end if they are negative, and are then cut to the axis."""
-    b, extent = builder(), view.shape[axis]
+def slice_of_axis(index: slice, extent: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """The start, count and step. As in Python, negative bounds count from the end, and all are cut to the axis."""
+    b = builder()
     step = b.const(ir.I32, 1) if index.step is None else b.cast(index_value(index.step), ir.I32)
     if step.const == 0:
         raise WarpCodegenValueError("the step of a slice cannot be zero")
@@ -172,6 +172,11 @@ def _sliced(view: ir.ArrayView, axis: int, index: slice) -> ir.ArrayView:
     span = b.select(backward, b.op("sub", start, stop), b.op("sub", stop, start))
     count = b.op("add", b.op("div", b.op("sub", span, 1), b.op("abs", step)), 1)
     count = b.select(b.op("and", b.op("gt", span, 0), b.op("ne", step, 0)), count, b.const(ir.I32, 0))
+    return start, count, step
+
+
+def _sliced(view: ir.ArrayView, axis: int, index: slice) -> ir.ArrayView:
+    b, (start, count, step) = builder(), slice_of_axis(index, view.shape[axis])
     shape, strides = list(view.shape), list(view.strides)
     moved = b.shifted(view, b.op("mul", b.cast(start, ir.I64), strides[axis]))
     shape[axis], strides[axis] = count, b.op("mul", strides[axis], b.cast(step, ir.I64))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from treadle import ir
@@ -17,6 +16,7 @@ from treadle.frontend.definition import Definition
 from treadle.frontend.diagnostics import USER_ERRORS, locate, mark
 from treadle.frontend.joins import Join
 from treadle.frontend.liveness import returns_early
+from treadle.frontend.local_arrays import argument_storage, storages_in
 from treadle.frontend.memory import part_offsets
 from treadle.frontend.statements import RESULT, Statements
 from treadle.frontend.structs import StructTerm
@@ -50,10 +50,12 @@ def lower_body(
                 for name, value in bind(iter(b.body.params)).items():
                     code.variables.bind(name, value.named(name) if isinstance(value, Term) else value)
                 code.outputs = frozenset(outputs)
+                context.local_arrays = int(argument_storage(0) in outputs)
                 code.variables.fixed_types = {name: code.variables.get(name).type for name in outputs}
                 result = _run(code)
-                yields = parts_of((result, *map(code.variables.get, outputs)))
-            return Instance(b.finish(definition.name, yields), result)
+                made = [name for name in storages_in([result]) if name not in outputs]
+                yields = parts_of((result, *map(code.variables.get, (*outputs, *made))))
+            return Instance(b.finish(definition.name, yields), result, tuple(map(code.variables.get, made)))
         except Retype as retype:
             assert retype.origin not in retyped, "a number whose type is settled is no longer open"
             retyped[retype.origin] = retype.type
@@ -90,31 +92,27 @@ def _run(code: Statements) -> Any:
 
 
 def lower_function(session: Session, definition: Definition, values: tuple[Any, ...]) -> Instance:
-    """A function for arguments like `values`."""
-    names = definition.parameters
-    references = [name for name, value in zip(names, values, strict=True) if is_passed_back(names[name], value)]
+    """A function for arguments like `values`, which the contents of the local arrays among them follow."""
+    lent = [argument_storage(position) for position in range(len(values) - len(definition.parameters))]
+    names = definition.parameters | dict.fromkeys(lent, RefType(Any))
+    references = [name for name, pattern in names.items() if isinstance(pattern, RefType)]
     types = [part.type for part in parts_of(values)]
     return lower_body(
         session, definition, types, lambda parts: dict(zip(names, rebuilt(values, parts), strict=True)), references
     )
 
 
-def is_passed_back(pattern: Any, value: Any) -> bool:
-    """Whether the caller sees what a function assigns to this parameter."""
-    return isinstance(pattern, RefType) or (isinstance(value, Term) and value.is_passed_back)
+class Outermost:
+    """A `with` around the outermost lowering. The user's mistakes leave it without the compiler's frames."""
 
+    def __enter__(self) -> None:
+        self.limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(self.limit + _DEEPEST_SYNTAX)
 
-@contextmanager
-def lowering() -> Iterator[None]:
-    """Around the outermost lowering. The user's mistakes leave it without the compiler's frames."""
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(limit + _DEEPEST_SYNTAX)
-    try:
-        yield
-    except USER_ERRORS as error:
-        raise error.with_traceback(None) from error.__cause__
-    finally:
-        sys.setrecursionlimit(limit)
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        sys.setrecursionlimit(self.limit)
+        if isinstance(error, USER_ERRORS):
+            error.__traceback__ = None
 
 
 def lower_kernel(
@@ -135,7 +133,7 @@ def lower_kernel(
             arguments[parameter] = assemble(t, [_gather(part, parameters) for part in part_types(t)])
         return arguments
 
-    with lowering():
+    with Outermost():
         function = lower_body(Session(options), definition, scalars, bind, is_kernel=True).function
     function.name = name or definition.name
     positions = {value: position for position, value in enumerate(function.body.params)}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle.errors import WarpCodegenError, WarpCodegenTypeError
-from treadle.frontend import registry
+from treadle.frontend import local_arrays, registry
 from treadle.frontend.constructors import construct, is_constructible
 from treadle.frontend.context import Context, Session, builder, current
 from treadle.frontend.conversions import describe, parts_of, rebuilt, settled, signature_of, type_of_value
@@ -30,6 +30,7 @@ class Instance(NamedTuple):
 
     function: ir.Function
     result: Any
+    made: tuple[Any, ...] = ()  # the contents of the new local arrays in `result`, which it yields last
 
 
 def call(callee: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -47,6 +48,8 @@ def call(callee: Any, /, *args: Any, **keywords: Any) -> Any:
     args, keywords = tuple(map(value_of, args)), {name: value_of(value) for name, value in keywords.items()}
     if isinstance(callee, method):
         return callee.function(*args, **keywords)
+    if isinstance(callee, type) and issubclass(callee, method):
+        return callee(*args, **keywords)
     if callee is builtins.type and len(args) == 1:
         return type_of_value(args[0])
     if callee is builtins.slice and 1 <= len(args) <= 3:
@@ -77,6 +80,11 @@ def call_overload(choice: Choice) -> Any:
         count = len(given) - len(definition.parameters) + len(definition.positional)
         return definition.func(*(value for _, value in given[:count]), **dict(given[count:]))
     values = tuple(value for _, value, _ in arguments)
+    if lent := local_arrays.storages_in(values):
+        if overload.body or overload.native or overload.gradient or overload.replay:
+            raise WarpCodegenError(f"'{definition.name}' cannot take an array that was made inside the kernel")
+        values = local_arrays.renamed(values, lambda name: local_arrays.argument_storage(lent.index(name)))
+        values += tuple(map(current().variables.get, lent))
     instance = instantiate(current().session, overload, values)
     function, operands = instance.function, parts_of(values)
     outputs = builder().call(function, operands)
@@ -89,6 +97,8 @@ def call_overload(choice: Choice) -> Any:
     for _, value, place in arguments:
         if place is not None and parts_of(changed := rebuilt(value, results)) != parts_of(value):
             place.write(changed)
+    if lent or instance.made:
+        return local_arrays.received(result, lent, rebuilt((*values[len(arguments) :], *instance.made), results))
     return result
 
 

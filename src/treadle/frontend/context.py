@@ -28,6 +28,8 @@ class Context:
         self.is_kernel = is_kernel
         self.wanted_results = 1  # how many names the value of the current call is unpacked into
         self.retyped: dict[Hashable, Any] = {}  # what `Retype` has found so far
+        self.variables: Any = None  # the `Variables`, if there is source
+        self.local_arrays = 0  # how many this function has met
         self.runs_python = False  # a static expression is being evaluated
 
     @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 from treadle import ir
 from treadle.errors import WarpCodegenError
 from treadle.frontend.arrays import ArrayTerm
-from treadle.frontend.bodies import is_passed_back, lower_body, lower_function, lowering
+from treadle.frontend.bodies import Outermost, lower_body, lower_function
 from treadle.frontend.calls import Instance, build, instantiate
 from treadle.frontend.context import Session, builder
 from treadle.frontend.conversions import parts_of, rebuilt, signature_of
@@ -18,6 +18,7 @@ from treadle.frontend.functions import Overload
 from treadle.frontend.structs import StructTerm
 from treadle.frontend.terms import Term
 from treadle.frontend.variables import Bindings
+from treadle.types.annotations import RefType
 
 
 def attach(session: Session, overload: Overload, values: tuple[Any, ...], instance: Instance) -> None:
@@ -26,7 +27,7 @@ def attach(session: Session, overload: Overload, values: tuple[Any, ...], instan
     def on_demand(make: Callable[..., ir.Function]) -> Callable[[], ir.Function]:
         @functools.cache
         def made() -> ir.Function:
-            with lowering():
+            with Outermost():
                 return make(session, overload, values, instance)
 
         return made
@@ -89,7 +90,7 @@ def _from_gradient(session: Session, overload: Overload, values: tuple[Any, ...]
         bound = dict(zip(names, rebuilt(like, parameters), strict=True))
         for name, pattern in zip(names, patterns, strict=False):
             value = bound[name]
-            comes_back = is_passed_back(pattern, value)
+            comes_back = isinstance(pattern, RefType)
             bound[adjoint_name(name)] = rebuilt(value, parameters) if comes_back else _first_adjoint(value)
         return bound
 

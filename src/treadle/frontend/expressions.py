@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle import ir
 from treadle.errors import WarpCodegenError, WarpCodegenKeyError, WarpCodegenTypeError
-from treadle.frontend.calls import call
+from treadle.frontend import registry
+from treadle.frontend.calls import call, call_overload
 from treadle.frontend.context import Context
 from treadle.frontend.conversions import describe, from_python, known, truth
 from treadle.frontend.definition import UNDEFINED, Definition
@@ -16,7 +18,7 @@ from treadle.frontend.diagnostics import mark
 from treadle.frontend.functions import Function
 from treadle.frontend.joins import Join
 from treadle.frontend.operators import operate
-from treadle.frontend.overloads import Argument, value_of
+from treadle.frontend.overloads import Argument, Choice, find_overload, value_of
 from treadle.frontend.terms import Place, ScalarTerm, Term
 from treadle.frontend.variables import Conflict, Item, Member, Variable, Variables, View, attribute_of, item_of
 from treadle.settings.option import suggestion
@@ -67,11 +69,14 @@ _UNSUPPORTED: dict[type, str] = {
 _RESULT = "<value>"
 
 
-class AdjointTable:
+class _AdjointTable:
     """`wp.adjoint[x]` is the adjoint of the parameter `x`, inside a function that is declared with `@wp.func_grad`."""
 
     def __getitem__(self, parameter: Any) -> Any:
         raise WarpCodegenError("wp.adjoint can be used only in a function that is declared with @wp.func_grad")
+
+
+adjoint = _AdjointTable()
 
 
 def adjoint_name(parameter: str) -> str:
@@ -95,7 +100,7 @@ class Expressions:
         self.definition = definition
         self.context = context
         self.builder = context.builder
-        self.variables = Variables()
+        self.variables = context.variables = Variables()
         self._local_names = definition.local_names
 
     def value(self, node: Any) -> Any:
@@ -122,6 +127,8 @@ class Expressions:
         if node.id in self._local_names:
             return self.variables.get(node.id)
         value = self.definition.look_up(node.id)
+        if value is UNDEFINED and not node.id.startswith("_"):  # As in Warp, "wp." may be left out.
+            value = registry.find(node.id) or vars(sys.modules["treadle"]).get(node.id, UNDEFINED)
         if value is UNDEFINED:
             near = suggestion(node.id, [*self._local_names, *self.definition.func.__globals__])
             raise WarpCodegenKeyError(f"the name '{node.id}' is not defined{near}")
@@ -146,7 +153,7 @@ class Expressions:
             raise
 
     def _item(self, owner: Any, key: ast.expr) -> Any:
-        if isinstance(owner, AdjointTable):
+        if owner is adjoint:
             return self._adjoint(key)
         indices = self.value(key)
         indices = indices if type(indices) is tuple else (indices,)
@@ -157,7 +164,7 @@ class Expressions:
             part = whole.item(indices)
             return part if isinstance(part, Place) else View(whole, indices, part)
         if isinstance(whole, Term) and isinstance(owner, Place):
-            return whole.place(owner, indices) or Item(owner, indices)
+            return Item(owner, indices)
         return item_of(whole, indices)
 
     def _adjoint(self, key: ast.expr) -> Place:
@@ -188,12 +195,21 @@ class Expressions:
         return slice(*(None if bound is None else self.value(bound) for bound in (node.lower, node.upper, node.step)))
 
     def _binary(self, node: ast.BinOp) -> Any:
-        return operate(OPERATORS[type(node.op)], self.value(node.left), self.value(node.right))
+        return self.operator(OPERATORS[type(node.op)], self.value(node.left), self.value(node.right))
+
+    def operator(self, name: str, *operands: Any) -> Any:
+        """A `@wp.func` that has the name of an operator's built-in, such as `add`, extends that operator."""
+        own = self.definition.look_up(name)
+        if isinstance(own, Function) and not own.is_builtin():
+            choice = find_overload(own, operands, {})
+            if isinstance(choice, Choice) and choice.overload.definition is not self.definition:
+                return call_overload(choice)
+        return operate(name, *operands)
 
     def _unary(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.op, ast.Not):
             return known(ScalarTerm(self.builder.op("not", self.condition(node.operand))))
-        return operate(OPERATORS[type(node.op)], self.value(node.operand))
+        return self.operator(OPERATORS[type(node.op)], self.value(node.operand))
 
     # Calls
 

@@ -10,6 +10,7 @@ from treadle.frontend.context import current
 from treadle.frontend.definition import Definition
 from treadle.frontend.terms import Term
 from treadle.types.annotations import type_repr
+from treadle.types.pickling import Declared
 from treadle.types.structs import qualified_key
 
 
@@ -42,7 +43,7 @@ class Overload:
         return f"{name}({', '.join(parameters)})"
 
 
-class Function:
+class Function(Declared):
     """A function that kernels, other functions and Python can call. `@wp.func` makes one."""
 
     def __init__(self, key: str, *overloads: Overload) -> None:
@@ -65,8 +66,8 @@ class Function:
             return calls.call(self, *args, **kwargs)
         return host.call_from_python(self, args, kwargs)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return (_builtin, (self.key,)) if self.is_builtin() else super().__reduce_ex__(protocol)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (_builtin, (self.key,)) if self.is_builtin() else super().__reduce__()
 
     def __repr__(self) -> str:
         return f"<Function {self.overloads[0].describe(self.key)}>"

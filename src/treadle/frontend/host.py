@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle import ir
 from treadle.errors import ArgumentTypeError, WarpCodegenError
-from treadle.frontend.bodies import lowering
+from treadle.frontend.bodies import Outermost
 from treadle.frontend.calls import call, call_overload
 from treadle.frontend.context import Context, Session, builder
 from treadle.frontend.conversions import assemble, from_python, part_types, parts_of, settled, type_of_value
@@ -26,7 +26,7 @@ def result_type(function: Function, types: Sequence[Any]) -> Any:
     """The type that a function gives for arguments of these types: `tuple[...]` for several, None for none."""
     b = ir.Builder([part for t in types for part in part_types(t)])
     parameters = iter(b.body.params)
-    with lowering(), Context(Session({}), b).entered():
+    with Outermost(), Context(Session({}), b).entered():
         result = call(function, *(assemble(t, [next(parameters) for _ in part_types(t)]) for t in types))
     return None if result is None else type_of_value(result)
 
@@ -35,7 +35,7 @@ def call_from_python(function: Function, args: Sequence[Any], keywords: Mapping[
     if not function.is_builtin() and len(function.overloads) == 1:
         return _run_python(function.overloads[0], args, keywords)
     b = ir.Builder()
-    with lowering(), Context(_builtin_session, b).entered():
+    with Outermost(), Context(_builtin_session, b).entered():
         places = [Temporary(_as_kernel_value(arg)) for arg in args]
         choice = choose(function, places, {name: _as_kernel_value(value) for name, value in keywords.items()})
         if function.is_builtin():

@@ -128,13 +128,16 @@ def _unrolled(code: Statements, node: ast.For, items: Sequence[Any]) -> bool:
 
 def _run_time_loop(code: Statements, node: ast.For | ast.While, state: Any, advance: _Advance) -> bool:
     liveness, before = code.definition.liveness, code.variables.snapshot()
-    live = liveness.at_head[node] | code.outputs
-    guessed = {name for name in liveness.facts(node).assigned & live if _is_changed_whole(before.get(name))}
+    live = code.with_hidden(liveness.at_head[node] | code.outputs, before)
+    assigned = code.with_hidden(liveness.facts(node).assigned, before)
+    guessed = {name for name in assigned & live if _is_changed_whole(before.get(name))}
     found = code.found_carried.setdefault(node, {})
     while True:
         code.variables.restore(before)
         code.locate(node)
-        loop = _Loop(code, node, {name: before.get(name, UNSET) for name in sorted(guessed | found.keys())}, state)
+        loop = _Loop(
+            code, node, {name: before.get(name, UNSET) for name in sorted(guessed | (found.keys() & live))}, state
+        )
         loop.lower(advance)
         missed = loop.missed(live)
         if not missed:

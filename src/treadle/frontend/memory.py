@@ -39,7 +39,7 @@ def part_offsets(t: Any) -> tuple[int, ...]:
 
 
 @functools.cache
-def _runs(t: Any) -> list[tuple[int, Any, int]]:
+def runs_of(t: Any) -> list[tuple[int, Any, int]]:
     """The offset, IR type and count of each run of adjacent scalars. A buffer is a run of its own."""
     runs: list[tuple[int, Any, int]] = []
     for offset, part in zip(part_offsets(t), part_types(t), strict=True):
@@ -104,7 +104,7 @@ class Memory(Place):
         """Make one access for each run of scalars, with the matching parts of the operands."""
         results: list[ir.Value] = []
         sources = [iter(operand.parts) for operand in operands]
-        for offset, t, count in _runs(self.type):
+        for offset, t, count in runs_of(self.type):
             values = [part for source in sources for part in itertools.islice(source, count)]
             if isinstance(t, ir.BufferType):
                 results += self._transfer_buffer(op, operation, t, offset, values)
@@ -137,6 +137,15 @@ class Memory(Place):
         if not all(_supports(operation, part) for part in part_types(self.type)):
             raise WarpCodegenError(f"there is no atomic '{operation}' for {type_repr(self.type)}")
         return assemble(self.type, self._transfer("atomic", operation, *operands))
+
+    def address(self) -> ir.Value:
+        b, pointer = builder(), self.view.data
+        for axis, (index, extent, stride) in enumerate(
+            zip(self.indices, self.view.shape, self.view.strides, strict=True)
+        ):
+            position, _ = b.checked_index(index, extent, f"axis {axis} of '{self.name}'")
+            pointer = b.ptr_add(pointer, b.op("mul", b.cast(position, ir.I64), stride))
+        return b.ptr_add(pointer, b.cast(self.offset, ir.I64))
 
     def update(self, operator: str, value: Any) -> bool:
         operation, scalar = _ATOMIC_OPERATORS.get(operator), IR_TYPES.get(layout.scalar_type_of(self.type))

@@ -90,8 +90,7 @@ class Choice(NamedTuple):
             value = _convert(self.scalar_types.get(wanted, wanted), value_of(argument))
             if not self.overload.is_intrinsic and pattern is not Constant:
                 value = settled(value)
-            comes_back = is_ref or (isinstance(value, Term) and value.is_passed_back and not self.overload.is_intrinsic)
-            place = (argument if isinstance(argument, Place) else Temporary(value)) if comes_back else None
+            place = (argument if isinstance(argument, Place) else Temporary(value)) if is_ref else None
             converted.append((name, value, place))
         return converted
 
@@ -266,7 +265,7 @@ def find_overload(function: Function, args: Sequence[Any], keywords: Mapping[str
                 best = choice if best is None or choice.cost < best.cost else best
         if best is not None:
             return best
-        if not (function.is_builtin() and registry.load_more(function.key)):
+        if not (function.is_builtin() and registry.load_more(function.key)) and len(reasons) == len(function.overloads):
             return reasons
 
 

@@ -23,11 +23,17 @@ def add(name: str, overload: Overload) -> Function:
 
     if name.startswith("_"):
         return Function(name, overload)
-    if name in _functions:
-        _functions[name].overloads.append(overload)
-    else:
-        _functions[name] = Function(name, overload)
-    return _functions[name]
+    function = _functions.get(name) or _functions.setdefault(name, Function(name, overload))
+    if overload is not function.overloads[0]:
+        function.overloads.append(overload)
+    return function
+
+
+def _finish_loading(name: str) -> None:
+    """Wait for the files that another thread is in the middle of importing."""
+    for module in modules_defining(name):
+        if module in sys.modules:
+            importlib.import_module(module)
 
 
 def _overload_count(name: str) -> int:
@@ -41,10 +47,12 @@ def load_more(name: str) -> bool:
         importlib.import_module(module)  # It waits if another thread is in the middle of that file.
         if before != (_overload_count(name), True):
             return True
+    _finish_loading(name)
     return False
 
 
 def find(name: str) -> Function | None:
     while name not in _functions and load_more(name):
         pass
+    _finish_loading(name)
     return _functions.get(name)

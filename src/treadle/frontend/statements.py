@@ -17,10 +17,10 @@ from treadle.frontend.diagnostics import USER_ERRORS, mark
 from treadle.frontend.expressions import OPERATORS, Expressions, unpacked, unsupported
 from treadle.frontend.joins import Join
 from treadle.frontend.liveness import assigned_in
-from treadle.frontend.operators import operate
+from treadle.frontend.local_arrays import storages_in
 from treadle.frontend.static import is_static_call
 from treadle.frontend.terms import Place, Term
-from treadle.frontend.variables import Conflict
+from treadle.frontend.variables import Bindings, Conflict
 from treadle.types.annotations import canonical_type, type_repr
 
 RESULT = "<result>"
@@ -58,9 +58,16 @@ class Statements(Expressions):
             self._locations[node.lineno] = ir.Location(source.file, line, source.lines[line - 1].strip())
         self.builder.location = self._locations[node.lineno]
 
+    def with_hidden(self, names: frozenset[str], *bindings: Bindings) -> frozenset[str]:
+        """These variables, and those that hold the contents of the local arrays among them."""
+        if not self.context.local_arrays:
+            return names
+        return names.union(storages_in(each.get(name) for each in bindings for name in names))
+
     def close(self, join: Join, live: Iterable[str], make_node: Callable[[list[Any]], list[ir.Value]]) -> bool:
         """Go on after a join."""
-        joined = join.close(self.outputs.union(live), make_node)
+        bindings = (arrival.bindings for arrival in join.arrivals)
+        joined = join.close(self.with_hidden(self.outputs.union(live), *bindings), make_node)
         self.variables.restore(join.before | joined if joined else join.before)
         return bool(join.arrivals)
 
@@ -132,7 +139,7 @@ class Statements(Expressions):
             return
         old = place.read()
         new = old.operate_in_place(name, value) if isinstance(old, Term) else NotImplemented
-        place.write(operate(name, old, value) if new is NotImplemented else new)
+        place.write(self.operator(name, old, value) if new is NotImplemented else new)
 
     # Others
 

@@ -34,8 +34,6 @@ class Term:
     # Its parts cannot be chosen at run time. Where paths join with different terms of such a kind, the frontend
     # calls `allocate` ahead of the branch or loop, and `copy_from` on each path.
     stays_in_place = False
-    # A function that is given one writes to its caller's variable, as if the parameter were a `wp.ref`.
-    is_passed_back = False
 
     def __init__(self, type: Any, parts: Sequence[ir.Value]) -> None:
         self.type = type
@@ -74,10 +72,6 @@ class Term:
     def item(self, indices: tuple[Any, ...]) -> Any:
         """`x[indices]`. It may give a `Place`, which then takes the reads, writes and updates of this item."""
         raise WarpCodegenTypeError(f"a value of type {type_repr(self.type)} cannot be indexed")
-
-    def place(self, owner: Place, indices: tuple[Any, ...]) -> Place | None:
-        """The place of `x[indices]`, where `owner` holds `x`, if `item` and `with_item` would not do."""
-        return None
 
     def with_item(self, indices: tuple[Any, ...], value: Any) -> Term:
         """What `x` is after `x[indices] = value`: itself, if `is_reference`."""

@@ -10,6 +10,7 @@ from typing import Any
 from treadle.errors import WarpCodegenError
 from treadle.frontend import Memory, Term, describe
 from treadle.frontend.arrays import ArrayLikeTerm
+from treadle.frontend.local_arrays import LocalElement
 from treadle.library.define import intrinsic
 
 
@@ -17,7 +18,7 @@ def _update(name: str, arr: Term, *args: Any) -> Any:
     """The values come last among the arguments that were given, however many indices there are."""
     given, count = [arg for arg in args if arg is not None], 2 if name == "cas" else 1
     element = arr.item(tuple(given[:-count])) if len(given) > count else None
-    if not isinstance(element, Memory):
+    if not isinstance(element, Memory | LocalElement):
         raise WarpCodegenError(f"atomic_{name}() needs an integer for each axis of {describe(arr)}, and then a value")
     return element.atomic(name, *given[-count:])
 

@@ -3,12 +3,17 @@
 import builtins
 from typing import Any
 
+from treadle import ir
 from treadle.errors import WarpCodegenError, WarpCodegenTypeError
-from treadle.frontend import IR_TYPES, ScalarTerm, Term, as_term, builder, current, describe, truth
+from treadle.frontend import ScalarTerm, Term, as_term, assemble, builder, current, describe, part_types, truth
 from treadle.frontend import select as choose
+from treadle.frontend.memory import part_offsets
 from treadle.frontend.ranges import RangeTerm
 from treadle.library.define import Constant, intrinsic
+from treadle.types import layout
 from treadle.types.annotations import MAX_DIMENSIONS, canonical_type, type_repr
+
+_UNSIGNED = {1: ir.U8, 2: ir.U16, 4: ir.U32, 8: ir.U64}
 
 
 @intrinsic(python=False)
@@ -78,9 +83,25 @@ def copy(a: Term) -> Any:
 
 
 @intrinsic
-def cast(a: ScalarTerm, dtype: Constant) -> Any:
-    """The bits of a number, read as another scalar type of the same size."""
-    target = IR_TYPES.get(canonical_type(dtype))
-    if target is None or target.bits != a.value.type.bits:
-        raise WarpCodegenError(f"cast() keeps the bits, so {type_repr(dtype)} must be as large as {describe(a)}")
-    return ScalarTerm(builder().bitcast(a.value, target))
+def cast(a: Term, dtype: Constant) -> Any:
+    """The bytes of a value, read as another type of the same size."""
+    dtype = canonical_type(dtype)
+    if layout.size_of(dtype) != layout.size_of(a.type):
+        raise WarpCodegenError(f"cast() keeps the bytes, so {type_repr(dtype)} must be as large as {describe(a)}")
+    if any(isinstance(t, ir.BufferType) for t in (*part_types(dtype), *part_types(a.type))):
+        raise WarpCodegenError("cast() does not take large vectors and matrices")
+    held = list(zip(part_offsets(a.type), a.parts, strict=True))
+    return assemble(
+        dtype, [_bytes_as(t, at, held) for at, t in zip(part_offsets(dtype), part_types(dtype), strict=True)]
+    )
+
+
+def _bytes_as(t: ir.ScalarType, start: int, held: list[tuple[int, ir.Value]]) -> ir.Value:
+    b = builder()
+    bits = b.const(_UNSIGNED[t.size], 0)
+    for at, part in held:
+        if start - part.type.size < at < start + t.size:
+            piece = (b.cast if part.type is ir.BOOL else b.bitcast)(part, _UNSIGNED[part.type.size])
+            piece = b.cast(b.op("shr", piece, 8 * max(start - at, 0)), bits.type)
+            bits = b.op("or", bits, b.op("shl", piece, 8 * max(at - start, 0)))
+    return (b.cast if t is ir.BOOL else b.bitcast)(bits, t)

@@ -2,6 +2,10 @@
 
 from treadle.frontend import Function as Function
 from treadle.frontend import exec_source as exec_source
+from treadle.frontend.custom_gradients import func_grad as func_grad
+from treadle.frontend.custom_gradients import func_replay as func_replay
+from treadle.frontend.custom_gradients import grad as grad
+from treadle.frontend.expressions import adjoint as adjoint
 from treadle.runtime.arrays import array as array
 from treadle.runtime.arrays import array1d as array1d
 from treadle.runtime.arrays import array2d as array2d

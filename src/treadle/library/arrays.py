@@ -1,0 +1,86 @@
+"""Arrays that are made inside a kernel, addresses, and searches."""
+
+from typing import Any
+
+from treadle import ir
+from treadle.errors import WarpCodegenError, WarpCodegenValueError
+from treadle.frontend import ArrayTerm, Memory, ScalarTerm, builder, coerce, constant_of, index_value
+from treadle.frontend.local_arrays import LocalAddress, LocalArrayTerm
+from treadle.library.define import Constant, Scalar, array_of, builtin, intrinsic, ref, wp
+from treadle.types import layout
+from treadle.types.annotations import MAX_DIMENSIONS, ArrayType, canonical_type
+
+Sorted: Any = array_of(Scalar)
+Anything: Any = ref[Any]
+
+
+def _extents(shape: Any) -> tuple[Any, ...]:
+    extents = shape if isinstance(shape, tuple) else (shape,)
+    if not 1 <= len(extents) <= MAX_DIMENSIONS:
+        raise WarpCodegenValueError(f"an array has 1 to {MAX_DIMENSIONS} dimensions, got {len(extents)}")
+    return extents
+
+
+def _constant_extents(shape: Any) -> tuple[int, ...]:
+    extents = constant_of(_extents(shape), "the shape of an array that is made in a kernel")
+    if not all(type(extent) is int and extent >= 0 for extent in extents):
+        raise WarpCodegenValueError(f"a shape is made of whole numbers, got {extents}")
+    return extents
+
+
+@intrinsic(python=False)
+def zeros(shape: Any, dtype: Constant = float) -> Any:
+    """An array of zeros that belongs to this thread. Its shape must be known at compile time."""
+    return LocalArrayTerm.allocated(canonical_type(dtype), _constant_extents(shape))
+
+
+@intrinsic(python=False)
+def empty(shape: Any, dtype: Constant = float) -> Any:
+    """The same as `zeros`."""
+    return LocalArrayTerm.allocated(canonical_type(dtype), _constant_extents(shape))
+
+
+@intrinsic(python=False)
+def array(ptr: Any, shape: Any, dtype: Constant) -> Any:
+    """A contiguous array in the memory at `ptr`. Its indices are checked against `shape`, which is taken on trust."""
+    b, dtype = builder(), canonical_type(dtype)
+    if isinstance(ptr, LocalAddress):
+        return ptr.viewed(dtype, _constant_extents(shape))
+    data = b.bitcast(coerce(ptr, wp.uint64, "'ptr'").value, ir.PTR)
+    extents = [b.op("max", b.cast(index_value(extent), ir.I32), 0) for extent in _extents(shape)]
+    strides = [b.const(ir.I64, layout.size_of(dtype))]
+    for extent in extents[:0:-1]:
+        strides.insert(0, b.op("mul", strides[0], b.cast(extent, ir.I64)))
+    shape = tuple(b.guard(b.op("ne", data, 0), extent) for extent in extents)
+    return ArrayTerm(ArrayType(dtype, len(extents)), ir.ArrayView(data, b.const(ir.PTR, 0), shape, tuple(strides)))
+
+
+@intrinsic(python=False)
+def address_of(expr: Anything) -> Any:
+    """The address of an array element, or of a member of one, as a uint64."""
+    place = getattr(expr, "place", None)
+    if not isinstance(place, Memory):
+        raise WarpCodegenError(
+            "only the elements of arrays that are passed in have addresses; pass a variable to a wp.ref parameter"
+        )
+    return ScalarTerm(builder().bitcast(place.address(), ir.U64))
+
+
+@builtin
+def lower_bound__between(arr: Sorted, arr_begin: int, arr_end: int, value: Scalar) -> int:
+    """The first index in [arr_begin, arr_end) of a sorted array whose element is not below `value`, or else the last."""
+    low = arr_begin
+    high = arr_end - 1
+    while low < high:
+        middle = low + ((high - low) >> 1)
+        if arr[middle] < value:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@intrinsic
+def lower_bound(arr: Sorted, value: Scalar) -> Any:
+    """The first index of a sorted array whose element is not below `value`, or else the last."""
+    return wp.lower_bound(arr, 0, arr.length(), value)
