@@ -4,7 +4,16 @@ import math
 from typing import Any
 
 from treadle.library.define import builtin, intrinsic, ref, wp
-from treadle.library.geometry.nodes import Node, Ray, group_root, prepare_ray, ray_entry, squared_gap, subtree
+from treadle.library.geometry.nodes import (
+    Node,
+    Ray,
+    group_root,
+    prepare_ray,
+    ray_entry,
+    squared_gap,
+    subtree,
+    thickened,
+)
 from treadle.library.geometry.records import TreeRecord, record_of
 from treadle.library.geometry.support import helper, peek, step_query, struct
 
@@ -117,7 +126,8 @@ class BvhQuery:
         return found, index, query.with_attribute("cursor", cursor)
 
 
-def _begin(id: Any, shape: Any, root: Any) -> BvhQuery:
+@helper
+def _begin(id: wp.uint64, shape: Shape, root: int) -> BvhQuery:
     tree = record_of(id, TreeRecord)
     return BvhQuery(tree, shape, start_at(tree, root))
 
@@ -143,7 +153,7 @@ def bvh_query_ray(id: wp.uint64, start: wp.vec3, dir: wp.vec3, root: int = -1) -
 @intrinsic(python=False)
 def bvh_query_capsule(id: wp.uint64, start: wp.vec3, dir: wp.vec3, radius: float, root: int = -1) -> BvhQuery:
     """The boxes that a ray touches once they have grown by `radius` on all sides."""
-    return _begin(id, along(prepare_ray(start, dir, wp.max(radius, 0.0)), CAPSULE), root)
+    return _begin(id, along(thickened(prepare_ray(start, dir), wp.max(radius, 0.0)), CAPSULE), root)
 
 
 @intrinsic(python=False)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from treadle.errors import ArgumentTypeError
+from treadle.frontend import compose
 from treadle.library.define import Float, builtin, intrinsic, ref, wp
 from treadle.library.geometry.records import GridRecord, record_of
 from treadle.library.geometry.support import helper, intrinsic_helper, peek, require, step_query, struct
@@ -19,13 +20,13 @@ def cell_of(point: Point, margin: Float, inverse_width: wp.float64) -> wp.vec3i:
     reach = widened(margin)
     highest = 2.0**31 - (1 if reach.type is wp.float64 else 128)
     scaled = (wp.floor((x + reach) * inverse_width.cast(reach.type)) for x in widened(point))
-    return wp.vec3i(*(wp.clamp(x, -(2.0**31), highest).cast(wp.int32) for x in scaled))
+    return compose(wp.vec3i, [wp.clamp(x, -(2.0**31), highest).cast(wp.int32) for x in scaled])
 
 
 @intrinsic_helper
 def wrapped(cell: wp.vec3i, dims: wp.vec3i) -> wp.vec3i:
     rests = [(x % wp.max(dim, 1), dim) for x, dim in zip(cell, dims, strict=True)]
-    return wp.vec3i(*(wp.where(rest < 0, rest + dim, rest) for rest, dim in rests))
+    return compose(wp.vec3i, [wp.where(rest < 0, rest + dim, rest) for rest, dim in rests])
 
 
 @struct

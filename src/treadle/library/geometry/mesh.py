@@ -116,9 +116,10 @@ class MeshQuery:
         return found, face, query.with_attribute("cursor", cursor)
 
 
-def _begin(id: Any, shape: Any) -> MeshQuery:
+@helper
+def _begin(id: wp.uint64, shape: Shape) -> MeshQuery:
     mesh = record_of(id, MeshRecord)
-    return MeshQuery(mesh, shape, start_at(mesh.attribute("tree"), -1))
+    return MeshQuery(mesh, shape, start_at(mesh.tree, -1))
 
 
 @intrinsic(python=False)

@@ -6,11 +6,10 @@ use them all. So the left child comes next, and a walk skips a subtree by additi
 """
 
 import math
-from typing import Any
 
 from treadle.library.define import wp
 from treadle.library.geometry.records import TreeRecord
-from treadle.library.geometry.support import helper, intrinsic_helper, larger, peek, require, smaller, struct
+from treadle.library.geometry.support import helper, larger, peek, require, smaller, struct
 
 MAX_DEPTH = 64
 # Rounding must not let a ray slip past the box of a triangle that it touches.
@@ -36,15 +35,20 @@ class Ray:
     far_offsets: wp.vec3i
 
 
-@intrinsic_helper
-def prepare_ray(start: wp.vec3, direction: wp.vec3, radius: Any = None) -> Ray:
-    """With a `radius`, every box counts as that much larger on all sides."""
-    inverse = wp.vec3(*(1.0 / x for x in direction))
-    flips = wp.vec3i(*(wp.where(x < 0.0, 12, 0) for x in inverse))
-    near, far = start, start
-    if radius is not None:
-        near, far = start + wp.sign(inverse) * radius, start - wp.sign(inverse) * radius
-    return Ray(near, far, inverse, wp.vec3i(0, 4, 8) + flips, wp.vec3i(12, 16, 20) - flips)
+@helper
+def prepare_ray(start: wp.vec3, direction: wp.vec3) -> Ray:
+    inverse, flips = wp.cw_div(wp.vec3(1.0), direction), wp.vec3i()
+    for axis in range(3):
+        flips[axis] = wp.where(inverse[axis] < 0.0, 12, 0)
+    return Ray(start, start, inverse, wp.vec3i(0, 4, 8) + flips, wp.vec3i(12, 16, 20) - flips)
+
+
+@helper
+def thickened(ray: Ray, radius: float) -> Ray:
+    """For this ray, every box counts as larger by `radius` on all sides."""
+    ray.near_origin += wp.sign(ray.inverse) * radius
+    ray.far_origin -= wp.sign(ray.inverse) * radius
+    return ray
 
 
 @helper

@@ -6,10 +6,11 @@ All lanes make the same walk, so it needs no shared stack, and every batch but t
 from typing import Any
 
 from treadle.frontend import ScalarTerm
+from treadle.frontend.calls import call
 from treadle.frontend.composites import repeat
 from treadle.frontend.context import builder
 from treadle.ir.blocks import lane_id
-from treadle.library.define import intrinsic, ref, wp
+from treadle.library.define import builtin, intrinsic, ref, wp
 from treadle.library.geometry.bvh import BvhQuery
 from treadle.library.geometry.support import struct
 
@@ -22,13 +23,13 @@ class BvhQueryTiled:
     is_valid: bool
 
 
-@intrinsic(python=False)
+@builtin(python=False)
 def tile_bvh_query_aabb(id: wp.uint64, low: wp.vec3, high: wp.vec3) -> BvhQueryTiled:
     """`bvh_query_aabb` for a whole block, whose threads all pass the same arguments."""
     return BvhQueryTiled(wp.bvh_query_aabb(id, low, high), True)
 
 
-@intrinsic(python=False)
+@builtin(python=False)
 def tile_bvh_query_ray(id: wp.uint64, start: wp.vec3, dir: wp.vec3) -> BvhQueryTiled:
     """`bvh_query_ray` for a whole block, whose threads all pass the same arguments."""
     return BvhQueryTiled(wp.bvh_query_ray(id, start, dir), True)
@@ -51,7 +52,7 @@ def tile_bvh_query_next(query: ref[BvhQueryTiled]) -> Any:
         return following.attribute("cursor"), has_any | found, wp.where(found & (turn == lane), index, own)
 
     cursor, has_any, own = repeat(wp.block_dim(), (walk.attribute("cursor"), False, -1), deal)
-    query.write(BvhQueryTiled(walk.with_attribute("cursor", cursor), has_any))
+    query.write(call(BvhQueryTiled, walk.with_attribute("cursor", cursor), has_any))
     return wp.tile(own)
 
 

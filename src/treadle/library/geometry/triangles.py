@@ -2,7 +2,7 @@
 
 import math
 
-from treadle.frontend import primitive
+from treadle.frontend import compose, primitive
 from treadle.library.define import wp
 from treadle.library.geometry.support import helper, intrinsic_helper, larger, peek, smaller, struct
 
@@ -82,7 +82,7 @@ class Shear:
 
 @intrinsic_helper
 def _permuted(v: wp.vec3, axes: wp.vec3i) -> wp.vec3:
-    return wp.vec3(*(v.at(axis.value) for axis in axes))
+    return compose(wp.vec3, [v.at(axis.value) for axis in axes])
 
 
 @helper
@@ -98,7 +98,7 @@ def shear_along(start: wp.vec3, direction: wp.vec3) -> Shear:
 @intrinsic_helper
 def _flattened(offset: wp.vec3, slopes: wp.vec3) -> wp.vec3:
     x, y = (primitive("fma", slopes[axis], offset[2], offset[axis]) for axis in range(2))
-    return wp.vec3(x, y, slopes[2] * offset[2])
+    return compose(wp.vec3, [x, y, slopes[2] * offset[2]])
 
 
 @helper
@@ -110,12 +110,8 @@ def sheared(corner: wp.vec3, shear: Shear) -> wp.vec3:
 def sheared_corners(triangles: wp.uint64, index: int, shear: Shear) -> tuple[wp.vec3, wp.vec3, wp.vec3]:
     """As `sheared`, for a triangle in a table, where the loads do the permuting."""
     axes, origin, slopes = shear.fields.values()
-    a, b, c = (
-        _flattened(
-            wp.vec3(*(peek(triangles, Triangle, index, start + 4 * axis, float) for axis in axes)) - origin, slopes
-        )
-        for start in (0, 12, 24)
-    )
+    rows = ([peek(triangles, Triangle, index, start + 4 * axis, float) for axis in axes] for start in (0, 12, 24))
+    a, b, c = (_flattened(compose(wp.vec3, row) - origin, slopes) for row in rows)
     return a, b, c
 
 
