@@ -48,6 +48,14 @@ def is_sequential(options: Mapping[str, Any]) -> bool:
     return options["cpu_threads"] == 1 and not options["cpu_vectorize"]
 
 
+def _is_grid_position(value: Value) -> bool:
+    """Whether a float is an integer's value, give or take a constant."""
+    if (added := made_by(value, "add")) and added[1].const is not None:
+        value = added[0]
+    source = made_by(value, "cast")
+    return bool(source and source[0].type.is_int)
+
+
 class _Specialiser(Rewriter):
     def __init__(self, function: Function, known: _Knowledge) -> None:
         super().__init__(function)
@@ -88,6 +96,8 @@ class _Specialiser(Rewriter):
         b, (left, right) = self.b, (made_by(arg, "mul") for arg in node.args)
         if node.op == "sub" and left and right:
             return None  # so that cross(v, v) is zero, and a determinant changes only its sign when rows swap
+        if any(map(_is_grid_position, (*(left or ()), *(right or ())))):
+            return None  # `float(i) * step - origin` is meant to hit zero and cell borders exactly
         if right and self.known.uses[node.args[1]] == 1:
             x, y = self.get(right)
             return b.op("fma", b.op("neg", x) if node.op == "sub" else x, y, args[0])

@@ -41,7 +41,13 @@ class _Reporter(Rewriter):
                 self.callees[node.attr] = _Reporter(node.attr, self.callees).run()
             return self.b.call(self.callees[node.attr], args)
         results = super().rewrite(node, args)
-        if node.op == "load" and node.attr.type.is_float:
+        if node.op == "atomic" and node.attr.type.is_float:
+            for old, value in zip(results, args[-node.attr.count :], strict=True):
+                if value.node is None:
+                    self.report(value, (), f"'{node.attr.name}' is given")
+                if node.attr.operation == "add":
+                    self.report(self.b.op("add", old, value), (old, value), f"adding to '{node.attr.name}' gives")
+        elif node.op == "load" and node.attr.type.is_float:
             for result in results:
                 self.report(result, (), f"'{node.attr.name}' holds")
         elif node.op == "store" and node.attr.type.is_float:
