@@ -37,7 +37,8 @@ def check_gradient(params: wp.array, grad: Any) -> None:
     if not isinstance(grad, wp.array) or grad._element is not params._element:
         hint = "; an array has a gradient if it is made with requires_grad=True" if grad is None else ""
         raise ArgumentTypeError(
-            f"the gradient of {params!r} must be an array of {type_repr(params.dtype)}, got {describe_value(grad)}{hint}"
+            f"the gradient of {params!r} must be an array of {type_repr(params.dtype)}, "
+            f"got {describe_value(grad)}{hint}"
         )
     if grad.shape != params.shape:
         raise ArgumentValueError(f"the gradient of {params!r} must have its shape, got {grad.shape}")

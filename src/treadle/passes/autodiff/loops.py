@@ -107,7 +107,8 @@ class _Piece:
         scratch = sweep.tiles.scratch(self.pointers, kept_tiles)
         uses = count_uses(remove_dead_code(self.function, scratch))
         self.reads = {old for old, new in zip(self.state, self.function.body.params, strict=False) if uses[new]}
-        self.reads |= {scratch(node.args[0]) for node in self.function.body.walk() if node.op == "load"} - {None}
+        loaded = {scratch(node.args[0]) for node in self.function.body.walk() if node.op in ("load", "atomic")}
+        self.reads |= {pointer for pointer in self.pointers if pointer in loaded}
 
     def run(self, b: Builder, state: Sequence[Value], extra: Sequence[Value] = ()) -> list[Value]:
         outer, inliner = self.outer, Rewriter(self.function)

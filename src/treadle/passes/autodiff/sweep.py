@@ -7,7 +7,7 @@ from functools import partial, reduce
 
 from treadle.ir import ACCESSES, BOOL, PRIMITIVES, PTR, BufferType, Function, Node, Region, Value
 from treadle.ir.expression import Expr, apply, select, wrap
-from treadle.passes.autodiff import loops, memory, tiles
+from treadle.passes.autodiff import loops, memory, parallel, tiles
 from treadle.passes.autodiff.adjoints import Adjoint, add_adjoints, add_at, dense_or_zero, each_element
 from treadle.passes.autodiff.analysis import Analysis
 from treadle.passes.autodiff.preparation import ADJOINT, FORWARD, REPLAY
@@ -105,7 +105,7 @@ class Sweep(Rewriter):
         elif op == "loop":
             loops.reverse(self, node, seeds)
         elif op == "parallel":
-            self.tiles.reverse_parallel(node, seeds)
+            parallel.reverse(self, node, seeds)
         elif op == "scope":
             self._reverse_declared(node, seeds)
         elif op == "native":

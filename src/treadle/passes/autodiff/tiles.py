@@ -1,7 +1,7 @@
 """Reverses what the threads of a block do together.
 
-A tile is mutable memory, which the pointer from its `shared` node stands for. Its gradient is a second tile. Replay does
-write to tiles; a node that overwrites one is preceded by a copy, which the reverse sweep puts back. All this is built
+A tile is mutable memory, which the pointer from its `shared` node stands for. Its gradient is a second tile. Replay
+writes to tiles; a node that overwrites one is preceded by a copy, which the reverse sweep puts back. All this is built
 without regard to need, and goes again as dead code wherever nothing reads the tile.
 """
 
@@ -11,16 +11,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from treadle.ir import ACCESSES, I32, PTR, U8, BufferType, Builder, Node, Region, Value
-from treadle.ir.blocks import SharedScalars, lane_id, shared_root
-from treadle.passes.autodiff.adjoints import Adjoint, dense_or_zero
+from treadle.ir import ACCESSES, I32, PTR, U8, Builder, Node, Value
+from treadle.ir.blocks import SharedScalars, shared_root
 from treadle.passes.autodiff.preparation import pointer_root
 from treadle.passes.blocks.variance import nodes_within
 
 if TYPE_CHECKING:
-    from treadle.passes.autodiff.sweep import Seeds, Sweep
-
-_MOST_LANES = 1024
+    from treadle.passes.autodiff.sweep import Sweep
 
 
 def _tile_of(access: Node) -> Value | None:
@@ -179,31 +176,3 @@ class Tiles:
         ):
             return ""
         return "the gradient depends on an element that this tile operation overwrites; give it a separate output tile"
-
-    def reverse_parallel(self, node: Node, seeds: Seeds) -> None:
-        sweep, b, body = self.sweep, self.sweep.b, node.regions[0]
-        totals = [self._result_adjoint(node, position, seed) for position, seed in enumerate(seeds)]
-        outer, sweep.adjoints, self.parallel = sweep.adjoints, {}, node
-        with b.inside(Region([I32] * len(body.params))) as runs:
-            sweep.bind(body.params, runs.params)
-            sweep.through(body, self._run_seeds(node, totals))
-            reached = sweep.adjoints
-            parts = [(value, part) for value, adjoint in reached.items() for part in _scalars(b, adjoint.dense(b))]
-            runs.yields = [part for _, part in parts]
-        sweep.adjoints, self.parallel = outer, None
-        attr = node.attr._replace(reductions=("own",) * len(parts))
-        sums = b.append("parallel", sweep.get(node.args), [part.type for _, part in parts], attr, (runs,))
-        for value in reached:
-            own = [total for (of, _), total in zip(parts, sums, strict=True) if of is value]
-            sweep.add(value, Adjoint(_assemble(b, value, own)))
-
-    def _result_adjoint(self, node: Node, position: int, seed: Adjoint | None) -> Value | None:
-        """A result that all lanes got has the sum of their adjoints."""
-        b, reduction = self.sweep.b, node.attr.reductions[position]
-        if seed is None or reduction == "own":
-            return seed and seed.dense(b)
-        share = seed.dense(b)
-        return b.parallel([b.const(I32, self.sweep.analysis.block_dim)], lambda _: [share], ["add"], owned=True)[0]
-
-    def _run_seeds(self, node: Node, totals: Sequence[Value | None]) -> Seeds:
-        raise NotImplementedError
