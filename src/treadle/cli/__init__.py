@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 
 from treadle._version import VERSION
-from treadle.cli import cache, demo, info, inspect, run
+from treadle.cli import cache, demo, export, info, inspect, run
 from treadle.cli.errors import CommandError
 
-_COMMANDS = {"run": run, "demo": demo, "inspect": inspect, "info": info, "cache": cache}
+_COMMANDS = {"run": run, "demo": demo, "inspect": inspect, "export": export, "info": info, "cache": cache}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

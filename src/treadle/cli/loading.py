@@ -39,8 +39,8 @@ def import_file(path: str) -> ModuleType:
     return module
 
 
-def find_kernel(reference: str) -> wp.Kernel:
-    """The kernel that FILE:KERNEL names. FILE alone will do if it has only one."""
+def find_kernels(reference: str) -> list[wp.Kernel]:
+    """The kernel that FILE:KERNEL names, or all those of FILE."""
     path, colon, name = reference.rpartition(":")
     if not colon or os.path.exists(reference):
         path, name = reference, ""
@@ -49,9 +49,15 @@ def find_kernel(reference: str) -> wp.Kernel:
     kernels |= {key: value for key, value in vars(module).items() if isinstance(value, wp.Kernel)}
     if not kernels:
         raise CommandError(f"{path} defines no kernels when it is imported")
-    if not name and len(kernels) == 1:
-        (name,) = kernels
-    if name not in kernels:
-        problem = f"{path} has no kernel '{name}'{suggestion(name, kernels)}" if name else f"write {path}:KERNEL"
+    if name and name not in kernels:
+        problem = f"{path} has no kernel '{name}'{suggestion(name, kernels)}"
         raise CommandError(f"{problem}\nIts kernels are: {', '.join(kernels)}")
-    return kernels[name]
+    return [kernels[name]] if name else list(dict.fromkeys(kernels.values()))
+
+
+def find_kernel(reference: str) -> wp.Kernel:
+    """The kernel that FILE:KERNEL names. FILE alone will do if it has only one."""
+    kernels = find_kernels(reference)
+    if len(kernels) > 1:
+        raise CommandError(f"write {reference}:KERNEL\nIts kernels are: {', '.join(kernel.key for kernel in kernels)}")
+    return kernels[0]

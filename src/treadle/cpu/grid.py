@@ -25,7 +25,7 @@ from treadle.passes.rewriter import Rewriter
 from treadle.settings.launch import LaunchConfig, grid_sync_problem
 
 # What follows the kernel's own arguments: the state of its phases and its capacity, and the size of the grid.
-_EXTRA_TYPES, _EXTRA_OFFSETS, _EXTRA = (PTR, I64, I32, I32, I32), (0, 8, 16, 20, 24), struct.Struct("Qq3i")
+_EXTRA_TYPES, _EXTRA_OFFSETS, EXTRA = (PTR, I64, I32, I32, I32), (0, 8, 16, 20, 24), struct.Struct("Qq3i")
 
 
 class GridKernel(NamedTuple):
@@ -74,7 +74,7 @@ class GridProgram(Program):
         progress = state.view(np.int32)[:threads]
         grid = self._config.grid if self._config else (-(-threads // self._options["block_dim"]), 1, 1)
         end = HEADER_BYTES + self.lowered.extra_offset
-        block = block[:end].ljust(end, b"\0") + _EXTRA.pack(state.ctypes.data, capacity, *grid)
+        block = block[:end].ljust(end, b"\0") + EXTRA.pack(state.ctypes.data, capacity, *grid)
         super().launch(block)
         while (progress != FINISHED).any():
             super().launch(block)

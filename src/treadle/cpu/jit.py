@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from treadle.cpu.target import Target, host_target
@@ -29,6 +29,21 @@ def assembly(llvm_text: str, target: Target, level: int = 2) -> str:
     """The code that `compile_object` makes, as text."""
     with _optimised(llvm_text, target, level) as (module, machine):
         return machine.emit_assembly(module)
+
+
+def standalone_assembly(llvm_texts: Iterable[str], entries: Collection[str], target: Target, level: int) -> str:
+    """Several modules as one text that needs only the C library, and shows nothing but `entries` to the linker."""
+    llvm = _llvm()
+    with _lock(), llvm.create_context() as context, llvm.parse_assembly(_conversion_source(), context) as module:
+        for text in llvm_texts:
+            module.link_in(llvm.parse_assembly(text, context))
+        for function in module.functions:
+            if not function.is_declaration and function.linkage == llvm.Linkage.external:
+                # Calls to the conversions appear only in code generation, so they must not look unused.
+                is_conversion = function.name.encode() in _CONVERSION_SYMBOLS
+                function.linkage = "weak_any" if is_conversion else "external" if function.name in entries else "internal"
+                function.visibility = "hidden" if is_conversion or function.name in entries else "default"
+        return assembly(str(module), target, level)
 
 
 class Library:
@@ -133,8 +148,12 @@ def _machine(target: Target, level: int) -> tuple[Any, str]:
 
 @functools.cache
 def _conversion_routines() -> bytes:
+    return compile_object(_conversion_source(), host_target())
+
+
+def _conversion_source() -> str:
     with open(os.path.join(os.path.dirname(__file__), "jit_conversions.ll"), encoding="utf-8") as file:
-        return compile_object(file.read(), host_target())
+        return file.read()
 
 
 def _lock() -> Any:

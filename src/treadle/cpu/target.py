@@ -55,6 +55,18 @@ def host_target() -> Target:
     return _target_named(os.environ.get("TREADLE_CPU", ""))
 
 
+def portable_target(name: str | None = None) -> Target:
+    """For code that may run elsewhere: the named processor, or else the best standard level that this one reaches."""
+    host = host_target()
+    known = _NAMED_CPUS.get(host.architecture, {})
+    if name is None:
+        levels = [level for level in known if level.startswith(("x86-64", "generic"))]
+        name = max((level for level in levels if all(map(host.has, known[level]))), default=min(levels, default=""))
+    elif name not in known:
+        raise ValueError(f"'{name}' is not a processor that Treadle knows. Choose one of: {', '.join(sorted(known))}.")
+    return Target(host.triple, name, ",".join(f"+{feature}" for feature in known.get(name, ())))
+
+
 @functools.cache
 def _target_named(name: str) -> Target:
     host = _detect_host()

@@ -107,7 +107,7 @@ def _attribute(field: Field, value: Any, driver: Version) -> bytes:
 
 
 class PackedLaunch:
-    """A `CUlaunchConfig` at `address`, for as long as this object lives. Building it from objects is ten times slower."""
+    """A `CUlaunchConfig` at `address`, for as long as this object lives. The bindings' objects are far slower."""
 
     def __init__(
         self, geometry: Geometry, required_block: bool, stream: int, config: LaunchConfig | None, driver: Version

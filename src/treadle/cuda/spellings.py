@@ -184,14 +184,16 @@ def printf_calls(format: str, types: Sequence[ScalarType], operands: Sequence[st
 
 
 def _conversion(letter: str, type: ScalarType, operand: str) -> tuple[str, str]:
+    """Except for the 16-bit floats, the argument is also valid in C."""
+    operand = cast(type, F32, operand) if type in HALVES else operand
     if letter in "sr":
         if type is BOOL:
             return "s", f'{operand} ? "True" : "False"'
         letter = "g" if type.is_float else "d"
     if letter in "eEfFgG":
-        return letter, cast(type, F64, operand)
+        return letter, f"(double){operand}"
     if letter == "c":
-        return letter, cast(type, I32, operand)
-    if letter in "diu":
-        return ("llu", cast(type, U64, operand)) if type in (U64, PTR) else ("lld", cast(type, I64, operand))
-    return "ll" + letter, cast(type, U64, operand)
+        return letter, f"(int){operand}"
+    if letter in "diu" and type not in (U64, PTR):
+        return "lld", f"(long long){operand}"
+    return "ll" + ("u" if letter in "diu" else letter), f"(unsigned long long){operand}"

@@ -122,12 +122,12 @@ def _declare_arguments(fields: str, function: Function, is_external: bool) -> st
 
 def _refuse_unordered_sums(function: Function) -> None:
     for node in reachable_nodes(function):
-        if node.op == "atomic" and node.attr.operation == "add" and node.attr.type.is_float:
-            if shared_root(node.args[0]) is None:
-                raise NotImplementedError(
-                    f"kernel '{function.name}' adds floats to '{node.attr.name}' atomically, which Treadle can make "
-                    "deterministic on the CPU only"
-                )
+        adds_floats = node.op == "atomic" and node.attr.operation == "add" and node.attr.type.is_float
+        if adds_floats and shared_root(node.args[0]) is None:
+            raise NotImplementedError(
+                f"kernel '{function.name}' adds floats to '{node.attr.name}' atomically, which Treadle can make "
+                "deterministic on the CPU only"
+            )
 
 
 def _arguments(kernel: Kernel, function: Function) -> tuple[str, dict[Value, str]]:

@@ -82,12 +82,12 @@ def _open(capsule: Any) -> tuple[bytes, Any]:
     raise ArgumentTypeError(f"expected a DLPack capsule or an object with __dlpack__, got {describe_value(capsule)}")
 
 
-def _type_code(scalar: Any) -> tuple[int, int]:
+def type_code(scalar: Any) -> tuple[int, int]:
     stored = layout.numpy_dtype(scalar)
     return _BFLOAT_CODE if scalar is scalars.bfloat16 else _TYPE_CODES[stored.kind], 8 * stored.itemsize
 
 
-_SCALARS = {_type_code(scalar): scalar for scalar in scalars.SCALAR_TYPES}
+_SCALARS: dict[tuple[int, int], Any] = {type_code(scalar): scalar for scalar in scalars.SCALAR_TYPES}
 
 
 # Giving
@@ -120,7 +120,7 @@ def export(values: array, stream: Any = None, max_version: Any = None, dl_device
     tensor = _open(capsule)[1].tensor
     tensor.data = tensor.data if values.size else 0
     tensor.device_type, tensor.device_id = device_of(values)
-    tensor.type_code, _ = _type_code(layout.scalar_type_of(values._element))
+    tensor.type_code, _ = type_code(layout.scalar_type_of(values._element))
     return capsule
 
 

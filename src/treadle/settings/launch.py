@@ -4,11 +4,13 @@ Validation, the bytes that the driver gets, the C struct and encoder of exported
 come from these declarations.
 """
 
+# ruff: noqa: RUF009 (`declare` gives a dataclass field)
+
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.settings.launch_kinds import (
@@ -149,6 +151,17 @@ class LaunchConfig(Record):
     def compiler_options(self) -> dict[str, Any]:
         """The part of this configuration that a kernel is compiled for, to go with its other options."""
         return {"block_shape": self.block, "cluster": self.cluster}
+
+    def for_backward_pass(self) -> LaunchConfig:
+        """The same shape. Events, overlap with other launches and the size of the tiles belong to the forward pass."""
+        return replace(
+            self,
+            dynamic_smem_bytes=None,
+            stream=None,
+            programmatic_stream_serialization=None,
+            programmatic_event=None,
+            launch_completion_event=None,
+        )
 
     def problems(self) -> Iterator[str]:
         cluster, preferred = self.cluster, self.preferred_cluster

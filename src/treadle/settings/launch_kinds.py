@@ -1,4 +1,4 @@
-"""The kinds of value in a launch configuration: what each allows, and how it lies in memory for the driver and for C."""
+"""The kinds of value in a launch configuration: what each allows, and how it lies in memory."""
 
 from __future__ import annotations
 
@@ -201,6 +201,15 @@ class Record:
         problem = next(self.problems(), None)
         if problem is not None:
             raise ValueError(f"{type(self).__name__}.{problem}")
+
+    def holds_objects(self) -> bool:
+        """Whether a handle was given as an object, and so ends with this process."""
+        values = [(field.kind, getattr(self, field.name)) for field in self.fields()]
+        return any(
+            value.holds_objects() if isinstance(kind, Nested) else isinstance(kind, Handle) and not _is_integer(value)
+            for kind, value in values
+            if value is not None
+        )
 
     def problems(self) -> Iterator[str]:
         """What is wrong with the fields taken together. Each message starts with the name of a field."""

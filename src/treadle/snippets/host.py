@@ -25,7 +25,7 @@ _libraries: dict[str, ctypes.CDLL] = {}
 def link(natives: Iterable[Native], options: Mapping[str, Any], cache: Any) -> dict[str, int]:
     """The address of each snippet's entry, by name. A snippet in the cache needs no compiler."""
     extra = options["extra_build_options"] or BuildInputs()
-    flags = _flags(options, extra)
+    flags = compiler_flags(options, extra)
     addresses = {}
     for native in dict.fromkeys(natives):
         source = "\n".join([header(), '#line 1 "extra_cpu_preamble"', extra.preamble, native.source, ""])
@@ -34,7 +34,7 @@ def link(natives: Iterable[Native], options: Mapping[str, Any], cache: Any) -> d
     return addresses
 
 
-def _flags(options: Mapping[str, Any], extra: BuildInputs) -> list[str]:
+def compiler_flags(options: Mapping[str, Any], extra: BuildInputs) -> list[str]:
     level = options["optimization_level"]
     return [
         "-std=c++17",

@@ -1,0 +1,164 @@
+/* Runs a kernel on the calling thread, and on more if the launch is long enough to pay for starting them. */
+
+enum { FAULT_VALUES = 8, SCRATCH_ALIGNMENT = 64, POLL_BUDGET = 1 << 17, MOST_WORKERS = 256, CHUNKS_PER_WORKER = 16 };
+enum { WORK_PER_WORKER = 100000 /* ns */, WORKER_STACK_BYTES = 8 << 20, GRAIN = 64, FINISHED = INT32_MAX };
+
+/* A place in the kernel that can fault or print. In a message, bytes 1 to 8 stand for values, and 14 for the thread. */
+typedef struct {
+    TreadleStatus status;
+    const char* message;
+    void (*print)(const Scalar* values);
+} Site;
+
+typedef struct Worker Worker;
+
+typedef struct {
+    void (*entry)(Worker* worker, const char* block, int64_t begin, int64_t end);
+    size_t scratch_bytes;
+    double time; /* of one thread, in ns */
+    const Site* sites;
+} Variant;
+
+typedef struct {
+    Variant contiguous, strided;
+    int most_workers;
+    size_t grid_offset; /* of the arguments that a kernel which uses its grid gets besides its own */
+    size_t state_bytes; /* for each thread, of a kernel that calls wp.grid_sync() */
+    bool uses_grid;
+} Code;
+
+typedef struct {
+    const Variant* variant;
+    const char* block;
+    int64_t total, chunk;
+    _Atomic int64_t next;
+    _Atomic bool has_faulted;
+} Job;
+
+struct Worker {
+    /* What the compiled code knows of. */
+    void (*fault)(Worker* worker, int32_t site, int64_t thread, const int64_t* values);
+    int32_t (*poll)(Worker* worker);
+    void (*print)(Worker* worker, int32_t site, const Scalar* values);
+    void* scratch;
+    int64_t shared, budget;
+
+    Job* job;
+    pthread_t handle;
+    int32_t site; /* of its first fault, or -1 */
+    int64_t thread, values[FAULT_VALUES];
+};
+
+static void on_fault(Worker* worker, int32_t site, int64_t thread, const int64_t* values) {
+    worker->job->has_faulted = true;
+    if (worker->site >= 0 && worker->thread <= thread) return;
+    worker->site = site;
+    worker->thread = thread;
+    memcpy(worker->values, values, sizeof worker->values);
+}
+
+/* A skipped access can make a loop endless. */
+static int32_t on_poll(Worker* worker) {
+    worker->budget = POLL_BUDGET;
+    return worker->job->has_faulted;
+}
+
+static void on_print(Worker* worker, int32_t site, const Scalar* values) { worker->job->variant->sites[site].print(values); }
+
+static inline double from_half(uint16_t bits, int fraction_bits) {
+    const int top = 0x7fff >> fraction_bits, exponent = (bits & 0x7fff) >> fraction_bits;
+    const int fraction = bits & ((1 << fraction_bits) - 1), significand = fraction + ((exponent > 0) << fraction_bits);
+    const double finite = ldexp(significand, (exponent ? exponent : 1) - top / 2 - fraction_bits);
+    return (bits >> 15 ? -1 : 1) * (exponent < top ? finite : fraction ? NAN : INFINITY);
+}
+
+static void* work(void* self) {
+    Worker* worker = self;
+    Job* job = worker->job;
+    for (int64_t begin; !job->has_faulted && (begin = atomic_fetch_add(&job->next, job->chunk)) < job->total;)
+        job->variant->entry(worker, job->block, begin, begin + job->chunk < job->total ? begin + job->chunk : job->total);
+    return NULL;
+}
+
+static TreadleStatus report(const Worker* worker) {
+    const Site* site = &worker->job->variant->sites[worker->site];
+    char* end = last_error;
+    for (const unsigned char* at = (const unsigned char*)site->message; *at && end + 32 < last_error + sizeof last_error; ++at) {
+        if (*at > FAULT_VALUES && *at != 14) *end++ = (char)*at;
+        else end += sprintf(end, "%lld", (long long)(*at == 14 ? worker->thread : worker->values[*at - 1]));
+    }
+    *end = 0;
+    return site->status;
+}
+
+static int count_workers(const Code* code, double nanoseconds) {
+    if (nanoseconds < 2 * WORK_PER_WORKER) return 1;
+    long cores = sysconf(_SC_NPROCESSORS_ONLN);
+#ifdef CPU_COUNT
+    cpu_set_t allowed;
+    if (!sched_getaffinity(0, sizeof allowed, &allowed)) cores = CPU_COUNT(&allowed);
+#endif
+    const int most = cores < 1 ? 1 : cores < code->most_workers ? (int)cores : code->most_workers;
+    return nanoseconds / WORK_PER_WORKER < most ? (int)(nanoseconds / WORK_PER_WORKER) : most;
+}
+
+static TreadleStatus run(const Launch* launch, const Variant* variant, int64_t total) {
+    const int wanted = count_workers(launch->kernel->code, variant->time * total);
+    const int64_t grain = launch->kernel->thread_axes && total > GRAIN * wanted ? GRAIN : 1;
+    const size_t scratch_bytes = (variant->scratch_bytes / SCRATCH_ALIGNMENT + 1) * SCRATCH_ALIGNMENT;
+    Job job = {variant, launch->block, total, wanted > 1 ? (total / (wanted * CHUNKS_PER_WORKER * grain) + 1) * grain : total, 0, false};
+    char* scratch = aligned_alloc(SCRATCH_ALIGNMENT, wanted * scratch_bytes);
+    if (!scratch) return fail(TREADLE_RUNTIME_ERROR, "kernel '%s' is out of memory", launch->kernel->name);
+    Worker workers[wanted], *first = NULL;
+    for (int k = 0; k < wanted; ++k)
+        workers[k] = (Worker){on_fault, on_poll, on_print, scratch + k * scratch_bytes, wanted > 1, POLL_BUDGET, .job = &job, .site = -1};
+    int started = 1;
+    pthread_attr_t roomy;
+    pthread_attr_init(&roomy);
+    pthread_attr_setstacksize(&roomy, WORKER_STACK_BYTES);
+    while (started < wanted && !pthread_create(&workers[started].handle, &roomy, work, &workers[started])) ++started;
+    pthread_attr_destroy(&roomy);
+    work(&workers[0]);
+    for (int k = 0; k < started; ++k) {
+        if (k) pthread_join(workers[k].handle, NULL);
+        if (workers[k].site >= 0 && (!first || workers[k].thread < first->thread)) first = &workers[k];
+    }
+    free(scratch);
+    return first ? report(first) : TREADLE_OK;
+}
+
+/* Launches again until no thread waits at a wp.grid_sync(). */
+static TreadleStatus run_on_grid(Launch* launch, const Variant* variant, int64_t blocks) {
+    const Code* code = launch->kernel->code;
+    struct { int32_t* state; int64_t capacity; uint32_t grid[3]; } extra = {NULL, (launch->threads + 7) / 8 * 8, {(uint32_t)blocks, 1, 1}};
+    if (launch->has_config) memcpy(extra.grid, launch->config.grid, sizeof extra.grid);
+    if (code->state_bytes && !(extra.state = calloc(extra.capacity, code->state_bytes)))
+        return fail(TREADLE_RUNTIME_ERROR, "kernel '%s' is out of memory", launch->kernel->name);
+    memcpy(launch->block + HEADER_BYTES + code->grid_offset, &extra, sizeof extra);
+    TreadleStatus status = run(launch, variant, blocks);
+    for (int64_t thread = 0; extra.state && thread < launch->threads; ++thread)
+        while (!status && extra.state[thread] != FINISHED) status = run(launch, variant, blocks);
+    free(extra.state);
+    return status;
+}
+
+static bool is_contiguous(const Launch* launch) {
+    for (int k = 0; k < launch->kernel->count; ++k) {
+        const Parameter* parameter = &launch->kernel->parameters[k];
+        if (!parameter->is_array) continue;
+        const int64_t* strides = (const int64_t*)(launch->block + HEADER_BYTES + parameter->offset + STRIDES_OFFSET);
+        if (strides[parameter->ndim - 1] != (int64_t)element_bytes(parameter)) return false;
+    }
+    return true;
+}
+
+static TreadleStatus start(Launch* launch) {
+    const Kernel* kernel = launch->kernel;
+    const Code* code = kernel->code;
+    const Variant* variant = is_contiguous(launch) ? &code->contiguous : &code->strided;
+    if (!(TREADLE_CPU_IS_ABLE)) return fail(TREADLE_RUNTIME_ERROR, "kernel '%s' needs a processor with " TREADLE_CPU_NAME, kernel->name);
+    if (kernel->thread_axes) return run(launch, variant, launch->threads);
+    const int64_t blocks = (launch->threads - 1) / volume(kernel->block) + 1;
+    REQUIRE_OF_LAUNCH(blocks <= INT32_MAX, "it has too many blocks");
+    return code->uses_grid ? run_on_grid(launch, variant, blocks) : run(launch, variant, blocks);
+}

@@ -1,0 +1,203 @@
+/* Launches through the CUDA driver, which is opened at the first launch. The structs are those of cuda.h. */
+
+enum { MOST_DEVICES = 64, PORTABLE_CLUSTER_BLOCKS = 8, SHARED_BY_DEFAULT = 48 << 10, LAUNCH_PREFIX_BYTES = 16 };
+enum { SHARED_SIZE_BYTES = 1, MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14 };
+
+typedef struct {
+    int32_t id, padding;
+    char value[64];
+} Attribute;
+
+typedef struct {
+    uint32_t grid[3], block[3], shared_bytes;
+    void* stream;
+    Attribute* attributes;
+    uint32_t count;
+} DriverConfig;
+
+typedef struct {
+    void* function;
+    int allowed_bytes;
+    bool allows_large_clusters;
+} Loaded;
+
+typedef struct {
+    const void* image;
+    const char* entry;
+    int arch;
+    uint32_t shared_bytes, most_threads, most_cluster_blocks, cluster[3]; /* zeros where the kernel does not say */
+    bool requires_block, grid_stride;
+    Loaded* loaded; /* on each device */
+} Code;
+
+#define DRIVER_FUNCTIONS(F)                                   \
+    F(cuInit, unsigned)                                       \
+    F(cuDriverGetVersion, int*)                               \
+    F(cuGetErrorString, int, const char**)                    \
+    F(cuDeviceGet, int*, int)                                 \
+    F(cuDevicePrimaryCtxRetain, void**, int)                  \
+    F(cuCtxGetCurrent, void**)                                \
+    F(cuCtxSetCurrent, void*)                                 \
+    F(cuModuleLoadData, void**, const void*)                  \
+    F(cuModuleGetFunction, void**, void*, const char*)        \
+    F(cuFuncGetAttribute, int*, int, void*)                   \
+    F(cuFuncSetAttribute, void*, int, int)                    \
+    F(cuLaunchKernelEx, const DriverConfig*, void*, void**, void**)
+
+static struct {
+#define DECLARE(name, ...) int (*name)(__VA_ARGS__);
+    DRIVER_FUNCTIONS(DECLARE)
+    int version; /* 0 until the driver is open */
+    void* contexts[MOST_DEVICES];
+} driver;
+
+static pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static TreadleStatus checked(const char* function, int result) {
+    const char* text = NULL;
+    if (!result) return TREADLE_OK;
+    driver.cuGetErrorString(result, &text);
+    return fail(TREADLE_RUNTIME_ERROR, "%s failed with CUDA error %d: %s", function, result, text ? text : "unknown");
+}
+
+#define CALL(function, ...) checked(#function, driver.function(__VA_ARGS__))
+
+static TreadleStatus open_driver(void) {
+    void* library = dlopen("libcuda.so.1", RTLD_NOW);
+    if (!library) return fail(TREADLE_RUNTIME_ERROR, "no NVIDIA driver was found (%s)", dlerror());
+#define FIND(name, ...) \
+    if (!(driver.name = dlsym(library, #name))) return fail(TREADLE_RUNTIME_ERROR, "the NVIDIA driver lacks " #name);
+    DRIVER_FUNCTIONS(FIND)
+    TRY(CALL(cuInit, 0));
+    return CALL(cuDriverGetVersion, &driver.version);
+}
+
+static TreadleStatus find_context(int ordinal, void** context) {
+    int device;
+    if (!driver.version) TRY(open_driver());
+    REQUIRE(ordinal < MOST_DEVICES, "there is no device %d", ordinal);
+    if (!driver.contexts[ordinal]) {
+        TRY(CALL(cuDeviceGet, &device, ordinal));
+        TRY(CALL(cuDevicePrimaryCtxRetain, &driver.contexts[ordinal], device));
+    }
+    *context = driver.contexts[ordinal];
+    return TREADLE_OK;
+}
+
+static TreadleStatus load(const Code* code, Loaded* loaded) {
+    void *module, *function;
+    int static_bytes;
+    if (CALL(cuModuleLoadData, &module, code->image)) {
+        const size_t length = strlen(last_error);
+        snprintf(last_error + length, sizeof last_error - length, " (the kernel was exported for sm_%d)", code->arch);
+        return TREADLE_RUNTIME_ERROR;
+    }
+    TRY(CALL(cuModuleGetFunction, &function, module, code->entry));
+    TRY(CALL(cuFuncGetAttribute, &static_bytes, SHARED_SIZE_BYTES, function));
+    *loaded = (Loaded){function, SHARED_BY_DEFAULT - static_bytes, false};
+    return TREADLE_OK;
+}
+
+/* Opts in to what the launch needs, unless its configuration has a rule of its own. */
+static TreadleStatus prepare(const Code* code, Loaded* loaded, const TreadleLaunchConfig* config, int shared_bytes) {
+    const uint32_t* cluster = config->has_preferred_cluster ? config->preferred_cluster : config->has_cluster ? config->cluster : code->cluster;
+    if (!loaded->function) TRY(load(code, loaded));
+    if (shared_bytes > loaded->allowed_bytes && !(config->has_shared_memory_mode && config->shared_memory_mode)) {
+        TRY(CALL(cuFuncSetAttribute, loaded->function, MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes));
+        loaded->allowed_bytes = shared_bytes;
+    }
+    if (volume(cluster) > PORTABLE_CLUSTER_BLOCKS && !loaded->allows_large_clusters &&
+        !(config->has_portable_cluster_size_mode && config->portable_cluster_size_mode)) {
+        TRY(CALL(cuFuncSetAttribute, loaded->function, NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1));
+        loaded->allows_large_clusters = true;
+    }
+    return TREADLE_OK;
+}
+
+static TreadleStatus encode_attributes(const TreadleLaunchConfig* config, DriverConfig* encoded);
+
+static TreadleStatus require_driver(const char* field, int needed) {
+    REQUIRE(driver.version >= needed, "LaunchConfig.%s needs CUDA %d.%d, but the driver has %d.%d", field, needed / 1000,
+            needed % 1000 / 10, driver.version / 1000, driver.version % 1000 / 10);
+    return TREADLE_OK;
+}
+
+static void choose_grid(Launch* launch) {
+    const Kernel* kernel = launch->kernel;
+    const int64_t blocks = (launch->threads - 1) / volume(kernel->block) + 1;
+    launch->config = (TreadleLaunchConfig){.grid = {blocks < INT32_MAX ? (uint32_t)blocks : INT32_MAX, 1, 1}};
+    memcpy(launch->config.block, kernel->block, sizeof kernel->block);
+}
+
+static TreadleStatus check_cluster(const Kernel* kernel, const char* field, const uint32_t* asked) {
+    const Code* code = kernel->code;
+    REQUIRE_OF_LAUNCH(code->arch >= 90, "%s needs sm_90, but it was exported for sm_%d", field, code->arch);
+    REQUIRE_OF_LAUNCH(!code->cluster[0] || equal(asked, code->cluster), "%s is not the cluster that it was compiled for", field);
+    REQUIRE_OF_LAUNCH(!code->most_cluster_blocks || volume(asked) <= code->most_cluster_blocks,
+                      "%s exceeds its max_blocks_per_cluster of %u", field, code->most_cluster_blocks);
+    return TREADLE_OK;
+}
+
+static TreadleStatus check_limits(const Launch* launch) {
+    const Kernel* kernel = launch->kernel;
+    const Code* code = kernel->code;
+    const TreadleLaunchConfig* config = &launch->config;
+    REQUIRE_OF_LAUNCH(!code->most_threads || volume(config->block) <= code->most_threads,
+                      "the block exceeds its launch_bounds of %u", code->most_threads);
+    REQUIRE_OF_LAUNCH(!code->requires_block || equal(config->block, kernel->block), "the block is not its required one");
+    REQUIRE_OF_LAUNCH(code->grid_stride || (launch->threads - 1) / volume(config->block) < volume(config->grid),
+                      "it has grid_stride=False, so its grid must hold all its threads");
+    REQUIRE_OF_LAUNCH(!config->has_dynamic_smem_bytes || config->dynamic_smem_bytes >= code->shared_bytes,
+                      "its tiles need dynamic_smem_bytes=%u", code->shared_bytes);
+    REQUIRE_OF_LAUNCH(!code->cluster[0] || divides(code->cluster, config->grid), "the grid must be a multiple of its cluster");
+    if (config->has_cluster) TRY(check_cluster(kernel, "cluster", config->cluster));
+    if (config->has_preferred_cluster) TRY(check_cluster(kernel, "preferred_cluster", config->preferred_cluster));
+    return TREADLE_OK;
+}
+
+static void* current_stream(int device) {
+    void* (*get_stream)(int32_t, int32_t) = tvm_ffi_function("TVMFFIEnvGetStream");
+    return get_stream ? get_stream(kDLCUDA, device) : NULL;
+}
+
+static TreadleStatus start_in_context(Launch* launch) {
+    const Code* code = launch->kernel->code;
+    TreadleLaunchConfig* config = &launch->config;
+    Loaded* loaded = &code->loaded[launch->device];
+    Attribute attributes[TREADLE_MOST_ATTRIBUTES] = {{0}};
+    DriverConfig encoded = {
+        .shared_bytes = config->has_dynamic_smem_bytes ? config->dynamic_smem_bytes : code->shared_bytes,
+        .stream = config->has_stream ? config->stream : current_stream(launch->device),
+        .attributes = attributes,
+    };
+    pthread_mutex_lock(&driver_lock);
+    const TreadleStatus status = prepare(code, loaded, config, (int)encoded.shared_bytes);
+    pthread_mutex_unlock(&driver_lock);
+    TRY(status);
+    /* With a required block, the driver wants the number of clusters, and takes the rest from the kernel. */
+    for (int axis = 0; axis < 3; ++axis) {
+        encoded.grid[axis] = code->requires_block ? config->grid[axis] / code->cluster[axis] : config->grid[axis];
+        encoded.block[axis] = code->requires_block ? 1 : config->block[axis];
+    }
+    if (code->requires_block) config->has_cluster = config->has_preferred_cluster = false;
+    TRY(encode_attributes(config, &encoded));
+    void* arguments = launch->block - LAUNCH_PREFIX_BYTES; /* zeros: a failed check has nowhere to report, and traps */
+    return CALL(cuLaunchKernelEx, &encoded, loaded->function, &arguments, NULL);
+}
+
+static TreadleStatus start(Launch* launch) {
+    void *context = NULL, *earlier;
+    if (!launch->has_config) choose_grid(launch);
+    TRY(check_limits(launch));
+    if (launch->device < 0) launch->device = 0;
+    pthread_mutex_lock(&driver_lock);
+    TreadleStatus status = find_context(launch->device, &context);
+    pthread_mutex_unlock(&driver_lock);
+    TRY(status);
+    TRY(CALL(cuCtxGetCurrent, &earlier));
+    if (earlier == context) return start_in_context(launch);
+    TRY(CALL(cuCtxSetCurrent, context));
+    status = start_in_context(launch);
+    TRY(CALL(cuCtxSetCurrent, earlier));
+    return status;
+}
