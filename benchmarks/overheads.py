@@ -4,6 +4,7 @@ Each measurement has a process of its own. Compiling starts from an empty cache,
 """
 
 import argparse
+import compileall
 import importlib
 import json
 import subprocess
@@ -131,6 +132,8 @@ def main():
     options = parser.parse_args()
     for unknown in set(options.parts) - PARTS.keys():
         parser.error(f"there is no part '{unknown}'")
+    # pip does this for what it installs, but not for a checkout.
+    compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)
     print(f"{'ms':28}{'treadle':>12}" + ("" if options.alone else f"{'warp':>12}"))
     for part in options.parts or PARTS:
         ours, theirs = PARTS[part]("treadle"), {} if options.alone else PARTS[part]("warp")

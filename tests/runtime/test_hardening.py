@@ -203,10 +203,7 @@ def test_arrays_that_start_anywhere_in_a_cache_line(offset):
 def test_elements_that_are_not_aligned_to_their_size():
     records = np.zeros(37, [("tag", "u1"), ("value", "f4")])
     records["value"] = np.arange(37)
-    with pytest.raises(ValueError, match="aligned"):
-        wp.launch(affine, 37, [records["value"], records["value"]])
-    values = wp.array(ptr=records["value"].ctypes.data, dtype=float, shape=37, strides=(5,))
-    wp.launch(affine, 37, [values, values])
+    wp.launch(affine, 37, [records["value"], records["value"]])
     assert_array_equal(records["value"], 2 * np.arange(37) + 1)
     assert not records["tag"].any()
 

@@ -152,7 +152,7 @@ class KernelFunction(Signature):
 
     def forward(self, plan: Plan, values: Mapping[str, Any], results: Sequence[array]) -> None:
         """Compute `results` from `values`, which are the inputs by name."""
-        self._launch(plan, self.start_results(values, results), results[0].device, record_tape=False)
+        self._launch(plan, self.start_results(values, results), results[0].device)
 
     def backward(
         self, plan: Plan, values: Mapping[str, Any], seeds: Sequence[array | None], gradients: Mapping[str, array]
@@ -175,16 +175,18 @@ class KernelFunction(Signature):
             if has_gradient(result.dtype):
                 result.grad = gradients.get(name)
                 result.requires_grad = True
-                if seed is not None:
+                if seed is not None and result.grad is not None:
                     copying.transfer(result.grad, seed)
         tape = wp.Tape()  # Never entered, so launches of other threads stay off it.
         tape.run(self._launch(plan, args, device, record_cmd=True))
         tape.backward()
 
-    def _launch(self, plan: Plan, args: Sequence[Any], device: Any, **keywords: Any) -> Any:
+    def _launch(self, plan: Plan, args: Sequence[Any], device: Any, record_cmd: bool = False) -> Any:
         dim = memory.check_shape(plan.dim, "launch_dims")
         kernel = self._concrete(plan.types)
-        return launch(kernel, dim, args, device=device, block_dim=self.block_dim, **keywords)
+        return launch(
+            kernel, dim, args, device=device, block_dim=self.block_dim, record_tape=False, record_cmd=record_cmd
+        )
 
 
 def has_gradient(dtype: Any) -> bool:

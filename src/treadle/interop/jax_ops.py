@@ -91,7 +91,9 @@ class Call:
             wanted = {name: None for name, primal in zip(self.names, primals, strict=True) if primal.perturbed}
             return call(*operands), (operands, wanted)
 
-        call.defvjp(save, lambda saved, seeds: self._gradients(function, *saved, seeds), symbolic_zeros=True)
+        call.defvjp(
+            save, lambda saved, seeds: self._gradients(function, saved[0], saved[1], seeds), symbolic_zeros=True
+        )
         return call(*self.operands.values())
 
     def _gradients(

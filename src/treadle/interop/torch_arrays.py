@@ -127,7 +127,7 @@ def stream_from_torch(stream_or_device: Any = None) -> Any:
         raise ArgumentValueError("only CUDA devices have streams, and PyTorch sees none")
     is_stream = isinstance(stream_or_device, torch.cuda.Stream)
     theirs = stream_or_device if is_stream else torch.cuda.current_stream(stream_or_device)
-    ours = Stream(device_from_torch(theirs.device), cuda_stream=theirs.cuda_stream)
+    ours: Any = Stream(device_from_torch(theirs.device), cuda_stream=theirs.cuda_stream)
     ours.owner_elsewhere = theirs
     return ours
 

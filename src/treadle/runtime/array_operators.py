@@ -3,9 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.types.annotations import ArrayBase
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Element = TypeVar("Element", default=Any)
+    Rank = TypeVar("Rank", default=Any)
+else:
+    from typing import TypeVar
+
+    Element, Rank = TypeVar("Element"), TypeVar("Rank")
 
 
 def _apply(name: str, *operands: Any, out: Any = None) -> Any:
@@ -32,6 +42,10 @@ class ArrayOperators(ArrayBase):
     __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floordiv")
     __mod__, __rmod__, __imod__ = _binary("mod")
     __pow__, __rpow__, __ipow__ = _binary("pow")
+
+    if TYPE_CHECKING:  # Kernels assign elements.
+
+        def __setitem__(self, key: Any, value: Any) -> None: ...
 
     def __matmul__(self, other: Any) -> Any:
         if isinstance(other, ArrayBase):

@@ -9,13 +9,13 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
 from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.runtime import copying, devices, host_data, memory, observers
-from treadle.runtime.array_operators import ArrayOperators
+from treadle.runtime.array_operators import ArrayOperators, Element, Rank
 from treadle.runtime.cpu_device import CPU
 from treadle.runtime.device import Device, MemoryKind, Span
 from treadle.runtime.devices import DeviceLike, get_device
@@ -43,7 +43,7 @@ def _arrangement(dtype: Any, shape: Shape, strides: Shape) -> tuple[ArrayType, i
     return ArrayType(dtype, len(shape)), element_size, math.prod(shape), is_contiguous, extents
 
 
-class array(ArrayOperators):
+class array(ArrayOperators, Generic[Element, Rank]):
     """An array of scalars, vectors, matrices or structs.
 
     Give `data` to copy it (or with `copy=False`, to share it), `ptr` and `shape` to wrap memory from elsewhere, or

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import builtins
 import math
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
 from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.runtime import copying, host_data
-from treadle.runtime.array_operators import ArrayOperators
+from treadle.runtime.array_operators import ArrayOperators, Element, Rank
 from treadle.runtime.arrays import FixedDimensions, array
 from treadle.runtime.declarations import func
 from treadle.runtime.device import Device
@@ -25,7 +25,7 @@ def _second(first: Any, second: Any) -> Any:
     return second
 
 
-class indexedarray(ArrayOperators):
+class indexedarray(ArrayOperators, Generic[Element, Rank]):
     """A view of `data` through a contiguous int32 array of indices for each axis, or None for all of an axis.
 
     Without `data` it is empty and serves as an annotation.

@@ -156,7 +156,8 @@ class ScopedTimer:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             if not self.skip_tape:
-                for tape in (observer for observer in observers.active if hasattr(observer, "record_scope_begin")):
+                tapes: list[Any] = [each for each in observers.active if hasattr(each, "record_scope_begin")]
+                for tape in tapes:
                     tape.record_scope_begin(self.name)
                     stack.callback(tape.record_scope_end)
             if self.active:
