@@ -20,7 +20,7 @@ class Program:
         b = self.b = Builder([PTR, PTR])
         self.table, self.hashes = (
             ArrayView(data, b.const(PTR, 0), (b.const(I32, size),), (b.const(I64, 4),))
-            for data, size in zip(b.body.params, (TABLE_SIZE, 1 << 20))
+            for data, size in zip(b.body.params, (TABLE_SIZE, 1 << 20), strict=True)
         )
         self.thread = b.const(I32, 0)
         for axis in range(ndim):

@@ -8,7 +8,6 @@ from tiles.block_programs import Program, outcome, random_launch
 from treadle.cpu.blocks import block_layout, split_blocks
 from treadle.ir.interpreter import run_kernel
 from treadle.ir.verifier import verify
-from treadle.passes import simplify
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -27,7 +27,7 @@ def _workers(planner: Planner, plan: Plan) -> str:
 def explanation(planner: Planner, plan: Plan, translation: Translation) -> str:
     target, layout = translation.module.target, plan.variant.layout
     notes: dict[Location | None, dict[str, None]] = defaultdict(dict)
-    for location, note in (*translation.schedule.notes, *translation.module.notes):
+    for location, note in (*planner.kernel.remarks, *translation.schedule.notes, *translation.module.notes):
         notes[location][note] = None
     lines = [f"kernel '{planner.kernel.function.name}' on {target.cpu} ({target.vector_bits}-bit vectors)"]
     lines += [f"  {note}" for note in (*notes.pop(None, ()), f"runs on {_workers(planner, plan)}")]

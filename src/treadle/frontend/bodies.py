@@ -133,12 +133,13 @@ def lower_kernel(
             arguments[parameter] = assemble(t, [_gather(part, parameters) for part in part_types(t)])
         return arguments
 
+    session = Session(options)
     with Outermost():
-        function = lower_body(Session(options), definition, scalars, bind, is_kernel=True).function
+        function = lower_body(session, definition, scalars, bind, is_kernel=True).function
     function.name = name or definition.name
     positions = {value: position for position, value in enumerate(function.body.params)}
     arrays = [array for path, value in arguments.items() for array in _arrays_in(path, value, positions)]
-    return ir.Kernel(function, tuple(offsets), tuple(arrays))
+    return ir.Kernel(function, tuple(offsets), tuple(arrays), tuple(session.remarks))
 
 
 def _check_signature(definition: Definition, types: Sequence[Any]) -> None:

@@ -18,6 +18,7 @@ class Session:
         self.instances: dict[Hashable, Any] = {}  # each function, typed once for each signature
         self.active: list[Any] = []  # the calls under way, to find recursion
         self.notes: dict[Hashable, Any] = {}  # for whatever a built-in wants to remember about this kernel
+        self.remarks: list[tuple[Any, str]] = []  # see `ir.Kernel`
 
 
 class Context:

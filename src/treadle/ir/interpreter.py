@@ -1,6 +1,6 @@
 """Runs IR slowly and plainly, on real memory. It is the reference for every pass and back end.
 
-Each thread is a generator that pauses at a cooperative node. Its block then serves the threads that are furthest behind.
+Each thread is a generator that pauses at a cooperative node. Its block then serves those that are furthest behind.
 """
 
 from __future__ import annotations

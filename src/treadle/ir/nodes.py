@@ -121,6 +121,7 @@ class Kernel(NamedTuple):
     function: Function
     offsets: tuple[int, ...]
     arrays: tuple[ArrayParameter, ...]
+    remarks: tuple[tuple[Location | None, str], ...] = ()  # for `wp.explain`
 
     @property
     def argument_bytes(self) -> int:

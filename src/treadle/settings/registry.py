@@ -53,7 +53,8 @@ _TABLE = (
     Option("extra_build_options", BUILD_OPTIONS, None, MODULE, HONOURED,
            "Include folders and a preamble for the compiler of C++ snippets.", CPU + CUDA),
     Option("enable_backward", BOOLEAN, True, GLOBAL + MODULE + KERNEL, HONOURED,
-           "Allow a backward pass. It is compiled only when a gradient is first asked for.", shows_global=True),
+           "Allow a backward pass. It is compiled only when a gradient is first asked for.", CPU + CUDA,
+           shows_global=True),
     Option("compile_time_trace", BOOLEAN, False, GLOBAL + MODULE, HONOURED,
            "Write a Chrome trace of each build to the kernel cache's `traces` folder.", CPU + CUDA, shows_global=True),
     # The CPU

@@ -4,6 +4,8 @@ import math
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from treadle.frontend.composites import repeat
 from treadle.frontend.constructors import construct, convert
 from treadle.frontend.conversions import LITERALS, as_term, coerce, describe, known, zero
@@ -81,6 +83,8 @@ def _range_bound(name: str, given: Any, dtype: Any) -> Any:
         raise TileTypeError(f"the {name} of tile_arange() must be a number that is a compile-time constant")
     if type(number) is int and not -(2**63) <= number < 2**64:
         raise TileValueError(f"the {name} {number} is beyond 64-bit integers; write it as a float")
+    if type(number) is int and scalar.is_float and scalar.bits < 64:
+        number = float(np.array(number).astype(np.float32))  # by way of a double it would be rounded twice
     held = scalar.convert(number) if math.isfinite(number) else number
     if not math.isfinite(held) or (scalar.is_int and held != number):
         raise TileValueError(f"{type_repr(dtype)} cannot hold the {name} {number}")
@@ -117,6 +121,7 @@ def _random(draw: Any, dtype: Any, shape: Any, rng: Any, bounds: tuple[Any, ...]
     low, high = known(tuple(limits)) or (0, 1)
     if not isinstance(low, Term) and not isinstance(high, Term) and not low < high:
         raise TileValueError(f"the range of random numbers from {low} to {high} is empty")
+    loops.note_dependence_on_width(f"tile_{draw.__name__}")
     flat = tile.reshaped(tile.size)
 
     def stream(lane: Any) -> None:

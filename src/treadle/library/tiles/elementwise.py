@@ -20,7 +20,7 @@ from treadle.library.tiles.arguments import (
     require_same_dtype,
     require_same_shape,
 )
-from treadle.library.tiles.elements import combine
+from treadle.library.tiles.elements import accumulate, combine
 from treadle.library.tiles.term import TileTerm, tabulate
 from treadle.types import scalars
 from treadle.types.annotations import is_composite_type, type_repr
@@ -66,8 +66,21 @@ def operate(name: str, operands: Sequence[Any]) -> TileTerm:
     return _map(f"'{name}' on tiles", lambda *elements: combine(name, *elements), operands)
 
 
+def _repeats_elements(tile: TileTerm) -> bool:
+    return any(stride == 0 and extent > 1 for extent, stride in zip(tile.shape, tile.strides, strict=True))
+
+
+def _accumulate(target: TileTerm, amounts: TileTerm, operator: str = "add") -> TileTerm:
+    """An element of a broadcast tile gets the amounts of all positions that stand for it."""
+    loops.each_owned(target.shape, lambda *index: accumulate(target.at(*index), amounts.get(*index), operator))
+    return target
+
+
 def operate_in_place(name: str, target: TileTerm, value: Any) -> TileTerm:
     """By way of a new tile, as `value` may overlap the target. Where it does not, the two loops become one."""
+    if name in ("add", "sub") and _repeats_elements(target) and isinstance(value, TileTerm):
+        require_same_shape(f"'{name}' in place", target, value)
+        return _accumulate(target, _map(f"'{name}' in place", lambda x: x, (value,)), name)
     result = operate(name, (target, value))
     require_same_shape(f"'{name}' in place", target, result)
     require_same_dtype(f"'{name}' in place", target, result)
@@ -103,7 +116,8 @@ def tile_axpy(alpha: Any, src: TileTerm, dest: TileTerm) -> None:
     require_same_dtype("tile_axpy", src, dest)
     if isinstance(alpha, TileTerm | CompositeTerm):
         raise TileTypeError(f"tile_axpy() scales by a scalar, not by {describe(alpha)}")
-    dest.fill(_map("tile_axpy", lambda x, y: y + x * alpha, (src, dest)).get, owned=True)
+    require_same_shape("tile_axpy", src, dest)
+    operate_in_place("add", dest, _map("tile_axpy", lambda x: x * alpha, (src,)))
 
 
 @intrinsic(python=False)

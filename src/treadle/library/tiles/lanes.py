@@ -22,6 +22,7 @@ from treadle.types.composites import matrix, vector
 @intrinsic(python=False)
 def block_dim() -> wp.int32:
     """The number of threads in a block. On the CPU that is 1, unless `config.enable_cpu_blocks` is on."""
+    loops.note_dependence_on_width("block_dim")
     return as_term(loops.block_width())
 
 
@@ -31,6 +32,7 @@ def tile(x: Any, preserve_type: Constant = False) -> TileTerm:
 
     The components of a vector or matrix become the leading axes, unless `preserve_type` is set.
     """
+    loops.note_dependence_on_width("tile")
     x, width = as_term(x), loops.block_width()
     if preserve_type or not isinstance(x, CompositeTerm):
         return start_tile("tile", width, x.type, "register").fill(lambda _: x, owned=True)
@@ -47,6 +49,7 @@ def tile(x: Any, preserve_type: Constant = False) -> TileTerm:
 @intrinsic(python=False)
 def untile(a: TileTerm) -> Any:
     """This thread's part of a tile whose last axis runs over the threads: an element, a vector or a matrix."""
+    loops.note_dependence_on_width("untile")
     *shape, width = a.shape
     if width != loops.block_width() or len(shape) > 2:
         hint = "; on the CPU it is 1 unless config.enable_cpu_blocks is on" * (loops.block_width() == 1)
@@ -93,6 +96,8 @@ def tile_from_thread(shape: Any, value: Any, thread_idx: wp.int32, storage: Any 
 
     All threads must call it, with the same `thread_idx`, which must name an active lane. No gradient passes through it.
     """
+    if thread_idx.value.const != 0:
+        loops.note_dependence_on_width("tile_from_thread")
     value = as_term(value)
     result = start_tile("tile_from_thread", shape, value.type, storage)
     arguments = value, _agreed_lane(thread_idx)
@@ -108,6 +113,7 @@ def _scatter(operation: str, a: TileTerm, given: tuple[Any, ...], update: Any) -
             f"{operation}() takes {a.ndim} integer(s), a value and has_value for this tile, got {describe(given)}"
         )
     value = coerce(given[-2], a.dtype, "the value")
+    loops.note_dependence_on_width(operation)
     loops.converge(operation)
     loops.barrier()
     loops.when(given[-1], lambda: update(a.at(*given[:-2], checked=True), value))

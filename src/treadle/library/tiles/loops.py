@@ -17,7 +17,14 @@ from treadle.ir.blocks import SharedScalars, lane_id
 
 
 def block_width() -> int:
-    return int(current().options["block_dim"])
+    return int(current().options.get("block_dim", 1))
+
+
+def note_dependence_on_width(operation: str) -> None:
+    remark = (
+        f"the result of {operation}() depends on config.enable_cpu_blocks: blocks have {block_width()} thread(s) now"
+    )
+    current().session.remarks.append((builder().location, remark))
 
 
 def runs_on_cpu() -> bool:

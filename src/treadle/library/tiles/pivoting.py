@@ -117,17 +117,18 @@ def _choose_block(a: TileTerm, k: Any) -> tuple[Any, Any]:
     def search() -> tuple[Any, Any]:
         row = k + 1 + _first_of_size(below, rest, lambda i: a.get(k, k + 1 + i))
         across = _largest(rest + 1, lambda j: select(k + j == row, 0.0, a.get(row, k + j)))
-        stays = diagonal >= _THRESHOLD * below * (below / across)
+        stays = (diagonal > 0.0) & (diagonal >= _THRESHOLD * below * (below / across))
         return select(stays, k, row), ~stays & (primitive("abs", a.get(row, row)) < _THRESHOLD * across)
 
     return loops.either(diagonal < _THRESHOLD * below, search, lambda: (k, False))
 
 
 def _divided_by_block(x: Any, y: Any, first: Any, between: Any, second: Any) -> tuple[Any, Any]:
-    """The row (x, y) times the inverse of a symmetric block, scaled by its largest entry against overflow."""
-    first, second = first / between, second / between
-    scale = 1.0 / (first * second - 1.0) / between
-    return scale * (second * x - y), scale * (first * y - x)
+    """The row (x, y) times the inverse of a symmetric block. `between` exceeds `first`, so it is the pivot."""
+    ratio = first / between
+    reduced = between - ratio * second
+    v = x / reduced - ratio * (y / reduced)
+    return y / between - second * v / between, v
 
 
 def _eliminate_block(a: TileTerm, k: Any, size: int) -> None:
@@ -196,12 +197,10 @@ def _ldlt_backward(ld: TileTerm, pivots: TileTerm, _: TileTerm, grad: TileTerm, 
     weights = product(lower.transposed(), grad)
 
     def entry(i: Any, j: Any) -> Any:
-        other = partners.get(j)
-        between = select(other > j, ld.get(other, j), ld.get(j, other))
-        in_pair = _divided_by_block(
-            weights.get(i, j), weights.get(i, other), ld.get(j, j), between, ld.get(other, other)
-        )
-        below = select(other == j, weights.get(i, j) / between, in_pair[0])
+        first, second = primitive("min", j, partners.get(j)), primitive("max", j, partners.get(j))
+        block = ld.get(first, first), ld.get(second, first), ld.get(second, second)
+        in_pair = _divided_by_block(weights.get(i, first), weights.get(i, second), *block)
+        below = select(first == second, weights.get(i, j) / block[0], select(j == first, *in_pair))
         return select(is_below(i, j), below, select(i >= j, grad.get(i, j), 0.0))
 
     def undo_exchange(step: Any) -> None:

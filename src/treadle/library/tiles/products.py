@@ -53,17 +53,14 @@ def _blend(product: Any, beta: Any, element: Any, working: Any) -> Any:
 def _multiply_backward(
     a: Any, b: Any, out: Any, alpha: Any, beta: Any, a_grad: Any, b_grad: Any, out_grad: Any
 ) -> None:
-    _refuse_bfloat16(a, b)
     multiply(out_grad, b.transposed(), a_grad, alpha, 1.0)
     multiply(a.transposed(), out_grad, b_grad, alpha, 1.0)
     out_grad.fill(lambda i, j: out_grad.get(i, j) * beta)
 
 
-def _refuse_bfloat16(*factors: TileTerm) -> None:
-    if any(factor.dtype is scalars.bfloat16 for factor in factors):
-        raise TileTypeError(
-            "a product of bfloat16 tiles has no gradient; declare the kernel with enable_backward=False"
-        )
+def _refuse_gradient(*_: Any) -> None:
+    """As in Warp: the gradients would be sums in bfloat16, which has too few digits for that."""
+    raise TileTypeError("a product of bfloat16 tiles has no gradient; declare the kernel with enable_backward=False")
 
 
 def _check(a: TileTerm, b: TileTerm, out: TileTerm | None, precision: Any) -> None:
@@ -79,17 +76,17 @@ def _check(a: TileTerm, b: TileTerm, out: TileTerm | None, precision: Any) -> No
         raise TileValueError(f"tile_matmul() needs the shapes (m, k) and (k, n), got {a.shape} and {b.shape}")
     if out is not None and out.shape != (a.shape[0], b.shape[1]):
         raise TileValueError(f"the product of shapes {a.shape} and {b.shape} does not fit a tile of shape {out.shape}")
-    session = current().session
-    if session.options.get("enable_backward") and not any(overload.gradient for overload, _ in session.active):
-        _refuse_bfloat16(a, b)
 
 
 def _run(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any, beta: Any) -> None:
+    session, backward = current().session, _multiply_backward
+    if scalars.bfloat16 in (a.dtype, b.dtype) and not any(overload.gradient for overload, _ in session.active):
+        backward = _refuse_gradient
+        if session.options.get("enable_backward"):
+            _refuse_gradient()
     loops.converge("tile_matmul")
     a, b = (factor.duplicate() if factor.shares_memory_with(out) else factor for factor in (a, b))
-    run_routine(
-        "tile_matmul", multiply, _multiply_backward, a, b, out, convert(alpha, out.dtype), convert(beta, out.dtype)
-    )
+    run_routine("tile_matmul", multiply, backward, a, b, out, convert(alpha, out.dtype), convert(beta, out.dtype))
 
 
 @intrinsic(python=False)

@@ -38,6 +38,7 @@ class StackTerm(Term):
     def move_top(self, operation: str, wanted: Any, step: int) -> Any:
         """Move the top by `step` for each lane that wants it, up to the ends. Gives the lane's slot, or -1."""
         capacity, counter = self.type.capacity, self.counter
+        loops.note_dependence_on_width(operation)
         loops.converge(operation)
         loops.barrier()
         slot = loops.either(wanted, lambda: counter.at(0).atomic("add", step) + min(step, 0), lambda: -1)
