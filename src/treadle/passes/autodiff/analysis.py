@@ -6,10 +6,13 @@ from collections.abc import Collection, Sequence
 
 from treadle.errors import WarpCodegenError
 from treadle.ir import ArrayParameter, Builder, Function, Location, Node, Value
-from treadle.ir.blocks import uses_blocks
+from treadle.ir.blocks import shared_root, uses_blocks
 from treadle.passes.autodiff.activity import Activity
 from treadle.passes.autodiff.ordering import Ordering
 from treadle.passes.effects import access_origins
+from treadle.passes.rewriter import Rewriter
+
+WAY_OUT = "or move this into a @wp.func and give that a @wp.func_replay or a @wp.func_grad"
 
 
 def located(message: str, location: Location | None) -> str:
@@ -56,7 +59,7 @@ class Analysis:
         """A site that stands for reading the element of an atomic once every thread has updated it."""
         if atomic not in self._outcomes:
             site = self._outcomes[atomic] = Node("load", atomic.args, (), atomic.attr, location=atomic.location)
-            self.outcomes[site] = atomic
+            self.outcomes[site], self.origins[site] = atomic, self.origins[atomic]
         return self._outcomes[atomic]
 
     def stand_in_for(self, native: Node) -> Function:
@@ -66,8 +69,52 @@ class Analysis:
         self.stand_ins[function] = native
         return function
 
+    def names(self, access: Node) -> list[str]:
+        """Of the arguments that an access may reach."""
+        return sorted(origin.name for origin in self.origins[access] if isinstance(origin, ArrayParameter))
+
+    def needed_reads(self, function: Function) -> list[Node]:
+        """The loads from arrays that a function without dead code repeats. Raises if it needs what cannot be."""
+        names = dict.fromkeys(node.attr.name for node in function.body.walk() if node.op == "load")
+        sites = {name: self.sites[name] for name in names if name in self.sites}
+        for name, site in sites.items():
+            if name in self.refusals:
+                raise self.refuse(site, self.refusals[name])
+            if site.op == "atomic":
+                raise self.refuse(
+                    site,
+                    f"the gradient depends on the result of an atomic operation on '{site.attr.name}', which the "
+                    f"backward pass cannot repeat. Store the result in one kernel and use it in another, {WAY_OUT}",
+                )
+        return [site for site in sites.values() if shared_root(site.args[0]) is None]
+
     def retains(self, access: Node) -> bool:
         return all(isinstance(array, ArrayParameter) and array.name in self.retained for array in self.origins[access])
 
     def refuse(self, node: Node, reason: str) -> WarpCodegenError:
         return WarpCodegenError(located(f"cannot differentiate '{self.function.name}': {reason}", node.location))
+
+
+class Resolver(Rewriter):
+    """Copies a function with its repeated reads and its snippets as the user wrote them."""
+
+    def __init__(self, analysis: Analysis, function: Function) -> None:
+        super().__init__(function)
+        self.analysis = analysis
+        self.roots: dict[Node, Value] = {}  # for the sites that read a saved copy, its pointer
+
+    def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
+        if node.op == "call":
+            return self.b.rebuild(self.analysis.stand_ins[node.attr], args)
+        site = self.analysis.sites.get(node.attr.name) if node.op == "load" else None
+        if site is None:
+            return super().rewrite(node, args)
+        pointer = self._rebased(args[0], self.roots[site]) if site in self.roots else args[0]
+        access = node.attr._replace(name=site.attr.name, checked=site.attr.checked)
+        return self.b.append("load", [pointer, *args[1:]], [result.type for result in node.results], access)
+
+    def _rebased(self, pointer: Value, root: Value) -> Value:
+        if pointer.node is None:
+            return root
+        base, offset = pointer.node.args
+        return self.b.ptr_add(self._rebased(base, root), offset)

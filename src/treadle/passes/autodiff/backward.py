@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from treadle.ir import PTR, ArrayParameter, Function, Kernel, Value
+from treadle.ir import PTR, Function, Kernel, Value
 from treadle.passes.autodiff.adjoints import Adjoint, dense_or_zero
-from treadle.passes.autodiff.analysis import Analysis, located
+from treadle.passes.autodiff.analysis import Analysis, Resolver, located
+from treadle.passes.autodiff.journal import Recorder, can_record, with_journal
 from treadle.passes.autodiff.memory import GRADIENT_SUFFIX
 from treadle.passes.autodiff.preparation import pointer_root, prepare
 from treadle.passes.autodiff.sweep import Sweep
 from treadle.passes.autodiff.tiles import private_memory
-from treadle.passes.autodiff.versions import Resolver, Versions
+from treadle.passes.autodiff.versions import Versions
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.simplify import simplify
+
+SAVED_SUFFIX = " (saved)"
 
 
 class Request(NamedTuple):
@@ -25,15 +28,17 @@ class Request(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """`kernel` is an ordinary kernel, to be launched like the forward one.
+    """`kernel` is an ordinary kernel, to be launched like the forward one, after the recorder if there is one.
 
-    Its arguments are the forward kernel's, and then a pointer to a copy of each array in `reads_before`.
+    Its arguments start with the forward kernel's. For each of `reads_before` it has one more array, named with
+    `SAVED_SUFFIX`, of which only the data pointer is new.
     """
 
     kernel: Kernel
     reads_after: frozenset[str]  # arrays that must hold what the forward launch left in them
-    reads_before: tuple[str, ...]  # arrays whose contents from before the forward launch are needed
+    reads_before: frozenset[str]  # arrays whose contents from before the forward launch are needed
     reads_indirectly: bool  # whether it needs memory that no argument names, such as a mesh
+    recorder: Recorder | None
     warnings: tuple[str, ...]
 
 
@@ -43,38 +48,45 @@ def differentiate(kernel: Kernel, request: Request, block_dim: int = 1) -> Backw
     gradients = [array._replace(name=array.name + GRADIENT_SUFFIX, data=array.grad) for array in with_gradient]
     present = [array.grad for array in with_gradient]
     function = prepare(kernel.function, [array.grad for array in kernel.arrays if array.grad not in present], present)
-    analysis = Analysis(function, (), [*kernel.arrays, *gradients], request.retained, block_dim)
-    params = function.body.params
-    sweep = Sweep(analysis, params)
-    sweep.through(function.body, ())
-    reversal = remove_dead_code(sweep.b.finish(function.name), private_memory)
+    kernel, recorder = Kernel(function, kernel.offsets, (*kernel.arrays, *gradients)), None
+    while True:
+        analysis = Analysis(kernel.function, (), kernel.arrays, request.retained, block_dim)
+        sweep = Sweep(analysis, kernel.function.body.params)
+        sweep.through(kernel.function.body, ())
+        reversal = remove_dead_code(sweep.b.finish(function.name), private_memory)
+        versions = Versions(analysis, reversal, request.overlaps)
+        if not versions.neither:
+            return _assemble(kernel, reversal, versions, recorder)
+        for site in versions.neither:
+            if recorder is not None or not can_record(analysis, site):
+                raise versions.refusal(site)
+        kernel, recorder = with_journal(kernel, analysis, versions.neither, request.overlaps)
 
-    versions = Versions(analysis, reversal, request.overlaps)
-    early = {site: versions.names(site)[0] for site in versions.sites if versions.is_overwritten(site)}
-    late = [site for site in versions.sites if site not in early]
-    reads_after = {name for site in late for name in versions.names(site)} | _given_to_snippets(reversal, kernel)
-    saved = [array for array in (*kernel.arrays, *gradients) if array.name in early.values()]
 
-    resolver = Resolver(analysis, reversal, len(saved))
-    copies = dict(zip((array.name for array in saved), resolver.b.body.params[len(params) :], strict=True))
-    resolver.saved = lambda site: copies[early[site]] if site in early else None
-    end = max((offset + param.type.size for offset, param in zip(kernel.offsets, params, strict=True)), default=0)
-    start = end + -end % PTR.size
-    offsets = (*kernel.offsets, *range(start, start + PTR.size * len(saved), PTR.size))
-    saved_arrays = [_saved_copy(array, len(params) + number) for number, array in enumerate(saved)]
-    result = simplify(resolver.run())
-    result.name = function.name + "_backward"
+def _assemble(forward: Kernel, reversal: Function, versions: Versions, recorder: Recorder | None) -> Backward:
+    analysis, count = versions.analysis, len(forward.offsets)
+    reads_after = {name for site in versions.after for name in analysis.names(site)}
+    reads_after |= _given_to_snippets(reversal, forward) | (recorder.reads if recorder else set())
+    early = {site: analysis.names(site)[0] for site in versions.before}
+    saved = [array for array in forward.arrays if array.name in early.values()]
+    reversal.body.params += [Value(PTR) for _ in saved]
+    resolver = Resolver(analysis, reversal)
+    copies = dict(zip((array.name for array in saved), resolver.b.body.params[count:], strict=True))
+    resolver.roots = {site: copies[name] for site, name in early.items()}
+    function = simplify(resolver.run())
+    function.name += "_backward"
+    start = forward.argument_bytes + -forward.argument_bytes % PTR.size
+    offsets = (*forward.offsets, *range(start, start + PTR.size * len(saved), PTR.size))
+    arrays = [array._replace(name=array.name + SAVED_SUFFIX, data=count + n) for n, array in enumerate(saved)]
+    is_indirect = any(None in analysis.origins[site] for site in versions.after)
     return Backward(
-        Kernel(result, offsets, (*kernel.arrays, *gradients, *saved_arrays)),
+        Kernel(function, offsets, (*forward.arrays, *arrays)),
         frozenset(reads_after),
-        tuple(copies),
-        any(None in versions.origins(site) for site in late),
+        frozenset(copies),
+        is_indirect or (recorder is not None and recorder.reads_indirectly),
+        recorder,
         _warnings(analysis),
     )
-
-
-def _saved_copy(array: ArrayParameter, position: int) -> ArrayParameter:
-    return array._replace(name=f"{array.name} (saved)", data=position)
 
 
 def _given_to_snippets(reversal: Function, kernel: Kernel) -> set[str]:
@@ -105,7 +117,7 @@ def adjoint_of(function: Function, block_dim: int = 1) -> Function:
     adjoints = [dense_or_zero(sweep.b, sweep.adjoints.get(param), param) for param in params]
     reversal = remove_dead_code(sweep.b.finish(function.name + "_adjoint", adjoints), private_memory)
     versions = Versions(analysis, reversal, ())
-    for site in versions.sites:
+    for site in analysis.needed_reads(reversal):
         if site in analysis.outcomes or versions.follows_write(site):
-            raise versions.refusal(site, None, "which the function writes, and its adjoint does not")
+            raise versions.refusal(site)
     return simplify(Resolver(analysis, reversal).run())

@@ -10,7 +10,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
-from treadle.ir import PRIMITIVES, AccessOperands, ArrayParameter, Kernel, Node, Value
+from treadle.ir import PRIMITIVES, AccessOperands, ArrayParameter, Function, Kernel, Node, Value
 from treadle.ir.blocks import reachable_nodes
 from treadle.ir.derivative import declares_derivative
 from treadle.passes.autodiff.preparation import pointer_root
@@ -30,7 +30,8 @@ class Footprints:
     """For each array of a kernel, the indices at which it is read and written."""
 
     def __init__(self, kernel: Kernel) -> None:
-        function = simplify(kernel.function, keep=declares_derivative)
+        outline = simplify(kernel.function, keep=declares_derivative)
+        function = simplify(outline) if any(node.op == "call" for node in outline.body.walk()) else outline
         self.reads: dict[ArrayParameter, list[Indices]] = defaultdict(list)
         self.writes: dict[ArrayParameter, list[Indices]] = defaultdict(list)
         self.reads_indirectly = self.writes_indirectly = False  # through pointers that are no argument's
@@ -41,13 +42,13 @@ class Footprints:
         self._counters: dict[Value, Counter] = {c.param: c for c in map(find_counter, loops) if c is not None}
         gradients = [array._replace(name="", data=array.grad) for array in kernel.arrays]
         for node, origins in access_origins(function, [*kernel.arrays, *gradients]).items():
-            for origin in origins:
+            for origin in origins if node.op != "native" else ():
                 if origin is None:
                     self.reads_indirectly |= node.op == "load"
                     self.writes_indirectly |= node.op != "load"
                 elif isinstance(origin, ArrayParameter) and origin.name:
                     self._note(node, origin)
-        self._note_hidden_accesses(kernel.arrays, list(reachable_nodes(function)))
+        self._note_hidden_accesses(kernel.arrays, outline)
 
     def _note(self, node: Node, array: ArrayParameter) -> None:
         operands, params = AccessOperands.of(node), self._params
@@ -61,15 +62,16 @@ class Footprints:
         if node.op == "load" or node.attr.operation in ("min", "max"):
             self.reads[array].append(indices)
 
-    def _note_hidden_accesses(self, arrays: Sequence[ArrayParameter], nodes: Sequence[Node]) -> None:
+    def _note_hidden_accesses(self, arrays: Sequence[ArrayParameter], outline: Function) -> None:
         """Snippets and declared derivatives may read all of what they are given, and snippets may write it."""
-        opaque = [n for n in nodes if n.op == "native" or (n.op == "call" and declares_derivative(n.attr))]
-        for node in opaque:
+        for node in (node for node in outline.body.walk() if node.op in ("native", "call")):
             given = set(map(pointer_root, node.args))
             inner = [node] if node.op == "native" else reachable_nodes(node.attr)
             has_snippet = any(other.op == "native" for other in inner)
+            if not (has_snippet or declares_derivative(node.attr)):
+                continue
             for array in arrays:
-                if self._params[array.data] in given:
+                if outline.body.params[array.data] in given:
                     for table in (self.reads, self.writes)[: 1 + has_snippet]:
                         table[array].append((None,) * len(array.shape))
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 from typing import NamedTuple
 
-from treadle.ir import ACCESSES, AccessOperands, Function, Node, Region, Value
+from treadle.ir import ACCESSES, PRIMITIVES, AccessOperands, Function, Node, Region, Value
 from treadle.ir.folding import made_by
 from treadle.passes.autodiff.preparation import FORWARD
 
@@ -38,7 +39,9 @@ class Ordering:
         self.writes: list[Node] = []  # of the forward pass
         self.backward_only: set[Node] = set()  # in a declared replay or adjoint
         self._positions: dict[Node, int] = {}
-        self._loops: dict[Value, frozenset[Node]] = {}  # around each value's definition
+        self._barriers: list[int] = []  # their positions
+        self._synchronised: set[Node] = set()  # the nodes around them
+        self._loops: dict[Value, frozenset[Node]] = {}  # those that may change each value
         self._visit(function.body, (), frozenset(), forward=True)
 
     def _visit(
@@ -47,7 +50,13 @@ class Ordering:
         self._loops.update(dict.fromkeys(region.params, loops))
         for node in region.nodes:
             self.paths[node], self._positions[node] = path, len(self._positions)
-            self._loops.update(dict.fromkeys(node.results, loops))
+            changing = loops
+            if PRIMITIVES[node.op].effect == "pure":
+                changing = frozenset().union(*(self._loops.get(arg, ()) for arg in node.args))
+            self._loops.update(dict.fromkeys(node.results, changing))
+            if node.op in ("barrier", "parallel"):
+                self._barriers.append(self._positions[node])
+                self._synchronised.update(outer for outer, _ in path)
             if not forward:
                 self.backward_only.add(node)
             elif node.op in ("store", "atomic"):
@@ -56,14 +65,10 @@ class Ordering:
                 runs_forward = forward and (node.op != "scope" or number == FORWARD)
                 self._visit(inner, (*path, (node, inner)), loops | {node} if node.op == "loop" else loops, runs_forward)
 
-    def repeats(self, node: Node) -> bool:
-        """Whether a thread may run the node more than once."""
-        return any(outer.op in ("loop", "parallel") for outer, _ in self.paths[node])
-
     def may_follow(self, first: Node, second: Node, within: Node | None = None) -> bool:
         """Whether `second` may reach bytes that `first` reached earlier, in the same run of `within` if that is given.
 
-        Both are taken to be in the same memory.
+        Both are taken to be in the same memory. Across a barrier, the earlier access may be another thread's.
         """
         if _separate_components(first, second):
             return False
@@ -71,14 +76,20 @@ class Ordering:
         for (outer, region), (other, other_region) in zip(self.paths[first], self.paths[second], strict=False):
             if outer is not other:
                 break
-            if outer.op == "if" and region is not other_region:
+            if outer.op == "if" and region is not other_region and outer not in self._synchronised:
                 return False
-            if looking and outer.op == "loop" and self._meet_later(first, second, outer):
+            if (
+                looking
+                and outer.op == "loop"
+                and (outer in self._synchronised or self._meet_later(first, second, outer))
+            ):
                 return True
             looking |= outer is within
-        if self._positions[second] <= self._positions[first]:
+        start, end = self._positions[first], self._positions[second]
+        if end <= start:
             return False
-        return all(gap == 0 for _, gap in _comparable_axes(first, second))
+        is_across_barrier = bisect.bisect(self._barriers, start) != bisect.bisect(self._barriers, end)
+        return is_across_barrier or all(gap == 0 for _, gap in _comparable_axes(first, second))
 
     def _meet_later(self, first: Node, second: Node, loop: Node) -> bool:
         """Whether `second` may reach what `first` did in an earlier iteration."""

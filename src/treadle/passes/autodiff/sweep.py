@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial, reduce
 
-from treadle.ir import ACCESSES, BOOL, PRIMITIVES, PTR, BufferType, Function, Node, Region, Value
+from treadle.ir import ACCESSES, BOOL, F32, PRIMITIVES, PTR, BufferType, Function, Node, Region, Value
 from treadle.ir.expression import Expr, apply, select, wrap
 from treadle.passes.autodiff import loops, memory, parallel, tiles
 from treadle.passes.autodiff.adjoints import Adjoint, add_adjoints, add_at, dense_or_zero, each_element
@@ -52,6 +52,8 @@ class Sweep(Rewriter):
             return memory.replay(self, node, args)
         if node.op in _NOT_REPLAYED and not self.has_effects:
             return ()
+        if node.op == "barrier" and node.attr not in (None, *tiles.WIDE_BARRIERS):
+            return self.b.append("barrier", (), ())  # No other launch depends on a backward one.
         if node.op == "scope":
             return self.splice(node.regions[REPLAY if node.attr.has_replay else FORWARD])
         if node.op == "native" and not self.has_effects:
@@ -124,12 +126,16 @@ class Sweep(Rewriter):
         elif node.op != "bitcast":
             derivative = PRIMITIVES[node.op].derivative
             assert derivative is not None, f"'{node.op}' has no derivative"
-            parts = derivative(_apply, *wrap(b, [seed.value, *self.get(node.results), *args]))
+            type = seed.value.type
+            operands = [b.cast(value, F32 if type.bits < 32 else type) for value in (seed.value, *args)]
+            # Rules for half precision round once, as they would in registers.
+            result = b.op(node.op, *operands[1:]) if type.bits < 32 else self.get(node.results)[0]
+            parts = derivative(_apply, *wrap(b, [operands[0], result, *operands[1:]]))
             for arg, part in zip(node.args, parts, strict=True):
                 if part is not None and part.type is BOOL:
                     self.add(arg, seed.only_where(b, part.value))
                 elif part is not None:
-                    self.add(arg, seed if part.value is seed.value else Adjoint(part.value, seed.mask))
+                    self.add(arg, seed if part.value is operands[0] else Adjoint(b.cast(part.value, type), seed.mask))
 
     def _reverse_buffer(self, node: Node, seed: Adjoint) -> None:
         b, buffer, adjoint = self.b, node.args[0], seed.dense(self.b)

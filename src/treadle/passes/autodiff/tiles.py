@@ -19,6 +19,9 @@ from treadle.passes.blocks.variance import nodes_within
 if TYPE_CHECKING:
     from treadle.passes.autodiff.sweep import Sweep
 
+WIDE_BARRIERS = ("grid_sync", "cluster_sync")  # the wider first
+_SYNCHRONISING = ("barrier", "parallel")
+
 
 def _tile_of(access: Node) -> Value | None:
     root = shared_root(access.args[0]) if access.op in ACCESSES else None
@@ -97,8 +100,10 @@ class Snapshots:
 
     def skip(self, node: Node) -> None:
         """Step back over a node that passes no gradient."""
-        if self.sweep.analysis.has_tiles and any(inner.op in ("barrier", "parallel") for inner in nodes_within([node])):
-            self.sweep.b.append("barrier", (), ())
+        if self.sweep.analysis.has_tiles:
+            reaches = {n.attr if n.op == "barrier" else None for n in nodes_within([node]) if n.op in _SYNCHRONISING}
+            if reaches:
+                self.sweep.b.append("barrier", (), (), next((wide for wide in WIDE_BARRIERS if wide in reaches), None))
         for copy in self.copies.get(node, ()):
             copy.restore()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -76,16 +76,26 @@ class Area(NamedTuple):
 class Snapshot:
     """A copy of all the bytes of an area. Each lies `shift` bytes from the original."""
 
-    def __init__(self, area: Area, device: Device, stream: Any = None) -> None:
+    def __init__(self, area: Area, device: Device, stream: Any = None, source: Snapshot | None = None) -> None:
+        """The bytes come from `source`, if that is given."""
         size, padding = area.high - area.low, area.low % memory.ALIGNMENT
         ptr, owner = device.allocate(padding + size)
         self.area, self.device, self.shift = area, device, ptr + padding - area.low
         self._original = Span(device, area.low, (size,), (1,), 1, None)
         self._copy = self._original._replace(ptr=ptr + padding, owner=owner)
-        device.copy(self._copy, self._original, stream)
+        device.copy(self._copy, self._original if source is None else source._copy, stream)
 
     def restore(self) -> None:
         self.device.copy(self._original, self._copy)
+
+
+def snapshots_of(
+    areas: Mapping[str, Area], device: Device, stream: Any, sources: Mapping[str, Snapshot]
+) -> dict[str, Snapshot]:
+    """Names with the same area get the same snapshot."""
+    names = {area: name for name, area in areas.items()}
+    made = {area: Snapshot(area, device, stream, sources.get(name)) for area, name in names.items()}
+    return {name: made[area] for name, area in areas.items()}
 
 
 class AreaIndex(Generic[T]):

@@ -7,29 +7,18 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import ArgumentTypeError, ArgumentValueError
-from treadle.passes.autodiff import Backward, Request
+from treadle.passes.autodiff import JOURNAL, SAVED_SUFFIX, Backward, Request
 from treadle.runtime import arguments, copying, memory
 from treadle.runtime.arrays import array
 from treadle.runtime.tape.areas import Snapshot
 from treadle.runtime.tape.derivatives import POINTER, Derivatives, Traffic, named_arrays, packed_arguments
+from treadle.runtime.tape.journal import write_journal
+from treadle.runtime.tape.packing import Block, Saved, needed_from_before
 from treadle.settings import log
 from treadle.types.annotations import ArrayType, IndexedArrayType, type_repr
 
 if TYPE_CHECKING:
     from treadle.runtime.launches import Launch
-
-
-class Saved:
-    """What a tape keeps for the backward pass of a launch, apart from its arguments."""
-
-    def __init__(self, overlaps: frozenset[tuple[str, str]]) -> None:
-        self.overlaps = overlaps
-        self.before: dict[str, Snapshot] = {}  # arrays as the launch found them
-        self.after: dict[str, Snapshot] = {}  # arrays as it left them, where that has changed since
-        self.indirect: list[Snapshot] = []  # the same for memory that no argument names
-
-    def check(self, backward: Backward) -> None:
-        """Raise or warn if something that the pass reads is not as it was."""
 
 
 def launch_backward(launch: Launch) -> None:
@@ -53,34 +42,22 @@ def launch_backward(launch: Launch) -> None:
         for snapshot in saved.indirect if backward.reads_indirectly else ():
             cleanup.callback(Snapshot(snapshot.area, snapshot.device).restore)
             snapshot.restore()
-        block = arguments.pack_dim(*launch.dim) + _redirected(packed, derivatives, backward, saved)
-        launch.device.launch(derivatives.program(request), block, launch.settings, (launch.args, gradients, saved))
+        block = Block(launch, backward.kernel, packed, keep=[gradients, saved])
+        for name in backward.reads_before:
+            block.redirect(name + SAVED_SUFFIX, name, saved.before.get(name))
+        for name in backward.reads_after.intersection(saved.after):
+            block.redirect(name, name, saved.after[name])
+        if backward.recorder is not None:
+            block.set_array(JOURNAL, write_journal(launch, backward.recorder, packed, saved))
+        block.launch()
 
 
 def _unsaved(launch: Launch, backward: Backward, saved: Saved) -> list[str]:
     return [
-        f"kernel '{launch.kernel.key}' overwrites values of '{name}' that its gradient needs. The result is right only "
-        f"if '{name}' holds what it held before the forward launch; a wp.Tape sees to that"
-        for name in backward.reads_before
-        if name not in saved.before
+        f"kernel '{launch.kernel.key}' may overwrite values of '{name}' that its gradient needs. If it does, '{name}' "
+        "must hold what it held before the forward launch; a wp.Tape sees to that"
+        for name in sorted(needed_from_before(backward) - saved.before.keys())
     ]
-
-
-def _redirected(packed: bytearray, derivatives: Derivatives, backward: Backward, saved: Saved) -> bytes:
-    """The arguments of the backward kernel, which reads saved copies in place of arrays that have changed."""
-    offsets = derivatives.kernel.offsets
-
-    def pointer(name: str, snapshot: Snapshot | None) -> int:
-        original = POINTER.unpack_from(packed, offsets[derivatives.arrays[name].data])[0]
-        return (original + (snapshot.shift if snapshot else 0)) % 2**64
-
-    extra = b"".join(POINTER.pack(pointer(name, saved.before.get(name))) for name in backward.reads_before)
-    for name in backward.reads_after.intersection(saved.after):
-        POINTER.pack_into(packed, offsets[derivatives.arrays[name].data], pointer(name, saved.after[name]))
-    if not extra:
-        return bytes(packed)
-    start = backward.kernel.offsets[len(offsets)]
-    return bytes(packed[:start].ljust(start, b"\0")) + extra
 
 
 def _plain(held: Any) -> array:

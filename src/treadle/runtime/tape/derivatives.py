@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle.passes.autodiff import Backward, Request, differentiate
@@ -17,7 +17,7 @@ from treadle.runtime.tape.areas import Area
 from treadle.types import layout
 
 if TYPE_CHECKING:
-    from treadle.ir import ArrayParameter
+    from treadle.ir import ArrayParameter, Function, Kernel
     from treadle.runtime.launches import Launch
 
 POINTER = struct.Struct("=Q")
@@ -31,7 +31,8 @@ class Derivatives:
         self.arrays = {parameter.name: parameter for parameter in self.kernel.arrays}
         self.footprints = Footprints(self.kernel)
         self._passes: dict[Request, Backward] = {}
-        self._programs: dict[Request, Program] = {}
+        self._programs: dict[Function, Program] = {}
+        self.journal_rows: dict[Function, int] = {}  # for each recorder, the most that it has needed
 
     @classmethod
     def of(cls, compiled: Compiled) -> Derivatives:
@@ -47,11 +48,12 @@ class Derivatives:
                 self._passes[request] = differentiate(self.kernel, request, self.options["block_dim"])
         return self._passes[request]
 
-    def program(self, request: Request) -> Program:
-        if request not in self._programs:
+    def program(self, kernel: Kernel) -> Program:
+        """Of a backward pass or a recorder."""
+        if kernel.function not in self._programs:
             with build_lock:
-                self._programs[request] = self.device.build(self.backward(request).kernel, self.options)
-        return self._programs[request]
+                self._programs[kernel.function] = self.device.build(kernel, self.options)
+        return self._programs[kernel.function]
 
     def with_gradients(self, packed: bytes | bytearray) -> frozenset[str]:
         """The names of the arrays that have a gradient in these packed arguments."""
@@ -93,6 +95,18 @@ class Traffic:
             for written, other in self.writes.items()
             if area.overlaps(other)
         )
+
+    def hulls(self, names: Collection[str]) -> dict[str, Area]:
+        """For each array, one run of bytes with all that is read and written of it and of those that it overlaps."""
+        used = [(name, area) for table in (self.reads, self.writes) for name, area in table.items() if name in names]
+        groups: list[tuple[set[str], int, int]] = []
+        for name, area in used:
+            group = {name}, area.low, area.high
+            while near := [g for g in groups if g[0] & group[0] or (g[1] < group[2] and group[1] < g[2])]:
+                groups.remove(near[0])
+                group = group[0] | near[0][0], min(group[1], near[0][1]), max(group[2], near[0][2])
+            groups.append(group)
+        return {name: Area.of(low, (high - low,), (1,), 1) for members, low, high in groups for name in members}
 
     def _areas(self, accesses: Mapping[ArrayParameter, Sequence[Indices]]) -> dict[str, Area]:
         areas, derivatives = {}, self.derivatives

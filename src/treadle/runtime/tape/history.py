@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.runtime import observers
 from treadle.runtime.device import Device
-from treadle.runtime.tape.areas import Area, AreaIndex, Snapshot
+from treadle.runtime.tape.areas import Area, AreaIndex, Snapshot, snapshots_of
 from treadle.runtime.tape.copies import window
 from treadle.runtime.tape.derivatives import Traffic
 from treadle.runtime.tape.launches import Inputs, written_areas
@@ -49,7 +49,9 @@ class History:
         inputs, written = Inputs(launch, traffic), written_areas(launch, traffic)
         snapshots = self.save(written, stream)
         backward = inputs.expected() if traffic.overlaps else None
-        for name in backward.reads_before if backward else ():
+        if backward is not None and backward.recorder is not None:
+            inputs.before = snapshots_of(traffic.hulls(backward.recorder.copied), launch.device, stream, {})
+        for name in backward.reads_before - inputs.before.keys() if backward else ():
             area = traffic.reads[name]
             inputs.before[name] = snapshots.get(area) or Snapshot(area, launch.device, stream)
         for name, area in inputs.areas:

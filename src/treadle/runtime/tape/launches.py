@@ -8,8 +8,8 @@ from treadle.errors import WarpCodegenError
 from treadle.passes.autodiff import Backward, Request
 from treadle.runtime import handles
 from treadle.runtime.tape.areas import Area, Snapshot
-from treadle.runtime.tape.backward import Saved
 from treadle.runtime.tape.derivatives import Traffic, held_arrays, packed_arguments
+from treadle.runtime.tape.packing import Saved, needed_from_before
 from treadle.settings import log
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class Inputs(Saved):
 
     def check(self, backward: Backward) -> None:
         needed = backward.reads_after | ({INDIRECT} if backward.reads_indirectly else set())
-        unsaved = self.traffic.reads.keys() & backward.reads_before - self.before.keys()
+        unsaved = needed_from_before(backward) - self.before.keys()
         for name in sorted(needed & self.lost | unsaved):
             raise RuntimeError(
                 f"the gradient needs {self._describe(name)}, which was overwritten and not saved, since no gradient "

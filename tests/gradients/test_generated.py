@@ -1,0 +1,30 @@
+import numpy as np
+import pytest
+from gradients.differences import assert_matches_differences
+from gradients.programs import WIDTH, Program
+
+import treadle as wp
+
+THREADS = 21
+
+
+def check_program(seed):
+    source = Program(seed).source
+    print(source)
+    kernel, random = wp.exec_source(source)["kernel"], np.random.default_rng(seed)
+    counts = wp.array(random.choice([0, 1, 2, 3, 5, 18], THREADS), dtype=int)
+
+    def work(x, scratch):
+        out = wp.zeros((THREADS, 2), dtype=wp.float64, requires_grad=True)
+        wp.launch(kernel, THREADS, [x, counts, scratch, out])
+        return [out, scratch]
+
+    slopes = assert_matches_differences(
+        work, list(random.uniform(-1, 1, (2, THREADS, WIDTH))), step=1e-7, tolerance=1e-4
+    )
+    assert all(slopes)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_gradient_of_a_generated_kernel_matches_finite_differences(seed):
+    check_program(seed)
