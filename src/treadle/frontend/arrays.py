@@ -44,6 +44,9 @@ class ShapeTerm(CompositeTerm):
     def length(self) -> int:
         return self.ndim
 
+    def printed(self) -> tuple[str, Sequence[ir.Value]]:
+        return f"({', '.join(['%d'] * MAX_DIMENSIONS)})", self.parts
+
 
 class ArrayLikeTerm(Term):
     __slots__ = ("name",)
@@ -99,6 +102,10 @@ class ArrayLikeTerm(Term):
     def length(self) -> ScalarTerm:
         return ScalarTerm(builder().extent(self.extents[0]))
 
+    def printed(self) -> tuple[str, Sequence[ir.Value]]:
+        extents = [builder().extent(extent) for extent in self.extents]
+        return f"{self.type.kind}(shape=({', '.join(['%d'] * self.ndim)}), dtype={self.dtype.__name__})", extents
+
 
 class ArrayTerm(ArrayLikeTerm):
     __slots__ = ("view",)
@@ -143,10 +150,6 @@ class ArrayTerm(ArrayLikeTerm):
             else:
                 view = builder().subarray(view, axis, index_value(index), self.name)
         return ArrayTerm(ArrayType(self.dtype, len(view.shape)), view, self.name)
-
-    def printed(self) -> tuple[str, Sequence[ir.Value]]:
-        extents = [builder().extent(extent) for extent in self.extents]
-        return f"array(shape=({', '.join(['%d'] * self.ndim)}), dtype={self.dtype.__name__})", extents
 
 
 def slice_of_axis(index: slice, extent: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:

@@ -17,7 +17,16 @@ from treadle.errors import (
 )
 from treadle.frontend import conversions
 from treadle.frontend.context import builder
-from treadle.frontend.conversions import coerce, constant_of, describe, index_value, parts_of, rebuilt, settled
+from treadle.frontend.conversions import (
+    coerce,
+    constant_of,
+    describe,
+    index_value,
+    parts_of,
+    rebuilt,
+    settled,
+    try_coerce,
+)
 from treadle.frontend.terms import IR_TYPES, ScalarTerm, Term
 from treadle.types.annotations import canonical_type, type_repr
 from treadle.types.composites import Composite, composite_type, matrix, quaternion, vector
@@ -78,6 +87,8 @@ class _Selection:
                 first, valid = checked_position(t, index, extent)  # type: ignore[arg-type]
                 self.valid = b.op("and", self.valid, valid)
             self.start = b.op("add", self.start, b.op("mul", first, stride))
+        if 0 in self.shape:  # As in Warp, all empty matrices are one type.
+            self.shape = [0] * len(self.shape)
         dtype = t._wp_scalar_type_
         self.type = matrix(self.shape, dtype) if self.shape[1:] else vector(*self.shape, dtype) if self.shape else dtype
 
@@ -184,7 +195,10 @@ class CompositeTerm(Term):
         fills = not isinstance(value, CompositeTerm | tuple)
         if isinstance(value, tuple) and picked.shape:
             value = compose(picked.type, value)
-        value = coerce(value, self.dtype if fills else picked.type, f"a value assigned into a {type_repr(self.type)}")
+        wanted = self.dtype if fills else picked.type
+        if any(isinstance(index, slice) for index in indices) and try_coerce(value, wanted) is None:
+            raise WarpCodegenValueError(f"this slice takes a {type_repr(picked.type)}, but got {describe(value)}")
+        value = coerce(value, wanted, f"a value assigned into a {type_repr(self.type)}")
 
         def assign(changed: CompositeTerm, *index: Any) -> CompositeTerm:
             position, new = picked.position(*index), value if fills else value[index]
@@ -206,7 +220,7 @@ class CompositeTerm(Term):
         if self.type._kind_ == "matrix":
             text = "\n".join([f"{code} " * self.shape[1]] * self.shape[0])
         else:
-            text = " ".join([code] * len(components))
+            text = " ".join([code] * len(components)) + " " * (self.type._kind_ == "vector")
             if self.type._kind_ == "transformation":
                 text = "({} {} {}) ({} {} {} {})".format(*[code] * 7)
         return text, [component.value for component in components]

@@ -8,10 +8,10 @@ from typing import Any
 from treadle.errors import WarpCodegenError
 from treadle.frontend.composites import CompositeTerm, compose, map_components, tabulate_flat
 from treadle.frontend.context import builder
-from treadle.frontend.conversions import LITERALS, coerce, describe, zero
+from treadle.frontend.conversions import LITERALS, coerce, describe, known, zero
 from treadle.frontend.structs import construct_struct
 from treadle.frontend.terms import IR_TYPES, ScalarTerm
-from treadle.types.annotations import is_composite_type, is_generic, type_repr
+from treadle.types.annotations import canonical_type, is_composite_type, is_generic, type_repr
 from treadle.types.composites import quaternion, vector
 from treadle.types.structs import Struct
 
@@ -44,6 +44,10 @@ def convert(value: Any, t: Any) -> ScalarTerm:
 
 
 def _by_position(t: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Sequence[Any]:
+    own = {"dtype": t._wp_scalar_type_, "shape": t._shape_, "length": t._length_}
+    for name in own.keys() & keywords:
+        if canonical_type(known(keywords.pop(name))) != own[name]:
+            raise WarpCodegenError(f"the {name} of {type_repr(t)} is {type_repr(own[name])}, and cannot be another")
     if not keywords:
         return args
     names = _KEYWORDS.get(t._kind_, ())[len(args) : t._length_]
@@ -61,7 +65,7 @@ def _no_rotation(t: Any) -> CompositeTerm:
 def _composite(t: Any, args: Sequence[Any]) -> CompositeTerm:
     dtype, kind, first = t._wp_scalar_type_, t._kind_, args[0] if args else None
     if not args:
-        return compose(t, (0, 0, 0, 0, 0, 0, 1)) if kind == "transformation" else zero(t)
+        return zero(t)
     if len(args) == 1 and not isinstance(first, CompositeTerm | tuple):
         fill = _component(t, first)
         return tabulate_flat(t, lambda _: fill)

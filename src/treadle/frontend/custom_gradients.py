@@ -88,4 +88,5 @@ class grad(method):
         ]
         adjoint = Opaque(f"wp.grad({name})", adjoint_of(forward.function).body)
         derivatives = rebuilt(values, iter(b.call(adjoint, [*parts_of(values), *seeds])))
-        return derivatives[0] if len(values) == 1 else derivatives
+        derivatives = tuple(derivative for derivative in derivatives if not isinstance(derivative, Function))
+        return derivatives[0] if len(derivatives) == 1 else derivatives

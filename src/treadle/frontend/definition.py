@@ -5,14 +5,14 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from treadle.errors import WarpCodegenError
 from treadle.frontend import source as sources
 from treadle.frontend.liveness import Liveness
-from treadle.frontend.static import Statics
+from treadle.frontend.static import Statics, is_static_function
 from treadle.types.annotations import resolve_annotations
 from treadle.types.structs import Struct
 
@@ -23,11 +23,14 @@ UNDEFINED: Any = object()
 class Definition:
     """Making one is cheap: the source is parsed on first use, unless it has `wp.static` expressions to bind now."""
 
-    def __init__(self, func: Any, source: str | None = None, in_library: bool = False) -> None:
+    def __init__(
+        self, func: Any, source: str | None = None, in_library: bool = False, transformers: Sequence[Any] = ()
+    ) -> None:
         self.func = func
         self.name: str = func.__name__
         self.in_library = in_library
         self._text = source
+        self._transformers = tuple(transformers)
         code = func.__code__
         count = code.co_argcount + code.co_kwonlyargcount
         self.positional: tuple[str, ...] = code.co_varnames[: code.co_argcount]
@@ -43,7 +46,8 @@ class Definition:
         # The file may be edited, and the scope that annotations name may be gone, before the first launch.
         self._lines = sources.lines_of(func) if source is None else ()
         self.annotations = resolve_annotations(func)
-        if source is not None or any("static" in name for name in (*code.co_names, *code.co_freevars)):
+        names = (*code.co_names, *code.co_freevars)
+        if source or transformers or any(name == "static" or is_static_function(self.look_up(name)) for name in names):
             with contextlib.suppress(WarpCodegenError):  # The first use reports that there is no source.
                 self.statics.bind()
 
@@ -59,10 +63,11 @@ class Definition:
     @cached_property
     def source(self) -> sources.Source:
         if self._text is not None:
-            return sources.parse_text(self._text, self.name)
-        return sources.parse_function(
-            self.func.__code__, sources.lines_of(self.func) if self.in_library else self._lines
-        )
+            source = sources.parse_text(self._text, self.name)
+        else:
+            lines = sources.lines_of(self.func) if self.in_library else self._lines
+            source = sources.parse_function(self.func.__code__, lines)
+        return sources.transformed(source, self._transformers) if self._transformers else source
 
     @cached_property
     def liveness(self) -> Liveness:
@@ -70,7 +75,7 @@ class Definition:
 
     @cached_property
     def local_names(self) -> frozenset[str]:
-        if self._text is None:
+        if self._text is None and not self._transformers:
             return frozenset((*self.func.__code__.co_varnames, *self.func.__code__.co_cellvars))
         names = (node for node in ast.walk(self.source.tree) if isinstance(node, ast.Name))
         return frozenset((*self._names, *(name.id for name in names if isinstance(name.ctx, ast.Store))))

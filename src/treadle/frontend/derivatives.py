@@ -18,6 +18,7 @@ from treadle.frontend.functions import Overload
 from treadle.frontend.structs import StructTerm
 from treadle.frontend.terms import Term
 from treadle.frontend.variables import Bindings
+from treadle.ir.derivative import is_differentiable
 from treadle.types.annotations import RefType
 
 
@@ -90,8 +91,11 @@ def _from_gradient(session: Session, overload: Overload, values: tuple[Any, ...]
         bound = dict(zip(names, rebuilt(like, parameters), strict=True))
         for name, pattern in zip(names, patterns, strict=False):
             value = bound[name]
-            comes_back = isinstance(pattern, RefType)
-            bound[adjoint_name(name)] = rebuilt(value, parameters) if comes_back else _first_adjoint(value)
+            first = _first_adjoint(value)
+            if isinstance(pattern, RefType):  # Its final value is a result, and so has an adjoint.
+                pairs = zip(first.parts, parameters, strict=False)
+                first = first.with_parts([given if is_differentiable(own.type) else own for own, given in pairs])
+            bound[adjoint_name(name)] = first
         return bound
 
     body = instance.function.body

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle import ir
-from treadle.errors import WarpCodegenError, WarpCodegenKeyError, WarpCodegenTypeError
+from treadle.errors import WarpCodegenError, WarpCodegenKeyError, WarpCodegenTypeError, WarpCodegenValueError
 from treadle.frontend import registry
+from treadle.frontend.arrays import ArrayLikeTerm
 from treadle.frontend.calls import call, call_overload
 from treadle.frontend.context import Context
-from treadle.frontend.conversions import describe, from_python, known, truth
+from treadle.frontend.conversions import describe, from_python, known, terms_in, truth
 from treadle.frontend.definition import UNDEFINED, Definition
 from treadle.frontend.diagnostics import mark
 from treadle.frontend.functions import Function
@@ -93,6 +94,14 @@ def unpacked(value: Any) -> Sequence[Any]:
     if not isinstance(value, tuple | list | range):
         raise WarpCodegenTypeError(f"{describe(value)} cannot be unpacked")
     return [from_python(member) for member in value]
+
+
+def _unpacked_positions(picked: slice) -> range:
+    """Those of `*array[picked]`. Their number must not depend on the array's length."""
+    bounds = (picked.start or 0, picked.stop, picked.step or 1) if next(terms_in(picked), None) is None else (None,)
+    if not all(type(bound) is int and bound >= 0 for bound in bounds):
+        raise WarpCodegenValueError("to unpack an array, slice it with a stop and with constants that are not negative")
+    return range(*bounds)
 
 
 class Expressions:
@@ -188,8 +197,14 @@ class Expressions:
     def _sequence(self, nodes: Sequence[ast.expr], lower: Callable[[ast.expr], Any]) -> list[Any]:
         members: list[Any] = []
         for node in nodes:
-            members += unpacked(self.value(node.value)) if isinstance(node, ast.Starred) else [lower(node)]
+            members += self._starred(node.value) if isinstance(node, ast.Starred) else [lower(node)]
         return members
+
+    def _starred(self, node: ast.expr) -> Sequence[Any]:
+        found = self.reference(node)
+        if isinstance(found, View) and isinstance(found.whole, ArrayLikeTerm) and found.whole.ndim == 1:
+            return [found.whole[k] for k in _unpacked_positions(known(found.indices[0]))]
+        return unpacked(value_of(found))
 
     def _slice(self, node: ast.Slice) -> slice:
         return slice(*(None if bound is None else self.value(bound) for bound in (node.lower, node.upper, node.step)))
@@ -221,13 +236,18 @@ class Expressions:
             mark(error, node)
             raise
 
+    def _static(self, node: ast.Call) -> Any:
+        if len(node.args) != 1 or node.keywords:
+            raise WarpCodegenError("wp.static takes one expression")
+        return self.definition.statics.evaluate(node.args[0], self.variables.bindings)
+
     def _call(self, node: ast.Call) -> Any:
         wanted, self.context.wanted_results = self.context.wanted_results, 1
-        callee = self.value(node.func)
+        if hasattr(node, "is_static"):
+            return self._static(node)
+        callee = getattr(node.func, "warp_func", None) or self.value(node.func)  # A code transformer may have set it.
         if isinstance(callee, Function) and callee.key == "static" and callee.is_builtin():
-            if len(node.args) != 1 or node.keywords:
-                raise WarpCodegenError("wp.static takes one expression")
-            return self.definition.statics.evaluate(node.args[0], self.variables.bindings)
+            return self._static(node)
         args = self._sequence(node.args, self._argument)
         keywords = {}
         for keyword in node.keywords:

@@ -32,8 +32,6 @@ def result_type(function: Function, types: Sequence[Any]) -> Any:
 
 
 def call_from_python(function: Function, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    if not function.is_builtin() and len(function.overloads) == 1:
-        return _run_python(function.overloads[0], args, keywords)
     b = ir.Builder()
     with Outermost(), Context(_builtin_session, b).entered():
         places = [Temporary(_as_kernel_value(arg)) for arg in args]

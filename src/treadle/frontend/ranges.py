@@ -22,7 +22,7 @@ class RangeTerm(Term):
 
     @staticmethod
     def of(start: Any, stop: Any, step: Any) -> RangeTerm:
-        bounds = unified((start, stop, step))
+        bounds = unified([int(bound) if type(bound) is bool else bound for bound in (start, stop, step)])
         if bounds is None or not isinstance(bounds[0], ScalarTerm) or not bounds[0].value.type.is_int:
             given = " and ".join(dict.fromkeys(map(describe, (start, stop, step))))
             raise WarpCodegenError(f"range() takes integers of one type, got {given}")

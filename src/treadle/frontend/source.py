@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import linecache
 import sys
 import textwrap
@@ -140,6 +141,24 @@ def _as_definition(node: Any) -> ast.FunctionDef:
     definition: Any = ast.parse("def function(): pass").body[0]
     definition.args, definition.body = node.args, [ast.copy_location(ast.Return(node.body), node.body)]
     return ast.copy_location(definition, node)
+
+
+def transformed(source: Source, transformers: Sequence[ast.NodeTransformer]) -> Source:
+    module: Any = ast.Module([source.tree], [])
+    for transformer in transformers:
+        module = transformer.visit(module)
+    return source._replace(tree=_unshared(ast.fix_missing_locations(module)).body[0])
+
+
+def _unshared(node: Any) -> Any:
+    """A copy in which no node is in two places, since what is known about a node depends on its place."""
+    if isinstance(node, list):
+        return list(map(_unshared, node))
+    if not isinstance(node, ast.AST):
+        return node
+    twin = copy.copy(node)
+    vars(twin).update((name, _unshared(child)) for name, child in ast.iter_fields(node))
+    return twin
 
 
 def excerpt(source: Source, node: Any, function: str) -> str:

@@ -22,6 +22,7 @@ from treadle.frontend.static import is_static_call
 from treadle.frontend.terms import Place, Term
 from treadle.frontend.variables import Bindings, Conflict
 from treadle.types.annotations import canonical_type, type_repr
+from treadle.types.scalars import is_number
 
 RESULT = "<result>"
 
@@ -144,7 +145,9 @@ class Statements(Expressions):
     # Others
 
     def _expression(self, node: ast.Expr) -> None:
-        self.value(node.value)
+        value = self.value(node.value)
+        if is_static_call(node.value) and not (isinstance(value, Term | tuple | str | type) or is_number(value)):
+            raise WarpCodegenError(f"this static expression gives {describe(value)}, which a kernel cannot use")
 
     def _nothing(self, node: ast.stmt) -> None:
         pass
@@ -193,7 +196,7 @@ class Statements(Expressions):
 
     def _return(self, node: ast.Return) -> bool:
         value = None if node.value is None else self.value(node.value)
-        if value is not None and self.context.is_kernel:
+        if node.value is not None and self.context.is_kernel:
             raise WarpCodegenTypeError("a kernel cannot return a value; write it to an array")
         self.variables.bind(RESULT, self.checked_result(value))
         if self.returns is not None:

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import WarpCodegenError
+from treadle.frontend import registry
 from treadle.frontend.context import current
 from treadle.frontend.conversions import from_python, known, parts_of
 from treadle.frontend.terms import Term
@@ -22,7 +23,14 @@ if TYPE_CHECKING:
 
 
 def is_static_call(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", None)) == "static"
+    if not isinstance(node, ast.Call):
+        return False
+    return hasattr(node, "is_static") or getattr(node.func, "attr", getattr(node.func, "id", None)) == "static"
+
+
+def is_static_function(value: Any) -> bool:
+    """Whether this is `wp.static`, under any name."""
+    return type(value).__name__ == "Function" and value is registry.find("static")
 
 
 def _free_names(node: ast.expr) -> set[str]:
@@ -54,6 +62,10 @@ class Statics:
             self._bind_within(statement)
 
     def _bind_within(self, node: Any) -> None:
+        for call in (node, getattr(node, "test", None)):
+            name = getattr(call.func, "id", "") if isinstance(call, ast.Call) else ""
+            if name and is_static_function(self.definition.look_up(name)):
+                call.is_static = True
         if is_static_call(node) and len(node.args) == 1:
             self._bind(node.args[0])
         elif isinstance(node, ast.If) and is_static_call(node.test):
@@ -75,7 +87,7 @@ class Statics:
             with contextlib.suppress(Exception):  # It is tried again, and reported, if a kernel needs it.
                 self.values[expression] = self._run(expression, dict(outside))
                 return
-        self.captured |= {name: _snapshot(value) for name, value in outside.items()}
+        self.captured |= outside
 
     def evaluate(self, expression: ast.expr, variables: Mapping[str, Any]) -> Any:
         if expression in self.values:
@@ -96,7 +108,3 @@ class Statics:
         if any(part.const is None for part in parts_of(value)):
             raise WarpCodegenError("a static expression cannot use a value that is not known until the kernel runs")
         return value
-
-
-def _snapshot(value: Any) -> Any:
-    return value.copy() if type(value) in (list, dict, set) else value

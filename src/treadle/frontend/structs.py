@@ -59,6 +59,11 @@ class StructTerm(Term):
         parts[_spans(self.type)[name]] = coerce(value, t, f"field '{name}' of struct {self.type.__name__}").parts
         return self.with_parts(parts)
 
+    def printed(self) -> tuple[str, Sequence[ir.Value]]:
+        shown = {name: field.printed() for name, field in self.fields.items()}
+        text = ", ".join(f"{name}={text.strip()}" for name, (text, _) in shown.items())
+        return f"{self.type.__name__}({text})", [value for _, values in shown.values() for value in values]
+
     def advance(self) -> tuple[ScalarTerm, Any, Term]:
         step = getattr(self.type.cls, "_advance_", None)
         return super().advance() if step is None else step(self)

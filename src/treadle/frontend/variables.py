@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import builtins
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +31,10 @@ from treadle.frontend.conversions import (
     select,
 )
 from treadle.frontend.terms import Place, ScalarTerm, Term
+from treadle.types import layout
 from treadle.types.annotations import ArrayBase
+from treadle.types.composites import Composite
+from treadle.types.scalars import ScalarValue
 
 Bindings = dict[str, Any]
 
@@ -85,10 +90,16 @@ def _has_unusual_type(term: ScalarTerm) -> bool:
 
 
 def attribute_of(owner: Any, name: str) -> Any:
+    if name == "value" and type(owner) in LITERALS:  # of a member of an enumeration
+        return owner
+    if name == "dtype" and isinstance(owner, type) and issubclass(owner, Composite | ScalarValue):
+        return layout.scalar_type_of(owner)
     if isinstance(owner, Term) or type(owner) in LITERALS:
         return as_term(owner).attribute(name)
     if isinstance(owner, ArrayBase) and name not in ("dtype", "ndim"):
         raise WarpCodegenTypeError(f"a kernel cannot use {describe(owner)}")
+    if name in ("float", "int") and owner is sys.modules["treadle"]:  # Warp has these in kernels only.
+        return getattr(builtins, name)
     try:
         return from_python(getattr(owner, name))
     except AttributeError as error:

@@ -289,7 +289,7 @@ class Builder:
         reductions: Sequence[str] = (),
         owned: bool = False,
     ) -> list[Value]:
-        """`step(*index)` for every index below `counts`, shared out in the block; gives the reductions of its results."""
+        """`step(*index)` for every index below `counts`, shared out in the block; gives its results, reduced."""
         with self.inside(Region([I32] * len(counts))) as body:
             body.yields = list(step(*body.params))
         types = [value.type for value in body.yields]

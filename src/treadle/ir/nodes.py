@@ -6,9 +6,9 @@
     loop(initial...) body      The body's parameters start at `initial` and continue with its yields, until a
                                `break_if(condition, results...)` directly in the body, or an exit, ends the loop.
     scope() body               Runs once; its yields are the results.
-    parallel(counts...) body   The block shares out one run of the body for each int32 index below `counts`, in any order,
-                               between two barriers. Each result combines that yield of all runs. The counts are
-                               the same in every lane. Nothing cooperative is inside. See `Parallel`.
+    parallel(counts...) body   The block shares out one run of the body for each int32 index below `counts`, in any
+                               order, between two barriers. Each result combines that yield of all runs. The counts
+                               are the same in every lane. Nothing cooperative is inside. See `Parallel`.
 
 A region with a `target` does not yield to its own node. It *exits*: the enclosing loop or scope whose body is `target`
 ends at once, with the yields as its results. `passes.normalize_exits` rewrites exits and scopes into `if` and

@@ -66,9 +66,15 @@ def address_of(expr: Anything) -> Any:
     return ScalarTerm(builder().bitcast(place.address(), ir.U64))
 
 
+@intrinsic
+def lower_bound(arr: Sorted, value: Scalar) -> Any:
+    """The first index of a sorted array whose element is not below `value`, or else the last."""
+    return wp.lower_bound(arr, 0, arr.length(), value)
+
+
 @builtin
 def lower_bound__between(arr: Sorted, arr_begin: int, arr_end: int, value: Scalar) -> int:
-    """The first index in [arr_begin, arr_end) of a sorted array whose element is not below `value`, or else the last."""
+    """The same, among the indices in [arr_begin, arr_end)."""
     low = arr_begin
     high = arr_end - 1
     while low < high:
@@ -78,9 +84,3 @@ def lower_bound__between(arr: Sorted, arr_begin: int, arr_end: int, value: Scala
         else:
             high = middle
     return low
-
-
-@intrinsic
-def lower_bound(arr: Sorted, value: Scalar) -> Any:
-    """The first index of a sorted array whose element is not below `value`, or else the last."""
-    return wp.lower_bound(arr, 0, arr.length(), value)

@@ -7,19 +7,28 @@ The components of a vector or matrix are updated one by one.
 
 from typing import Any
 
+from treadle import ir
 from treadle.errors import WarpCodegenError
-from treadle.frontend import Memory, Term, describe
+from treadle.frontend import IR_TYPES, Memory, describe
 from treadle.frontend.arrays import ArrayLikeTerm
 from treadle.frontend.local_arrays import LocalElement
 from treadle.library.define import intrinsic
+from treadle.types import layout
 
 
-def _update(name: str, arr: Term, *args: Any) -> Any:
+def _update(name: str, arr: ArrayLikeTerm, *args: Any) -> Any:
     """The values come last among the arguments that were given, however many indices there are."""
     given, count = [arg for arg in args if arg is not None], 2 if name == "cas" else 1
     element = arr.item(tuple(given[:-count])) if len(given) > count else None
     if not isinstance(element, Memory | LocalElement):
         raise WarpCodegenError(f"atomic_{name}() needs an integer for each axis of {describe(arr)}, and then a value")
+    scalar = IR_TYPES.get(layout.scalar_type_of(arr.dtype))
+    # A GPU has no instructions for these, and a kernel means the same on every device.
+    is_narrow = (
+        scalar is not None and scalar.bits < 32 and (scalar.is_int or (scalar is ir.F16 and name in ("min", "max")))
+    )
+    if is_narrow and name in ("add", "sub", "min", "max"):
+        raise WarpCodegenError(f"there is no atomic_{name}() for {scalar}; use an array of a 32-bit type")
     return element.atomic(name, *given[-count:])
 
 

@@ -56,10 +56,8 @@ class Kernel(Declared):
         code_transformers: Sequence[Any] | None = None,
         source: str | None = None,
     ) -> None:
-        if code_transformers:
-            raise NotImplementedError("Treadle does not support code_transformers; make the source with exec_source")
         self.func = func
-        self.definition = frontend.Definition(func, source)
+        self.definition = frontend.Definition(func, source, transformers=code_transformers or ())
         self.key = key or qualified_key(func)
         self.options = scopes.ScopeOptions("kernel", options)
         self.parameters: dict[str, Any] = dict(self.definition.parameters)
