@@ -1,4 +1,4 @@
-"""Launch configurations, and what the driver must get for them, written out from cuda.h and not from Treadle's table."""
+"""Launch configurations, and what the driver must get for them: from cuda.h, not from Treadle's table."""
 
 import random
 
@@ -54,7 +54,7 @@ def _choices(r, handles):
 
 
 def draw(case, handles):
-    """A configuration with the field named `case`, or with a random set for a seed, and its launch in the double's log."""
+    """A configuration with the field named `case`, or with a random set for a seed, and what the double logs for it."""
     r = random.Random(case)
     names = {case} if isinstance(case, str) else set(r.sample(FIELDS, r.randint(2, len(FIELDS))))
     names |= {"cluster"} if "preferred_cluster" in names else set()

@@ -31,12 +31,13 @@ class CudaEmbedder:
         limits = interface.limits
         code = [f"treadle_image_{name}", string_literal(interface.entry), target.arch, interface.shared_bytes]
         code += [limits.most_threads, limits.most_cluster_blocks, limits.cluster or (), limits.block is not None]
+        code += [interface.grid_stride, f"treadle_loaded_{name}"]
         lines = [
             f"_Alignas(16) static const unsigned char treadle_image_{name}[] = {{",
             *("".join(f"{byte}," for byte in row) for row in rows),
             "0};",
             f"static Loaded treadle_loaded_{name}[MOST_DEVICES];",
-            f"static const Code treadle_code_{name} = {braces([*code, interface.grid_stride, f'treadle_loaded_{name}'])};",
+            f"static const Code treadle_code_{name} = {braces(code)};",
         ]
         return Embedded("\n".join(lines), kernel.argument_bytes)
 

@@ -41,7 +41,9 @@ def standalone_assembly(llvm_texts: Iterable[str], entries: Collection[str], tar
             if not function.is_declaration and function.linkage == llvm.Linkage.external:
                 # Calls to the conversions appear only in code generation, so they must not look unused.
                 is_conversion = function.name.encode() in _CONVERSION_SYMBOLS
-                function.linkage = "weak_any" if is_conversion else "external" if function.name in entries else "internal"
+                function.linkage = (
+                    "weak_any" if is_conversion else "external" if function.name in entries else "internal"
+                )
                 function.visibility = "hidden" if is_conversion or function.name in entries else "default"
         return assembly(str(module), target, level)
 

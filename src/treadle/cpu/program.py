@@ -87,6 +87,16 @@ class Program:
         updates = self._planner.updates_for(variant.layout)
         return compiler.translate(updates, self._source.offsets, variant, self._options, target)
 
+    def typical_binary(self) -> tuple[Variant, Target, compiler.Binary]:
+        """What `adopt` takes, in this process or another."""
+        variant = self._planner.typical_plan().variant
+        return variant, host_target(), self._load(variant).binary
+
+    def adopt(self, variant: Variant, target: Target, binary: compiler.Binary) -> None:
+        """Use code that was compiled ahead of time, if that was for this kind of processor."""
+        if target == host_target():
+            self._loaded[variant] = _Loaded(binary, compiler.load(binary.code, self._cache, self._snippets()))
+
     def _plan(self) -> Plan:
         return self._latest or self._planner.typical_plan()
 

@@ -81,7 +81,7 @@ class CpuDevice(Device):
     def block_width(self, requested: int | None, module_default: int) -> int:
         return (requested or module_default) if global_values["enable_cpu_blocks"] else 1
 
-    def build(self, kernel: ir.Kernel, options: Mapping[str, Any]) -> Program:
+    def new_program(self, kernel: ir.Kernel, options: Mapping[str, Any]) -> Program:
         from treadle import cpu  # LLVM is slow to load, and a program that only makes arrays never needs it.
         from treadle.ir.grid import uses_grid
         from treadle.runtime.cache import kernel_cache

@@ -62,6 +62,17 @@ class LaunchSettings(NamedTuple):
     config: Any = None  # A LaunchConfig.
 
 
+def build_identity(kernel: ir.Kernel, options: Mapping[str, Any]) -> str:
+    """Equal for builds that behave the same, in any process and wherever their source lies."""
+    import hashlib
+
+    from treadle.ir import format_function
+
+    code = [line for line in format_function(kernel.function).splitlines() if not line.lstrip().startswith("#")]
+    facts = (code, kernel.offsets, kernel.arrays, sorted(options.items()))
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+
 class Device(abc.ABC):
     """Where arrays live and kernels run. Compares equal to its alias."""
 
@@ -79,6 +90,7 @@ class Device(abc.ABC):
     def __init__(self, alias: str, name: str) -> None:
         self.alias = alias
         self.name = name
+        self.prebuilt: dict[str, Callable[[Mapping[str, Any]], Program]] = {}  # By `build_identity`.
 
     @abc.abstractmethod
     def allocate(self, size: int) -> tuple[int, Any]:
@@ -104,9 +116,14 @@ class Device(abc.ABC):
     def block_width(self, requested: int | None, module_default: int) -> int:
         """The number of threads in a block of a launch that passed `requested` as its `block_dim`."""
 
-    @abc.abstractmethod
     def build(self, kernel: ir.Kernel, options: Mapping[str, Any]) -> Program:
-        """Make a program, with the options that `settings.scopes.resolve` gives for this target."""
+        """A program, with the options that `settings.scopes.resolve` gives for this target."""
+        ready = self.prebuilt.get(build_identity(kernel, options)) if self.prebuilt else None
+        return self.new_program(kernel, options) if ready is None else ready(options)
+
+    @abc.abstractmethod
+    def new_program(self, kernel: ir.Kernel, options: Mapping[str, Any]) -> Program:
+        """As `build`, but never one that was compiled ahead of time."""
 
     @abc.abstractmethod
     def launch(self, program: Program, block: bytes, settings: LaunchSettings, arguments: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import weakref
 from collections.abc import Iterable, Mapping
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.errors import ArgumentTypeError
 from treadle.runtime.devices import DeviceLike, get_device, get_devices
 from treadle.settings.registry import check_options
-from treadle.settings.scopes import ScopeOptions
+from treadle.settings.scopes import ScopeOptions, resolve
 
 if TYPE_CHECKING:
     from treadle.runtime.kernels import Kernel
@@ -57,6 +58,32 @@ class Module:
         """The kernels that can be compiled: those that are not generic, and the overloads of those that are."""
         declared = list(self._live_kernels)
         return [k for kernel in declared for k in (kernel.overloads.values() if kernel.is_generic else (kernel,))]
+
+    def latest_kernels(self) -> list[Kernel]:
+        """As `concrete_kernels`, but only the latest of each key."""
+        return [
+            k
+            for latest in self.kernels.values()
+            for k in (latest.overloads.values() if latest.is_generic else (latest,))
+        ]
+
+    def get_module_identifier(self) -> str:
+        """The name of this module's ahead-of-time files. Unless `strip_hash` is set, it ends in a hash of its code."""
+        import hashlib
+
+        name = "wp_" + re.sub(r"[^\w.-]", "_", self.name)
+        if self.options["strip_hash"]:
+            return name
+        facts = [
+            (
+                k.key,
+                k.definition.fingerprint(),
+                repr(k),
+                [resolve(target, self.options, k.options) for target in ("cpu", "cuda")],
+            )
+            for k in self.latest_kernels()
+        ]
+        return f"{name}_{hashlib.sha256(ascii(sorted(map(ascii, facts))).encode()).hexdigest()[:7]}"
 
     def load(self, device: DeviceLike = None, block_dim: int | None = None) -> None:
         """Compile the kernels now, and not at their first launch.

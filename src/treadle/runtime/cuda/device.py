@@ -165,7 +165,7 @@ class CudaDevice(Device):
     def block_width(self, requested: int | None, module_default: int) -> int:
         return requested or module_default
 
-    def build(self, kernel: ir.Kernel, options: Mapping[str, Any]) -> CudaProgram:
+    def new_program(self, kernel: ir.Kernel, options: Mapping[str, Any]) -> CudaProgram:
         from treadle.runtime.cuda.program import CudaProgram  # A program that only makes arrays needs no compiler.
 
         return CudaProgram(self, kernel, options)

@@ -74,7 +74,7 @@ class CudaProgram:
         self.device = device
         self.options = options
         self.kernel = kernel
-        self.cooperates = uses_blocks(kernel.function)
+        self._specialises = uses_blocks(kernel.function)
         self._variants: dict[BlockLayout | None, Variant] = {}
         self._launches: dict[tuple[Any, ...], _Prepared] = {}
 
@@ -92,6 +92,11 @@ class CudaProgram:
                 binary = compile_kernel(self.kernel, self.options, target, layout, kernel_cache())
                 self._variants[layout] = Variant(self.device, binary)
             return self._variants[layout]
+
+    def adopt(self, binary: Binary) -> None:
+        """Use code that was compiled ahead of time, which fits any launch."""
+        self._variants[None] = Variant(self.device, binary)
+        self._specialises = False
 
     def prepare(self) -> None:
         self.variant()
@@ -122,7 +127,7 @@ class CudaProgram:
         config, width = settings.config, self.options["block_dim"]
         if config is not None and config.cluster and self.device.arch < CLUSTER_ARCH:
             raise ArgumentValueError(f"LaunchConfig.cluster needs sm_90, but '{self.device}' is sm_{self.device.arch}")
-        variant = self.variant(block_layout(dim[:ndim], width) if self.cooperates else None)
+        variant = self.variant(block_layout(dim[:ndim], width) if self._specialises else None)
         geometry = plan(variant.interface, math.prod(dim), width, settings.max_blocks, config)
         shape = Shape(geometry, stream, config, variant.interface.limits.block is not None)
         variant.allow(geometry, config)

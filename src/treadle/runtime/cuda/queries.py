@@ -49,11 +49,13 @@ def _require_kernel(kernel: Any) -> None:
 
 def _variant(kernel: Kernel, device: DeviceLike, block_dim: int | None) -> Any:
     kernel.require_concrete()
-    if block_dim is not None and (isinstance(block_dim, bool) or operator.index(block_dim) < 1):
+    if block_dim is not None and (
+        isinstance(block_dim, bool) or not hasattr(block_dim, "__index__") or operator.index(block_dim) < 1
+    ):
         raise ArgumentValueError(f"block_dim must be a positive integer, got {block_dim!r}")
     if not get_device(device).is_cuda:
         raise ArgumentValueError(f"only a CUDA device can say this of a kernel; got '{get_device(device)}'")
-    program: Any = kernel.compiled(get_device(device), block_dim).program
+    program: Any = kernel.compiled(get_device(device), block_dim and operator.index(block_dim)).program
     variant = program.variant()
     variant.allow_shared_memory(variant.interface.shared_bytes)
     return variant

@@ -1,0 +1,242 @@
+"""`wp.compile_aot_module` and `wp.load_aot_module`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from treadle import ir
+from treadle.aot import artifacts
+from treadle.aot.artifacts import Entry
+from treadle.errors import CODEGEN_ERRORS, ArgumentValueError
+from treadle.passes import simplify
+from treadle.runtime.cache import kernel_cache
+from treadle.runtime.device import Device, build_identity
+from treadle.runtime.devices import get_device
+from treadle.runtime.kernels import Kernel, build_lock
+from treadle.runtime.modules import Module, as_module
+from treadle.settings import log, scopes
+from treadle.types import layout, scalars
+from treadle.types.annotations import ArrayType, type_repr
+from treadle.types.structs import Struct
+
+if TYPE_CHECKING:
+    from treadle.cuda.target import Target
+
+Folder = str | os.PathLike[str] | None
+
+
+class _Job(NamedTuple):
+    entry: Entry
+    kernel: ir.Kernel
+    options: Mapping[str, Any]
+
+
+def compile_aot_module(
+    module: Any,
+    device: Any = None,
+    arch: int | Iterable[int] | None = None,
+    module_dir: Folder = None,
+    use_ptx: bool | None = None,
+    strip_hash: bool | None = None,
+) -> list[Path]:
+    """Compile a module's kernels for some devices, and for CUDA architectures, which need no GPU. Gives the files.
+
+    With neither, it is for the default device. `module_dir` defaults to a folder in the kernel cache. `use_ptx`
+    overrides the option `cuda_output`. `strip_hash` sets that option, which leaves the hashes out of the names.
+    """
+    module, stem = _locate(module, module_dir, strip_hash)
+    kernels, options = _compilable_kernels(module), scopes.resolve("cuda", module.options)
+    if use_ptx is not None:
+        options["cuda_output"] = "ptx" if use_ptx else "cubin"
+    paths = []
+    with build_lock:
+        for each in [] if device is None and arch else _devices(device):
+            paths.append(
+                _compile_for_cpu(kernels, stem, each)
+                if each.is_cpu
+                else _compile_for_cuda(kernels, stem, _device_target(options, each))
+            )
+        for number in _listed(arch) if arch else ():
+            from treadle.cuda.target import explicit_target
+
+            paths.append(_compile_for_cuda(kernels, stem, explicit_target(number, options["cuda_output"] or "cubin")))
+    return paths
+
+
+def load_aot_module(
+    module: Any,
+    device: Any = None,
+    arch: int | None = None,
+    module_dir: Folder = None,
+    use_ptx: bool | None = None,
+    strip_hash: bool | None = None,
+) -> None:
+    """Make launches of a module's kernels use what `compile_aot_module` wrote. Raises FileNotFoundError if it has not.
+
+    With `strip_hash`, nothing ties the files to the source: they are run even if the kernels have changed since.
+    """
+    module, stem = _locate(module, module_dir, strip_hash)
+    kernels = {(kernel.key, _signature(kernel)): kernel for kernel in module.latest_kernels()}
+    for each in _devices(device):
+        code, entries = artifacts.read(_find(stem, each, arch, use_ptx))
+        for entry in entries:
+            kernel, identity = kernels.get((entry.key or "", entry.signature)), entry.identity
+            if kernel is not None and module.options["strip_hash"]:
+                identity = build_identity(*kernel.lower(each.target, entry.block_dim))
+            each.prebuilt[identity] = functools.partial(
+                _cpu_program if each.is_cpu else _cuda_program, each, code, entry
+            )
+    module.unload()
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _devices(device: Any) -> list[Device]:
+    return [get_device(each) for each in _listed(device)]
+
+
+def _locate(module: Any, folder: Folder, strip_hash: bool | None) -> tuple[Module, str]:
+    """The module, and the start of the path of each of its files."""
+    module = as_module(module)
+    if strip_hash is not None:
+        module.options["strip_hash"] = bool(strip_hash)
+    name = module.get_module_identifier()
+    return module, os.path.join(os.path.join(kernel_cache().folder, name) if folder is None else folder, name)
+
+
+def _find(stem: str, device: Device, arch: int | None, use_ptx: bool | None) -> Path:
+    forms = ("ptx", "cubin") if use_ptx is None else ("ptx" if use_ptx else "cubin",)
+    # A GPU runs the PTX of any earlier architecture, and the cubins of earlier ones in its own generation.
+    endings = [
+        f".sm{number}.{form}"
+        for number in ([arch] if arch else range(device.arch, 0, -1))
+        for form in forms
+        if arch or form == "ptx" or number // 10 == device.arch // 10
+    ]
+    paths = [Path(stem + ending) for ending in ([".o"] if device.is_cpu else endings)]
+    for path in paths:
+        if path.is_file():
+            return path
+    tried = " or ".join(map(str, paths[: len(forms)]))
+    raise FileNotFoundError(f"there is no {tried}; wp.compile_aot_module writes it, from the same source and options")
+
+
+def _compilable_kernels(module: Module) -> list[Kernel]:
+    kernels, generic = module.latest_kernels(), [kernel for kernel in module.kernels.values() if kernel.is_generic]
+    if not kernels:
+        raise ArgumentValueError(f"module '{module.name}' has no kernel to compile; a generic one needs wp.overload")
+    if skipped := [kernel.key for kernel in generic if not kernel.overloads]:
+        log.warn(
+            f"Generic kernels without overloads are left out; give them some with wp.overload: {', '.join(skipped)}"
+        )
+    if module.options["strip_hash"] and (clashing := [kernel.key for kernel in generic if len(kernel.overloads) > 1]):
+        raise ArgumentValueError(
+            f"with strip_hash=True, multiple overloads of {', '.join(clashing)} would have one name"
+        )
+    return kernels
+
+
+def _signature(kernel: Kernel) -> str:
+    return ", ".join(f"{type_repr(t)}:{layout.size_of(t)}" for t in kernel.parameters.values())
+
+
+def _job(kernel: Kernel | None, lowered: ir.Kernel, options: Mapping[str, Any]) -> _Job:
+    names = (None, "") if kernel is None else (kernel.key, _signature(kernel))
+    plain = lowered._replace(function=simplify(lowered.function))
+    return _Job(Entry(*names, build_identity(lowered, options), options["block_dim"], plain, None), lowered, options)
+
+
+def _is_current(path: Path, jobs: list[_Job]) -> bool:
+    with contextlib.suppress(OSError, RuntimeError):
+        written = [entry.identity for entry in artifacts.read(path)[1]]
+        return scopes.global_values["cache_kernels"] and written == [job.entry.identity for job in jobs]
+    return False
+
+
+# The CPU
+
+
+def _compile_for_cpu(kernels: list[Kernel], stem: str, device: Device) -> Path:
+    """The file has each kernel's object code in turn, for a large launch on contiguous arrays."""
+    launchable = [kernel for kernel in kernels if kernel.can_be_launched]
+    jobs = [
+        _job(kernel, *kernel.lower("cpu", device.block_width(None, kernel.option("block_dim"))))
+        for kernel in launchable
+    ]
+    path, code, entries = Path(stem + ".o"), b"", []
+    if not _is_current(path, jobs):
+        for job in jobs:
+            program: Any = device.new_program(job.kernel, job.options)
+            variant, processor, binary = program.typical_binary()
+            span = len(code), len(code) + len(binary.code)
+            entries.append(job.entry._replace(details=(variant, processor, binary._replace(code=b""), *span)))
+            code += binary.code
+        artifacts.write(path, code, entries)
+    return path
+
+
+def _cpu_program(device: Device, code: bytes, entry: Entry, options: Mapping[str, Any]) -> Any:
+    variant, processor, binary, start, stop = entry.details
+    program: Any = device.new_program(entry.kernel, options)
+    program.adopt(variant, processor, binary._replace(code=code[start:stop]))
+    return program
+
+
+# CUDA
+
+
+def _device_target(options: Mapping[str, Any], device: Device) -> Target:
+    from treadle.cuda.target import choose_target
+
+    return choose_target(options, device.arch)
+
+
+def _float_arrays(parameters: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, t in parameters.items():
+        if isinstance(t, Struct):
+            yield from _float_arrays(t.fields, f"{prefix}{name}.")
+        elif isinstance(t, ArrayType) and layout.scalar_type_of(t.dtype) in scalars.FLOAT_TYPES:
+            yield prefix + name
+
+
+def _cuda_jobs(kernel: Kernel) -> Iterator[_Job]:
+    """The backward pass is for a gradient on every array of floats. One that has none fails when it is asked for."""
+    from treadle.passes.autodiff import Request, differentiate
+
+    lowered, options = kernel.lower("cuda")
+    yield _job(kernel, lowered, options)
+    gradients = frozenset(_float_arrays(kernel.parameters))
+    if gradients and kernel.option("enable_backward"):
+        with contextlib.suppress(*CODEGEN_ERRORS):
+            yield _job(None, differentiate(lowered, Request(gradients), options["block_dim"]).kernel, options)
+
+
+def _compile_for_cuda(kernels: list[Kernel], stem: str, target: Target) -> Path:
+    from treadle.cuda.compiler import compile_together
+    from treadle.cuda.translation import translate, whole_source
+
+    jobs = [job for kernel in kernels for job in _cuda_jobs(kernel)]
+    path = Path(f"{stem}.sm{target.arch}.{target.output}")
+    if not _is_current(path, jobs):
+        translations = [translate(job.kernel, job.options, target, None) for job in jobs]
+        distinct = list({each.interface.entry: each for each in translations}.values())
+        code = compile_together(distinct, jobs[0].options, target, kernel_cache())
+        artifacts.write_file(Path(stem + ".cu"), whole_source(distinct).encode(errors="replace"))
+        entries = [job.entry._replace(details=each.interface) for job, each in zip(jobs, translations, strict=True)]
+        artifacts.write(path, code, entries)
+    return path
+
+
+def _cuda_program(device: Device, code: bytes, entry: Entry, options: Mapping[str, Any]) -> Any:
+    from treadle.cuda.compiler import Binary
+
+    program: Any = device.new_program(entry.kernel, options)
+    program.adopt(Binary(code, entry.details))
+    return program
