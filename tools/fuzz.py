@@ -4,6 +4,8 @@ A seed decides which check it gets, so a range of seeds is a fixed mix. The test
 """
 
 import argparse
+import contextlib
+import io
 import sys
 import traceback
 from collections import Counter
@@ -17,14 +19,15 @@ from gradients.test_generated import check_program
 
 import treadle as wp
 
-# With how many of every 20 seeds each gets.
+# With how many of every 200 seeds each gets. The last two take far longer than the others.
 CHECKS: dict[str, tuple[int, Callable[[int], object]]] = {
-    "vector": (10, lambda seed: check_against_interpreter(seed, widths=(True,))),
-    "scalar": (4, lambda seed: check_against_interpreter(seed, widths=(False,))),
-    "faults": (3, lambda seed: check_against_interpreter(seed, widths=(seed % 3 > 0,), faults=True)),
-    "widths": (1, check_widths_agree),
+    "vector": (110, lambda seed: check_against_interpreter(seed, widths=(True,))),
+    "scalar": (50, lambda seed: check_against_interpreter(seed, widths=(False,))),
+    "faults": (34, lambda seed: check_against_interpreter(seed, widths=(seed % 3 > 0,), faults=True)),
+    "widths": (4, check_widths_agree),
     "gradients": (2, check_program),
 }
+OPTIMISED_EVERY = 7  # LLVM's optimiser takes most of the time, and Treadle's own passes are the same without it
 
 
 def main() -> int:
@@ -39,8 +42,10 @@ def main() -> int:
     for seed in range(options.first_seed, options.first_seed + options.count):
         name = mix[seed % len(mix)]
         tally[name] += 1
+        wp.config.optimization_level = None if seed % OPTIMISED_EVERY == 0 else 0
         try:
-            CHECKS[name][1](seed)
+            with contextlib.redirect_stdout(io.StringIO()):
+                CHECKS[name][1](seed)
         except Exception:
             tally["failed"] += 1
             print(f"FAILED {name} {seed}\n{traceback.format_exc(limit=-3)}", flush=True)
