@@ -1,6 +1,17 @@
 """Reverse-mode differentiation, from IR to IR. `sweep.py` is the core, and `backward.py` has the entry points."""
 
+from treadle.passes.autodiff.analysis import INDIRECT
 from treadle.passes.autodiff.backward import SAVED_SUFFIX, Backward, Request, adjoint_of, differentiate
 from treadle.passes.autodiff.journal import JOURNAL, ROWS, Recorder
 
-__all__ = ["JOURNAL", "ROWS", "SAVED_SUFFIX", "Backward", "Recorder", "Request", "adjoint_of", "differentiate"]
+__all__ = [
+    "INDIRECT",
+    "JOURNAL",
+    "ROWS",
+    "SAVED_SUFFIX",
+    "Backward",
+    "Recorder",
+    "Request",
+    "adjoint_of",
+    "differentiate",
+]

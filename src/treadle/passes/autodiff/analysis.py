@@ -12,6 +12,7 @@ from treadle.passes.autodiff.ordering import Ordering
 from treadle.passes.effects import access_origins
 from treadle.passes.rewriter import Rewriter
 
+INDIRECT = ""  # stands for all arrays that are reached through a mesh, a grid or an array of structs
 WAY_OUT = "or move this into a @wp.func and give that a @wp.func_replay or a @wp.func_grad"
 
 
@@ -89,7 +90,8 @@ class Analysis:
         return [site for site in sites.values() if shared_root(site.args[0]) is None]
 
     def retains(self, access: Node) -> bool:
-        return all(isinstance(array, ArrayParameter) and array.name in self.retained for array in self.origins[access])
+        names = self.names(access) + [INDIRECT] * (None in self.origins[access])
+        return bool(names) and all(name in self.retained for name in names)
 
     def refuse(self, node: Node, reason: str) -> WarpCodegenError:
         return WarpCodegenError(located(f"cannot differentiate '{self.function.name}': {reason}", node.location))

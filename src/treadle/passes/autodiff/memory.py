@@ -81,12 +81,8 @@ def reverse(sweep: Sweep, node: Node, seeds: Seeds) -> None:
     is_tile = shared_root(node.args[0]) is not None
     if not (is_tile or may_have_gradient(node)):
         return
-    if node.op == "atomic" and (any(seeds) or node.attr.operation == "cas"):
-        raise sweep.analysis.refuse(
-            node,
-            f"the gradient would pass through atomic_{node.attr.operation} on '{node.attr.name}' in a way that depends "
-            "on the order of the threads. Move it into a @wp.func, and give that a @wp.func_grad",
-        )
+    if node.op == "atomic":
+        _check_order_is_irrelevant(sweep, node, seeds)
     pointer = sweep.tiles.gradient_pointer(node.args[0]) if is_tile else operands.array.grad
     gradient, values = _Gradient(b, node, operands, pointer), AccessOperands.of(node).values
     is_wanted = not sweep.active.isdisjoint(values)
@@ -111,6 +107,19 @@ def reverse(sweep: Sweep, node: Node, seeds: Seeds) -> None:
         sweep.add(value, Adjoint(adjoint))
 
 
+def _check_order_is_irrelevant(sweep: Sweep, atomic: Node, seeds: Seeds) -> None:
+    """The old value may well be stored without a gradient ever reaching it, so that is found out at run time."""
+    b, problem = (
+        sweep.b,
+        f"the gradient would pass through atomic_{atomic.attr.operation} on '{atomic.attr.name}' in a way that depends "
+        "on the order of the threads. Move it into a @wp.func, and give that a @wp.func_grad",
+    )
+    if atomic.attr.operation == "cas":
+        raise sweep.analysis.refuse(atomic, problem)
+    for seed in filter(None, seeds):
+        b.check(b.op("eq", seed.dense(b), 0.0), "runtime", problem.replace("{", "{{").replace("}", "}}"))
+
+
 def _reverse_extremum(sweep: Sweep, node: Node, operands: AccessOperands, gradient: _Gradient) -> list[Value]:
     """The gradient goes to one of the threads whose value is the one that the element was left with."""
     b, analysis = sweep.b, sweep.analysis
@@ -124,5 +133,6 @@ def _reverse_extremum(sweep: Sweep, node: Node, operands: AccessOperands, gradie
         def take(k: int = k, zero: list[Value] = zero) -> list[Value]:
             return gradient.read()[k : k + 1] if analysis.retains(node) else gradient.update("exch", zero, k)
 
-        taken += b.branch(b.op("eq", value, winner), take, zero.copy)
+        are_nan = b.op("and", b.op("ne", value, value), b.op("ne", winner, winner))
+        taken += b.branch(b.op("or", b.op("eq", value, winner), are_nan), take, zero.copy)
     return taken

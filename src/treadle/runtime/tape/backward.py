@@ -7,11 +7,18 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import ArgumentTypeError, ArgumentValueError
-from treadle.passes.autodiff import JOURNAL, SAVED_SUFFIX, Backward, Request
+from treadle.passes.autodiff import INDIRECT, JOURNAL, SAVED_SUFFIX, Backward, Request
 from treadle.runtime import arguments, copying, memory
 from treadle.runtime.arrays import array
 from treadle.runtime.tape.areas import Snapshot
-from treadle.runtime.tape.derivatives import POINTER, Derivatives, Traffic, named_arrays, packed_arguments
+from treadle.runtime.tape.derivatives import (
+    POINTER,
+    Derivatives,
+    Traffic,
+    indirect_arrays,
+    named_arrays,
+    packed_arguments,
+)
 from treadle.runtime.tape.journal import write_journal
 from treadle.runtime.tape.packing import Block, Saved, needed_from_before
 from treadle.settings import log
@@ -31,8 +38,7 @@ def launch_backward(launch: Launch) -> None:
         for name, gradient in gradients.items():
             POINTER.pack_into(packed, offsets[derivatives.arrays[name].grad], gradient.ptr or 0)
         saved = launch.saved or Saved(Traffic(launch).overlaps)
-        retained = frozenset(name for name, held in named_arrays(launch, launch.args) if _plain(held).retain_grad)
-        request = Request(derivatives.with_gradients(packed), saved.overlaps, retained)
+        request = Request(derivatives.with_gradients(packed), saved.overlaps, _retained(launch, derivatives))
         backward = derivatives.backward(request)
         saved.check(backward)
         for message in (*backward.warnings, *_unsaved(launch, backward, saved)):
@@ -50,6 +56,14 @@ def launch_backward(launch: Launch) -> None:
         if backward.recorder is not None:
             block.set_array(JOURNAL, write_journal(launch, backward.recorder, packed, saved))
         block.launch()
+
+
+def _retained(launch: Launch, derivatives: Derivatives) -> frozenset[str]:
+    names = {name for name, held in named_arrays(launch, launch.args) if _plain(held).retain_grad}
+    if derivatives.footprints.writes_indirectly:  # The kernel cannot tell such arrays apart, so they have to agree.
+        wishes = {held.retain_grad for held in indirect_arrays(launch) if held.requires_grad}
+        names |= {INDIRECT} if wishes == {True} else set()
+    return frozenset(names)
 
 
 def _unsaved(launch: Launch, backward: Backward, saved: Saved) -> list[str]:

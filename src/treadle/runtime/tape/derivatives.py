@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.passes.autodiff import Backward, Request, differentiate
 from treadle.passes.autodiff.footprints import Footprints, Indices
-from treadle.runtime import arguments
+from treadle.runtime import arguments, handles
 from treadle.runtime.arrays import array
 from treadle.runtime.compiled import Compiled
 from treadle.runtime.device import Program
 from treadle.runtime.kernels import build_lock
 from treadle.runtime.tape.areas import Area
-from treadle.types import layout
+from treadle.types import layout, scalars
+from treadle.types.structs import Struct
 
 if TYPE_CHECKING:
     from treadle.ir import ArrayParameter, Function, Kernel
@@ -73,11 +74,20 @@ def named_arrays(launch: Launch, values: Sequence[Any]) -> Iterator[tuple[str, A
 
 
 def held_arrays(launch: Launch) -> list[array]:
-    """The arrays that the arguments lead to: the indices of indexed arrays, and arrays in arrays of structs."""
+    """The indices of a launch's indexed arrays, and the arrays in its arrays of structs."""
     found = []
     for _, argument in named_arrays(launch, launch.args):
         found += [held[0] for held in argument._referenced.values()] + getattr(argument, "indices", [])
     return [held for held in found if isinstance(held, array) and held.size]
+
+
+def indirect_arrays(launch: Launch) -> list[array]:
+    """All that a launch may reach besides its arguments."""
+    types = list(launch.kernel.parameters.values())
+    ids = [value for t, value in zip(types, launch.args, strict=True) if t is scalars.uint64]
+    types += [held.dtype for _, held in named_arrays(launch, launch.args)]
+    may_hide_ids = any(isinstance(t, Struct) for t in types) or types.count(scalars.uint64) > len(ids) or not ids
+    return held_arrays(launch) + handles.arrays_on(launch.device, None if may_hide_ids else ids)
 
 
 class Traffic:

@@ -5,21 +5,18 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import WarpCodegenError
-from treadle.passes.autodiff import Backward, Request
-from treadle.runtime import handles
+from treadle.passes.autodiff import INDIRECT, Backward, Request
 from treadle.runtime.tape.areas import Area, Snapshot
-from treadle.runtime.tape.derivatives import Traffic, held_arrays, packed_arguments
+from treadle.runtime.tape.derivatives import Traffic, indirect_arrays, packed_arguments
 from treadle.runtime.tape.packing import Saved, needed_from_before
 from treadle.settings import log
 
 if TYPE_CHECKING:
     from treadle.runtime.launches import Launch
 
-INDIRECT = ""  # the name of all memory that a kernel reaches through a mesh, a grid or an array of structs
-
 
 def written_areas(launch: Launch, traffic: Traffic) -> list[Area]:
-    indirect = held_arrays(launch) if traffic.derivatives.footprints.writes_indirectly else ()
+    indirect = indirect_arrays(launch) if traffic.derivatives.footprints.writes_indirectly else ()
     return [*traffic.writes.values(), *map(Area.of_array, indirect)]
 
 
@@ -34,7 +31,7 @@ class Inputs(Saved):
         self.areas = list(traffic.reads.items())
         self.held: list[Any] = []
         if traffic.derivatives.footprints.reads_indirectly:
-            self.held = held_arrays(launch) + handles.arrays_on(launch.device)
+            self.held = indirect_arrays(launch)
             self.areas += [(INDIRECT, Area.of_array(held)) for held in self.held]
         self.lost: set[str] = set()  # overwritten, and not saved since no gradient seemed to need it
         self.spoiled: dict[str, str] = {}  # overwritten from outside the tape, and by what
