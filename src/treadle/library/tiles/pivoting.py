@@ -128,7 +128,7 @@ def _divided_by_block(x: Any, y: Any, first: Any, between: Any, second: Any) -> 
     ratio = first / between
     reduced = between - ratio * second
     v = x / reduced - ratio * (y / reduced)
-    return y / between - second * v / between, v
+    return (0.5 * y - 0.5 * second * v) / between * 2.0, v  # halved, so that the difference cannot overflow
 
 
 def _eliminate_block(a: TileTerm, k: Any, size: int) -> None:

@@ -11,7 +11,7 @@ from treadle.frontend.context import builder, current
 from treadle.frontend.conversions import parts_of, settled
 from treadle.frontend.terms import ScalarTerm
 from treadle.ir import Function
-from treadle.ir.blocks import Routine
+from treadle.ir.blocks import Routine, TileLayout
 from treadle.library.tiles import loops
 from treadle.library.tiles.term import TileTerm
 
@@ -32,7 +32,8 @@ def run_routine(name: str, forward: Callable[..., object], backward: Callable[..
     def adjoint() -> Function:
         return build(session, f"{name}_adjoint", values + gradients, reverse).function
 
-    routine = Routine(name, build(session, name, values, lambda *given: (None, (forward(*given),)[:0])).function.body)
+    body = build(session, name, values, lambda *given: (None, (forward(*given),)[:0])).function.body
+    routine = Routine(name, body, tuple(TileLayout(t.dtype.__name__, t.shape, t.strides) for t in gradients))
     routine.adjoint = adjoint
     builder().call(routine, parts_of(values))
 

@@ -58,7 +58,8 @@ def _solve(triangle: TileTerm, x: TileTerm, is_lower: bool) -> None:
             lambda i, j: triangle_grad.get(i, j) - select(i >= j if is_lower else i <= j, outer.get(i, j), 0.0)
         )
 
-    run_routine("triangular_solve", lambda *tiles: substitute(*tiles, is_lower), backward, triangle, x)
+    name = "lower_solve" if is_lower else "upper_solve"
+    run_routine(name, lambda *tiles: substitute(*tiles, is_lower), backward, triangle, x)
 
 
 def _right_side(operation: str, triangle: TileTerm, y: TileTerm, in_place: bool) -> tuple[TileTerm, TileTerm]:
