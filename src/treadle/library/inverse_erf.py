@@ -30,9 +30,11 @@ def _erfcinv_tail(c: Float) -> Float:
     b = 2 / (math.pi * shape) - 0.5 * w
     x = wp.sqrt(wp.sqrt(b * b + w / shape) - b)
     for _ in _steps(c):
-        tail = wp.erfc(x)
-        root = wp.exp(0.5 * x * x)  # exp(x^2) itself overflows
-        x = select(tail > 0.0, x + wp.log(tail / c) * _HALF_ROOT_PI * (tail * root * root), x)
+        # Near its underflow erfc has few digits left, but there the series for erfc(x) exp(x^2) converges quickly.
+        is_far, tail, u = x > (26.0 if c.type is wp.float64 else 8.0), wp.erfc(x), 0.5 / (x * x)
+        series = (1.0 - u * (1.0 - 3.0 * u * (1.0 - 5.0 * u * (1.0 - 7.0 * u)))) / (2.0 * _HALF_ROOT_PI * x)
+        excess = select(is_far, wp.log(series) - wp.log(c) - x * x, wp.log(tail / c))
+        x += excess * _HALF_ROOT_PI * select(is_far, series, tail * wp.exp(x * x))
     return select(c == 0.0, math.inf, x)
 
 

@@ -62,9 +62,7 @@ def _group_boundary(groups: wp.uint64, start: int, end: int, group: int, is_afte
 @helper
 def _next_point(block: _Block, cursor: _Cursor) -> tuple[bool, int, _Cursor]:
     grid, step, position, end = block.grid, cursor.step, cursor.position, cursor.end
-    while position == end:
-        if step[2] >= block.spans[2]:
-            return False, 0, cursor
+    while position == end and step[2] < block.spans[2]:
         cell = block.corner + step
         for axis in range(3):
             cell[axis] = wp.where(cell[axis] >= grid.dims[axis], cell[axis] - grid.dims[axis], cell[axis])
@@ -81,6 +79,8 @@ def _next_point(block: _Block, cursor: _Cursor) -> tuple[bool, int, _Cursor]:
             is_full = step[axis] == block.spans[axis]
             step[axis] = wp.where(is_full, 0, step[axis])
             step[axis + 1] += int(is_full)
+    if position == end:
+        return False, 0, _Cursor(step, position, end)
     return True, peek(grid.points, int, position), _Cursor(step, position + 1, end)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from treadle.library.define import wp
 from treadle.library.geometry.nodes import MAX_DEPTH, Node, subtree
 from treadle.library.geometry.records import MeshRecord
-from treadle.library.geometry.support import helper, peek, slots
+from treadle.library.geometry.support import helper, larger, peek, slots, smaller
 
 
 @helper
@@ -18,31 +18,30 @@ def lowest(
     `bound(nodes, node, outline)` is no higher than the measure of anything in that node.
     """
     nodes, best, found = mesh.tree.nodes, limit, int(-1)
-    index, end = subtree(mesh.tree, root)
-    if index == end:
-        return -1
-    waiting, bounds, depth = slots(MAX_DEPTH, int), slots(MAX_DEPTH, float), int(0)
-    floor = bound(nodes, index, outline)
-    while True:
-        if floor < best:
-            node = peek(nodes, Node, index)
-            if node.link >= 0:
-                left, right = bound(nodes, index + 1, outline), bound(nodes, node.link, outline)
-                is_left_first = left <= right
-                later = wp.where(is_left_first, right, left)
-                waiting[depth], bounds[depth] = wp.where(is_left_first, node.link, index + 1), later
-                depth += int(later < best)
-                index, floor = wp.where(is_left_first, index + 1, node.link), wp.where(is_left_first, left, right)
-                continue
-            for item in range(~node.link, ~node.link + node.count):
-                value = measure(mesh.triangles, item, probe)
-                found, best = wp.where(value < best, item, found), wp.where(value < best, value, best)
-            if any_will_do and found >= 0:
-                best = -math.inf
-        if depth == 0:
-            break
+    first, end = subtree(mesh.tree, root)
+    # The subtrees that are yet to be searched, with their bounds.
+    waiting, floors, depth = slots(MAX_DEPTH, int), slots(MAX_DEPTH, float), int(first < end)
+    waiting[0], floors[0] = first, -math.inf
+    if first < end:
+        floors[0] = bound(nodes, first, outline)
+    while depth > 0:
         depth -= 1
-        index, floor = waiting[depth], bounds[depth]
+        index, floor = waiting[depth], floors[depth]
+        if floor < best:
+            link = peek(nodes, Node, index).link
+            while link >= 0 and floor < best:
+                left, right = bound(nodes, index + 1, outline), bound(nodes, link, outline)
+                left_link, right_link = peek(nodes, Node, index + 1).link, peek(nodes, Node, link).link
+                is_left_first = left < right
+                waiting[depth], floors[depth] = wp.where(is_left_first, link, index + 1), larger(left, right)
+                depth += int(larger(left, right) < best)
+                index, floor = wp.where(is_left_first, index + 1, link), smaller(left, right)
+                link = wp.where(is_left_first, left_link, right_link)
+            if floor < best:
+                for item in range(~link, ~link + peek(nodes, Node, index).count):
+                    value = measure(mesh.triangles, item, probe)
+                    found, best = wp.where(value < best, item, found), smaller(value, best)
+                depth = wp.where(any_will_do and found >= 0, 0, depth)
     return found
 
 

@@ -5,10 +5,7 @@ All lanes make the same walk, so it needs no shared stack, and every batch but t
 
 from typing import Any
 
-from treadle.frontend import ScalarTerm
-from treadle.frontend.calls import call
-from treadle.frontend.composites import repeat
-from treadle.frontend.context import builder
+from treadle.frontend import ScalarTerm, builder, call, repeat
 from treadle.ir.blocks import lane_id
 from treadle.library.define import builtin, intrinsic, ref, wp
 from treadle.library.geometry.bvh import BvhQuery
@@ -53,7 +50,7 @@ def tile_bvh_query_next(query: ref[BvhQueryTiled]) -> Any:
 
     cursor, has_any, own = repeat(wp.block_dim(), (walk.attribute("cursor"), False, -1), deal)
     query.write(call(BvhQueryTiled, walk.with_attribute("cursor", cursor), has_any))
-    return wp.tile(own)
+    return call(wp.tile, own)
 
 
 @intrinsic(python=False)
