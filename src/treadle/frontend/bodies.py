@@ -39,6 +39,7 @@ def lower_body(
 ) -> Instance:
     """`bind` makes the variables from the parameters. The function yields its result, and then the `outputs`."""
     retyped: dict[Hashable, Any] = {}
+    restarted = set[Hashable]()
     while True:
         b = ir.Builder(parameter_types)
         context = Context(session, b, is_kernel)
@@ -57,7 +58,8 @@ def lower_body(
                 yields = parts_of((result, *map(code.variables.get, (*outputs, *made))))
             return Instance(b.finish(definition.name, yields), result, tuple(map(code.variables.get, made)))
         except Retype as retype:
-            assert retype.origin not in retyped, "a number whose type is settled is no longer open"
+            assert retype.origin not in restarted, "a number whose type is settled is no longer open"
+            restarted.add(retype.origin)
             retyped[retype.origin] = retype.type
         except Exception as error:
             locate(error, definition)
@@ -75,9 +77,9 @@ def _run(code: Statements) -> Any:
         return code.block(tree.body)
 
     if returns_early(tree.body):
-        code.scope(tree, [RESULT], lower)
+        code.scope(tree, frozenset([RESULT]), lower)
         if code.context.is_kernel:
-            mark_returns(code.builder.body, joins[0].body)
+            mark_returns(code.builder.body, code.builder.body.nodes[-1].regions[0])
     else:
         code.block(tree.body)
     result = code.variables.bindings.get(RESULT)
@@ -120,7 +122,7 @@ def lower_kernel(
 ) -> ir.Kernel:
     """The IR of a kernel for these concrete parameter types. Its parameters lie as `types.layout` packs them."""
     _check_signature(definition, types)
-    offsets, scalars = [], []
+    offsets, scalars = list[int](), []
     for t, start in zip(types, layout.lay_out(types)[0], strict=True):
         for part, offset in zip(part_types(t), part_offsets(t), strict=True):
             element, count = part if isinstance(part, ir.BufferType) else (part, 1)

@@ -16,6 +16,7 @@ from treadle.frontend.conversions import describe, parts_of, rebuilt, settled, s
 from treadle.frontend.functions import Function, Overload, method
 from treadle.frontend.overloads import Choice, Temporary, choose, value_of
 from treadle.frontend.terms import Term
+from treadle.frontend.variables import Variable
 from treadle.ir.derivative import declares_derivative
 from treadle.types.annotations import RefType, canonical_type
 from treadle.types.missing import Missing
@@ -90,16 +91,26 @@ def call_overload(choice: Choice) -> Any:
     outputs = builder().call(function, operands)
     if overload.body is None and not declares_derivative(function):
         # What passes through unchanged stays the caller's own value, with all that is known about it.
-        given = dict(zip(function.body.params, operands, strict=True))
-        outputs = [given.get(inner, outer) for inner, outer in zip(function.body.yields, outputs, strict=True)]
+        passed = dict(zip(function.body.params, operands, strict=True))
+        outputs = [passed.get(inner, outer) for inner, outer in zip(function.body.yields, outputs, strict=True)]
     results = iter(outputs)
     result = rebuilt(instance.result, results)
-    for _, value, place in arguments:
-        if place is not None and parts_of(changed := rebuilt(value, results)) != parts_of(value):
+    references = [(value, place) for _, value, place in arguments if place is not None]
+    if len(references) > 1 and not definition.in_library:
+        _refuse_aliases(definition.name, [place for _, place in references])
+    for value, place in references:
+        if parts_of(changed := rebuilt(value, results)) != parts_of(value):
             place.write(changed)
     if lent or instance.made:
         return local_arrays.received(result, lent, rebuilt((*values[len(arguments) :], *instance.made), results))
     return result
+
+
+def _refuse_aliases(name: str, places: Sequence[Any]) -> None:
+    """References are copied in and out, so a function would not see through one what it wrote through another."""
+    names = [place.place.name for place in places if isinstance(getattr(place, "place", None), Variable)]
+    if len(set(names)) < len(names):
+        raise WarpCodegenError(f"one variable is passed to two wp.ref parameters of '{name}'; pass a copy to one")
 
 
 def _holding(place: Any, value: Any) -> Any:

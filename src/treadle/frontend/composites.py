@@ -29,7 +29,7 @@ from treadle.frontend.conversions import (
 )
 from treadle.frontend.terms import IR_TYPES, ScalarTerm, Term
 from treadle.types.annotations import canonical_type, type_repr
-from treadle.types.composites import Composite, composite_type, matrix, quaternion, vector
+from treadle.types.composites import Composite, composite_type, quaternion, vector
 
 MOST_VECTOR_SCALARS = 16
 MOST_MATRIX_SCALARS = 36
@@ -77,20 +77,22 @@ class _Selection:
         self.start, self.valid = b.const(ir.I32, 0), b.const(ir.BOOL, True)
         self.shape: list[int] = []
         self.steps: list[int] = []
-        for index, extent, stride in itertools.zip_longest(indices, shape, (*shape[1:], 1), fillvalue=slice(None)):
+        for index, extent, stride in zip((*indices, slice(None)), shape, (*shape[1:], 1), strict=False):
             if isinstance(index, slice):
-                picked = _slice_range(index, extent)  # type: ignore[arg-type]
+                picked = _slice_range(index, extent)
                 first = b.const(ir.I32, picked.start)
                 self.shape.append(len(picked))
                 self.steps.append(picked.step * stride)
             else:
-                first, valid = checked_position(t, index, extent)  # type: ignore[arg-type]
+                first, valid = checked_position(t, index, extent)
                 self.valid = b.op("and", self.valid, valid)
             self.start = b.op("add", self.start, b.op("mul", first, stride))
         if 0 in self.shape:  # As in Warp, all empty matrices are one type.
             self.shape = [0] * len(self.shape)
         dtype = t._wp_scalar_type_
-        self.type = matrix(self.shape, dtype) if self.shape[1:] else vector(*self.shape, dtype) if self.shape else dtype
+        self.type = (
+            composite_type("matrix" if self.shape[1:] else "vector", (*self.shape,), dtype) if self.shape else dtype
+        )
 
     def position(self, *indices: Any) -> ir.Value:
         b, position = builder(), self.start

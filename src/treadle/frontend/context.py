@@ -43,10 +43,13 @@ class Context:
 
 
 class Retype(Exception):
-    """A variable that began as a literal turns out to need another type, so its function is lowered again."""
+    """A variable that began as a literal turns out to need another type, so the code is lowered again."""
 
     def __init__(self, origin: Hashable, type: Any) -> None:
         self.origin, self.type = origin, type
+        self.node: Any = origin  # the branch or loop at which it became a run-time value
+        while isinstance(self.node, tuple):
+            self.node = self.node[0]
 
 
 _current: ContextVar[Context] = ContextVar("lowering")

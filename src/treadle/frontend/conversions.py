@@ -222,7 +222,7 @@ def rebuilt(template: Any, parts: Iterator[ir.Value]) -> Any:
     return template
 
 
-def signature_of(value: Any) -> Hashable:
+def signature_of(value: Any) -> Any:
     """Everything about a value but its parts."""
     if isinstance(value, Term):
         return Term, value.signature

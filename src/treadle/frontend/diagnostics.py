@@ -5,12 +5,9 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from treadle import errors
+from treadle.errors import USER_ERRORS
 from treadle.frontend.definition import Definition
 from treadle.frontend.source import excerpt
-
-# The mistakes that a user can make. Anything else is a fault of the compiler, and keeps its traceback.
-USER_ERRORS = tuple(kind for kind in vars(errors).values() if isinstance(kind, type) and issubclass(kind, Exception))
 
 
 def mark(error: BaseException, node: ast.AST) -> None:

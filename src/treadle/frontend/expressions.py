@@ -266,16 +266,13 @@ class Expressions:
         if condition.const is not None:
             return yes() if condition.const else no()
         b, before = self.builder, self.variables.snapshot()
-        join, arms, changed = Join(node, before), (ir.Region(), ir.Region()), {_RESULT}
+        join, arms = Join(node, before), (ir.Region(), ir.Region())
         for arm, lower in zip(arms, (yes, no), strict=True):
             with b.inside(arm):
-                value = lower()
-                after = self.variables.bindings
-                if after is not before:  # A call has assigned to a reference.
-                    changed.update(name for name in after if after[name] is not before.get(name))
-                join.arrive({**after, _RESULT: value})
+                self.variables.bind(_RESULT, lower())
+                join.arrive(self.variables.snapshot())
             self.variables.restore(before)
-        joined = join.close(changed, lambda _: self.finish_branch(condition, arms))
+        joined = join.close(lambda _: True, lambda _: self.finish_branch(condition, arms))
         value = joined.pop(_RESULT)
         if type(value) is Conflict:
             first, second = (describe(arrival.bindings[_RESULT]) for arrival in join.arrivals)

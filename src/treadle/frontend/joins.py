@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from treadle import ir
@@ -43,6 +43,7 @@ class Join:
         self.key = key
         self.before = before
         self.body = body
+        self._log_start = len(current().variables.log)
         self.arrivals: list[Arrival] = []
         self.dead_ends: list[ir.Region] = []  # regions that yield to the node, but whose end nothing reaches
         self.outside: dict[ir.Value, ir.Value] = {}  # values inside that are known to equal one from before
@@ -56,10 +57,10 @@ class Join:
         builder().exit(self.body, ())
         self.arrive(bindings)
 
-    def close(self, names: Iterable[str], make_node: Callable[[list[Any]], list[ir.Value]]) -> Bindings:
-        """Make the node, given the types of its results, and return the variables `names` as they are after it."""
-        plans = {}
-        for name in sorted(name for name in names if self._differs(name)):
+    def close(self, is_live: Callable[[str], bool], make_node: Callable[[list[Any]], list[ir.Value]]) -> Bindings:
+        """Make the node, given the types of its results, and return the live variables that it changes."""
+        plans: dict[str, Any] = {}
+        for name in sorted(name for name in self.bound() if is_live(name) and self._differs(name)):
             values = [arrival.bindings.get(name, UNSET) for arrival in self.arrivals]
             conflict = next((value for value in values if type(value) is Conflict), None)
             try:
@@ -71,7 +72,11 @@ class Join:
         for region in self.dead_ends:
             region.yields = [builder().undefined(t) for t in self._types]
         results = make_node(self._types)
-        return {name: plan if type(plan) is Conflict else plan(results) for name, plan in plans.items()}
+        return {name: plan if isinstance(plan, Conflict) else plan(results) for name, plan in plans.items()}
+
+    def bound(self) -> set[str]:
+        """The variables that any path has assigned to."""
+        return current().variables.bound_since(self._log_start)
 
     def _differs(self, name: str) -> bool:
         old = self.before.get(name, UNSET)
@@ -101,13 +106,13 @@ class Join:
         return self._yielded(values, terms, old, origin)
 
     def _yielded(self, values: Sequence[Any], terms: list[Any], old: Any, origin: Hashable) -> Callable[..., Any]:
-        model, remaining, outside = terms[0], iter(terms), self.outside
+        model, remaining = terms[0], iter(terms)
         zeros = [builder().zero(part.type) for part in model.parts] if len(terms) < len(values) else []
         rows = [zeros if value is UNSET else next(remaining).parts for value in values]
         at_hand = set(old.parts) if isinstance(old, Term) else set()
         slots: list[ir.Value | int] = []
         for column in zip(*rows, strict=True):
-            part, *others = (outside.get(part, part) for part in column)
+            part, *others = map(self._from_outside, column)
             if all(other is part for other in others) and (part.const is not None or part in at_hand):
                 slots.append(part)
                 continue
@@ -121,6 +126,11 @@ class Join:
             return model.with_parts(parts) if origin is None else ScalarTerm(parts[0], origin)
 
         return joined
+
+    def _from_outside(self, part: ir.Value) -> ir.Value:
+        while part in self.outside:
+            part = self.outside[part]
+        return part
 
     def _stored(self, values: Sequence[Any], model: Term, old: Any) -> Term:
         if isinstance(old, Term) and all(is_same_term(old, value) for value in values):

@@ -133,7 +133,7 @@ def _run_time_loop(code: Statements, node: ast.For | ast.While, state: Any, adva
     guessed = {name for name in assigned & live if _is_changed_whole(before.get(name))}
     found = code.found_carried.setdefault(node, {})
     while True:
-        code.variables.restore(before)
+        undo = code.checkpoint()
         code.locate(node)
         loop = _Loop(
             code, node, {name: before.get(name, UNSET) for name in sorted(guessed | (found.keys() & live))}, state
@@ -143,6 +143,7 @@ def _run_time_loop(code: Statements, node: ast.For | ast.While, state: Any, adva
         if not missed:
             return loop.finish()
         found |= missed
+        undo()
 
 
 def _is_changed_whole(value: Any) -> bool:
@@ -167,6 +168,7 @@ class _Loop:
             self.outer[name] = self.carried[name] if _is_stored(self.carried[name]) else value
         self.head = self.outer | self.carried
         self.exit = Join(node, self.outer, self.body)
+        code.variables.log += self.carried
         self.test: ir.Node | None = None
         self.end: Bindings | None = None  # as they are at the end of a pass, if that is reached
         self.next_state: Any = None
@@ -204,7 +206,7 @@ class _Loop:
     def missed(self, live: frozenset[str]) -> Bindings:
         """The variables that should have been carried, with a value of the type of each."""
         end = self.end or {}
-        changed = [name for name in live if name in end and name not in self.carried]
+        changed = [name for name in self.exit.bound() if name in live and name in end and name not in self.carried]
         return {
             name: end[name]
             for name in changed
@@ -241,9 +243,8 @@ class _Loop:
             node.args = [fixed.get(value, value) for value in node.args]
             for region in node.regions:
                 region.yields = [fixed.get(value, value) for value in region.yields]
-        for join in (self.code.returns, *(join for jumps in self.code.jumps for join in jumps)):
-            if join is not None:
-                join.outside.update(fixed)
+        if self.code.returns is not None:
+            self.code.returns.outside.update(fixed)
 
     def _make_node(self, types: list[Any]) -> list[ir.Value]:
         if self.test is not None:

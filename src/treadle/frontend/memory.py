@@ -129,6 +129,18 @@ class Memory(Place):
     def write(self, value: Any) -> None:
         self._transfer("store", "", coerce(value, self.type, f"a value stored in '{self.name}'"))
 
+    def write_changes(self, old: Any, new: Any) -> None:
+        """Other threads may own the other fields and components."""
+        new = coerce(new, self.type, f"a value stored in '{self.name}'")
+        kept = [before is after for before, after in zip(old.parts, new.parts, strict=True)]
+        if not any(kept):
+            return self.write(new)
+        for offset, part, is_kept in zip(part_offsets(self.type), new.parts, kept, strict=True):
+            if not is_kept and isinstance(part.type, ir.BufferType):
+                self._transfer_buffer("store", "", part.type, offset, [part])
+            elif not is_kept:
+                self._access("store", "", part.type, 1, offset, [part])
+
     def atomic(self, operation: str, *values: Any) -> Any:
         """Apply "add", "sub", "min", "max", "and", "or", "xor", "exch" or "cas" to each scalar; gives the old value."""
         operands = [coerce(value, self.type, f"a value for an atomic update of '{self.name}'") for value in values]

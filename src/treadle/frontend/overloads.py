@@ -59,7 +59,7 @@ class Argument(Place):
         return self.value
 
     def write(self, value: Any) -> None:
-        self.place.write(value)
+        self.place.write_changes(self.value, value)
         self.value = value
 
 

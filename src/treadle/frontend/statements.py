@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle import ir
 from treadle.errors import WarpCodegenError, WarpCodegenTypeError
 from treadle.frontend import loops
-from treadle.frontend.context import Context
+from treadle.frontend.context import Context, Retype
 from treadle.frontend.conversions import describe, try_coerce
 from treadle.frontend.definition import Definition
 from treadle.frontend.diagnostics import USER_ERRORS, mark
@@ -37,7 +37,13 @@ class Statements(Expressions):
         self._locations: dict[int, ir.Location] = {}
 
     def block(self, statements: Sequence[ast.stmt]) -> bool:
-        for node in statements:
+        restarts: dict[ast.stmt, tuple[int, Callable[[], None]]] = {}
+        position = 0
+        while position < len(statements):
+            node = statements[position]
+            if isinstance(node, ast.If | ast.For | ast.While):
+                restarts[node] = position, self.checkpoint()
+            position += 1
             self.locate(node)
             try:
                 lower = _LOWERINGS.get(type(node))
@@ -45,10 +51,34 @@ class Statements(Expressions):
                     raise unsupported(node)
                 if lower(self, node) is False:
                     return False
+            except Retype as retype:
+                # Going back only to where the number arose keeps the cost linear in the number of such numbers.
+                if retype.node not in restarts or retype.origin in self.context.retyped:
+                    raise
+                self.context.retyped[retype.origin] = retype.type
+                position, undo = restarts[retype.node]
+                undo()
             except Exception as error:
                 mark(error, node)
                 raise
         return True
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that undoes what is lowered from here on."""
+        bindings, jumps, nodes = self.variables.snapshot(), list(self.jumps), self.builder.region.nodes
+        joins = [join for join in (self.returns, *(jumps[-1] if jumps else ())) if join is not None]
+        lengths: list[tuple[list[Any], int]] = [
+            (items, len(items)) for items in (nodes, *(join.arrivals for join in joins))
+        ]
+
+        def undo() -> None:
+            self.variables.restore(bindings)
+            self.jumps = list(jumps)
+            self.builder.forget(nodes[lengths[0][1] :])
+            for items, length in lengths:
+                del items[length:]
+
+        return undo
 
     def locate(self, node: ast.stmt) -> None:
         if self.definition.in_library:
@@ -65,14 +95,14 @@ class Statements(Expressions):
             return names
         return names.union(storages_in(each.get(name) for each in bindings for name in names))
 
-    def close(self, join: Join, live: Iterable[str], make_node: Callable[[list[Any]], list[ir.Value]]) -> bool:
+    def close(self, join: Join, live: frozenset[str], make_node: Callable[[list[Any]], list[ir.Value]]) -> bool:
         """Go on after a join."""
-        bindings = (arrival.bindings for arrival in join.arrivals)
-        joined = join.close(self.with_hidden(self.outputs.union(live), *bindings), make_node)
+        hidden = self.with_hidden(live, *(arrival.bindings for arrival in join.arrivals))
+        joined = join.close(lambda name: name in hidden or name in self.outputs, make_node)
         self.variables.restore(join.before | joined if joined else join.before)
         return bool(join.arrivals)
 
-    def scope(self, node: Any, live: Iterable[str], lower: Callable[[Join], bool]) -> bool:
+    def scope(self, node: Any, live: frozenset[str], lower: Callable[[Join], bool]) -> bool:
         """Lower code that can be left early, through the join that it is given."""
         join = Join(node, self.variables.snapshot(), body := ir.Region())
         with self.builder.inside(body):
@@ -164,7 +194,9 @@ class Statements(Expressions):
         if condition.const is not None:
             taken, skipped = (node.body, node.orelse) if condition.const else (node.orelse, node.body)
             if skipped and not is_static_call(node.test):
-                self.declare_from(skipped, self.definition.liveness.after[node] - assigned_in(taken))
+                self.declare_from(
+                    skipped, self.definition.liveness.after[node] & (assigned_in(skipped) - assigned_in(taken))
+                )
             return self.block(taken)
         join, arms = Join(node, self.variables.snapshot()), (ir.Region(), ir.Region())
         for arm, statements in zip(arms, (node.body, node.orelse), strict=True):
@@ -181,13 +213,15 @@ class Statements(Expressions):
         if not names:
             return
         kept, location = (self.returns, self.jumps), self.builder.location
-        with self.builder.inside(discarded := ir.Region()), contextlib.suppress(*USER_ERRORS):
-            self.returns = Join(None, before, discarded)
-            self.jumps = [loops.Jumps(self.returns, self.returns)]
-            if counter is not None:
-                self.assign(counter, 0)
-            self.block(skipped)
-        (self.returns, self.jumps), self.builder.location = kept, location
+        try:
+            with self.builder.inside(discarded := ir.Region()), contextlib.suppress(*USER_ERRORS):
+                self.returns = Join(None, before, discarded)
+                self.jumps = [loops.Jumps(self.returns, self.returns)]
+                if counter is not None:
+                    self.assign(counter, 0)
+                self.block(skipped)
+        finally:
+            (self.returns, self.jumps), self.builder.location = kept, location
         found = self.variables.bindings
         self.variables.restore(before)
         for name in names:

@@ -63,9 +63,8 @@ class Statics:
 
     def _bind_within(self, node: Any) -> None:
         for call in (node, getattr(node, "test", None)):
-            name = getattr(call.func, "id", "") if isinstance(call, ast.Call) else ""
-            if name and is_static_function(self.definition.look_up(name)):
-                call.is_static = True
+            if isinstance(call, ast.Call) and is_static_function(self.definition.look_up(getattr(call.func, "id", ""))):
+                vars(call)["is_static"] = True
         if is_static_call(node) and len(node.args) == 1:
             self._bind(node.args[0])
         elif isinstance(node, ast.If) and is_static_call(node.test):

@@ -172,6 +172,10 @@ class Place:
     def write(self, value: Any) -> None:
         raise NotImplementedError
 
+    def write_changes(self, old: Any, new: Any) -> None:
+        """Write `new`, where `old` was read from here."""
+        self.write(new)
+
     def update(self, operator: str, value: Any) -> bool:
         """Do `place += value` and the like in a way of its own, or say False to have it read and written."""
         return False

@@ -51,6 +51,7 @@ class Variables:
     def __init__(self) -> None:
         self.bindings: Bindings = {}
         self.fixed_types: dict[str, Any] = {}  # of references and annotated variables
+        self.log: list[str] = []  # the names that were bound, so that a join need not look at all of them
         self._is_shared = False
 
     def snapshot(self) -> Bindings:
@@ -73,6 +74,13 @@ class Variables:
         if self._is_shared:
             self.bindings, self._is_shared = self.bindings.copy(), False
         self.bindings[name] = value
+        self.log.append(name)
+
+    def bound_since(self, start: int) -> set[str]:
+        """The names in the log from that position on."""
+        names = set(self.log[start:])
+        self.log[start:] = names
+        return names
 
     def assign(self, name: str, value: Any) -> None:
         """`name = value`. A literal takes the type that the variable has."""

@@ -47,6 +47,12 @@ class Builder:
         self._numbered[key] = (value, self.region)
         return value
 
+    def forget(self, nodes: Sequence[Node]) -> None:
+        """Stop reusing the values of nodes that are being taken out of an open region."""
+        for node in nodes:
+            if len(node.results) == 1 and PRIMITIVES[node.op].effect == "pure":
+                self._numbered.pop((node.op, node.results[0].type, node.attr, *node.args), None)
+
     # Scalars
 
     def const(self, type: ScalarType, number: Number) -> Value:

@@ -1,5 +1,6 @@
 """Printing, and the expectations that print when they are not met."""
 
+import functools
 import re
 from typing import Any
 
@@ -23,21 +24,25 @@ from treadle.library.define import intrinsic, wp
 _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d*)?)(?:hh|h|ll|l|z|j|t|L)?(.?)", re.DOTALL)
 
 
-def _show(*pieces: Any) -> None:
+def _emit(text: str, values: list[ir.Value]) -> tuple[()]:
+    if text:
+        builder().print(text, *values)
+    return ()
+
+
+def _show(*pieces: Any) -> tuple[()]:
     """Print strings and values, one after another."""
     b, text, values = builder(), "", list[ir.Value]()
     for piece in pieces:
         if isinstance(piece, ScalarTerm) and piece.value.type is ir.BOOL:
-            shown = [(text + word, values) for word in ("True", "False")]
-            b.branch(piece.value, *(lambda line=line: b.print(line[0], *line[1]) or () for line in shown))
+            b.branch(piece.value, *(functools.partial(_emit, text + word, values) for word in ("True", "False")))
             text, values = "", []
         elif isinstance(piece, Term):
             more, arguments = piece.printed()
             text, values = text + more, [*values, *arguments]
         else:
             text += str(piece).replace("%", "%%")
-    if text:
-        b.print(text, *values)
+    return _emit(text, values)
 
 
 def _pieces(value: Any) -> list[Any]:
@@ -51,7 +56,7 @@ def print(*args: Any) -> None:
     """Print values or strings, with spaces between them, and end the line."""
     if len(args) == 1 and isinstance(args[0], ScalarTerm) and args[0].value.type is ir.BOOL:
         b = builder()  # One piece, so that the lines of two threads do not mix.
-        b.branch(args[0].value, lambda: _show("True\n") or (), lambda: _show("False\n") or ())
+        b.branch(args[0].value, lambda: _show("True\n"), lambda: _show("False\n"))
     else:
         _show(*[piece for arg in args for piece in (" ", *_pieces(arg))][1:], "\n")
 
@@ -103,7 +108,7 @@ def _comparable(name: str, a: Any, b: Any) -> list[Any]:
 
 
 def _expect(holds: Any, *pieces: Any) -> None:
-    builder().branch(truth(holds), tuple, lambda: _show(*pieces, "\n") or ())
+    builder().branch(truth(holds), tuple, lambda: _show(*pieces, "\n"))
 
 
 @intrinsic

@@ -1,0 +1,100 @@
+"""Generated programs give in a kernel what the same text gives as Python."""
+
+import random
+
+import numpy as np
+import pytest
+
+import treadle as wp
+from treadle.ir.verifier import verify
+
+NAMES = "abcde"
+THREADS = 13
+
+
+class Writer:
+    """Writes a function of small non-negative integers, on which Python and kernels agree."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.loops = 0
+
+    def value(self, depth=2):
+        pick, value = self.random.choice, lambda: self.value(depth - 1)
+        if depth == 0:
+            return pick([*NAMES, "n", str(self.random.randrange(6)), f"v[{pick('012')}]", f"t[{pick(NAMES)} % 4]"])
+        return pick(
+            [
+                lambda: f"({value()} + {value()}) % 17",
+                lambda: f"({value()} * {value()}) % 13",
+                lambda: f"({value()} if {self.test(depth - 1)} else {value()})",
+                lambda: f"min({value()}, {value()})",
+                lambda: f"helper({value()}, {value()})",
+                lambda: self.value(0),
+                lambda: self.value(0),
+            ]
+        )()
+
+    def test(self, depth=1):
+        pick = self.random.choice
+        if depth and self.random.random() < 0.4:
+            return f"({pick(['', 'not '])}{self.test(depth - 1)} {pick(['and', 'or'])} {self.test(depth - 1)})"
+        operands = [self.value(0) for _ in range(pick([2, 2, 3]))]
+        return f" {pick(['<', '<=', '==', '!=', '>'])} ".join(operands)
+
+    def block(self, depth, in_loop):
+        return [f"    {line}" for _ in range(self.random.randint(1, 4)) for line in self.statement(depth, in_loop)]
+
+    def statement(self, depth, in_loop):
+        pick, roll = self.random.choice, self.random.random()
+        if depth and roll < 0.25:
+            other = ["else:", *self.block(depth - 1, in_loop)] if self.random.random() < 0.5 else []
+            return [f"if {self.test()}:", *self.block(depth - 1, in_loop), *other]
+        if depth and roll < 0.4:
+            bounds = pick(["3", "0", "n % 4", f"{pick(NAMES)} % 3, 5, 2", "4, n % 3, -1"])
+            return [f"for {pick(NAMES)} in range({bounds}):", *self.block(depth - 1, True)]
+        if depth and roll < 0.47:
+            self.loops += 1
+            k = f"k{self.loops}"
+            head = pick([[f"while {k} < 3 and {self.test()}:"], ["while True:", f"    if {k} > 2:", "        break"]])
+            return [f"{k} = 0", *head, f"    {k} += 1", *self.block(depth - 1, True)]
+        if roll > 0.85:
+            jump = pick([f"return {self.value(1)}", *["break", "continue"] * 2 * in_loop])
+            return [jump] if roll > 0.98 else [f"if {self.test()}:", f"    {jump}"]
+        x, y = self.random.sample(NAMES, 2)
+        targets = [x, x, x, f"v[{pick('012')}]", f"v[{y} % 3]", f"t[{y} % 4]"]
+        return [pick([f"{pick(targets)} = {self.value()}"] * 4 + [f"{x}, {y} = {y}, {x}", f"{x} += 1"])]
+
+    def program(self):
+        body = [line for _ in range(3) for line in self.block(3, False)]
+        return "\n".join(
+            [
+                "@func\ndef helper(x: int, y: int):\n    if x > y:\n        return x - y\n    return 2",
+                "@func\ndef f(n: int):",
+                "    a, b, c = 1, n, int(2)\n    v = vector(n, 1, 2)\n    t = table()",
+                "    UNSET\n    if n > 6:\n        d, e = 3, n",
+                *body,
+                "    return a + 3 * b + 7 * c + 11 * d + 13 * e + 17 * v[0] + 19 * v[1] + v[2] + 23 * t[1] + t[3]",
+            ]
+        )
+
+
+@wp.func
+def table():
+    return wp.zeros(4, dtype=int)
+
+
+KERNEL = "\n@wp.kernel\ndef run(out: wp.array[int]):\n    out[wp.tid()] = f(wp.tid())"
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_kernel_computes_what_python_does(seed):
+    text = Writer(seed).program()
+    python = {"func": lambda f: f, "vector": lambda *v: list(v), "table": lambda: [0] * 4}
+    exec(text.replace("UNSET", "d = e = 0"), python)
+    names = {"wp": wp, "func": wp.func, "vector": wp.vec3i, "table": table}
+    kernel = wp.exec_source(text.replace("UNSET", "pass") + KERNEL, names)["run"]
+    verify(kernel.lower("cpu")[0].function)
+    out = wp.zeros(THREADS, dtype=int, device="cpu")
+    wp.launch(kernel, THREADS, [out], device="cpu")
+    np.testing.assert_array_equal(out.numpy(), [python["f"](n) for n in range(THREADS)], text)
