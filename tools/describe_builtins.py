@@ -165,7 +165,8 @@ def stub_imports():
     for file in _exports._EXPORT_FILES:
         for public, (module, name) in _exports._exported(file).items():
             if public not in ANNOTATIONS:  # A stub exports only what it imports under its own name.
-                yield f"from {module} import {name} as {name}" + f"\n{public} = {name}" * (public != name)
+                yield f"from {module} import {name} as {'_' * (public != name)}{public}"
+                yield from [f"{public} = _{public}"] * (public != name)
 
 
 def stub_types():

@@ -177,17 +177,18 @@ from treadle.accel.tree import is_cubql_available as is_cubql_available
 from treadle.library.geometry.bvh import BvhQuery as BvhQuery
 from treadle.library.geometry.hash_grid import HashGridQuery as HashGridQuery
 from treadle.library.geometry.mesh import MeshQuery as MeshQuery
-from treadle.library.geometry.mesh import MeshQuery as MeshQuery
+from treadle.library.geometry.mesh import MeshQuery as _MeshQueryAABB
 
-MeshQueryAABB = MeshQuery
+MeshQueryAABB = _MeshQueryAABB
 from treadle.library.geometry.mesh_points import MeshQueryPoint as MeshQueryPoint
 from treadle.library.geometry.mesh_rays import MeshQueryRay as MeshQueryRay
 from treadle.library.geometry.tiled import BvhQueryTiled as BvhQueryTiled
-from treadle.library.geometry.tiled import BvhQueryTiled as BvhQueryTiled
+from treadle.library.geometry.tiled import BvhQueryTiled as _MeshQueryAABBTiled
 
-MeshQueryAABBTiled = BvhQueryTiled
+MeshQueryAABBTiled = _MeshQueryAABBTiled
 from treadle.alias import install_as_warp as install_as_warp
 from treadle.runtime.diagnostics import print_diagnostics as print_diagnostics
+from treadle.utils.functions import transform_expand as transform_expand
 from treadle.utils.timing import TIMING_ALL as TIMING_ALL
 from treadle.utils.timing import TIMING_GRAPH as TIMING_GRAPH
 from treadle.utils.timing import TIMING_KERNEL as TIMING_KERNEL
@@ -736,12 +737,12 @@ def log2(x: _AnyFloat) -> _AnyFloat:
     """The logarithm to base 2."""
 
 @typing.overload
-def lower_bound(arr: array | indexedarray, arr_begin: int, arr_end: int, value: float) -> int:
-    """The first index in [arr_begin, arr_end) of a sorted array whose element is not below `value`, or else the last."""
-
-@typing.overload
 def lower_bound(arr: array | indexedarray, value: float) -> Any:
     """The first index of a sorted array whose element is not below `value`, or else the last."""
+
+@typing.overload
+def lower_bound(arr: array | indexedarray, arr_begin: int, arr_end: int, value: float) -> int:
+    """The same, among the indices in [arr_begin, arr_end)."""
 
 def lshift(a: Any, b: Any) -> Any:
     """`a << b`."""

@@ -71,6 +71,7 @@ def test_submodules_are_treadles_own_and_missing_ones_are_named(treadle):
     from warp.optim import Adam
     assert warp.types is treadle.types and warp.utils is treadle.utils and Adam is treadle.optim.Adam
     import warp.fem
+    warp.fem.Grid2D()
     """
     assert "fem" in treadle("run", "sim.py", sim=program, status=1).splitlines()[-1]
 

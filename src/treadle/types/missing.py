@@ -17,7 +17,7 @@ WARP_NAMES = frozenset(
     ScopedMemoryTracker print_memory_report from_ipc_handle event_from_ipc_handle
     capture_save capture_load capture_load_from_bytes capture_debug_dot_print get_cpu_kernel_cache_key
     ScopedCudaProfiler cuda_profiler_start cuda_profiler_stop
-    JaxCallableGraphMode JaxModulePreloadMode clear_jax_callable_graph_cache jax_callable jax_kernel
+    clear_jax_callable_graph_cache
     from_paddle to_paddle dtype_from_paddle dtype_to_paddle device_from_paddle device_to_paddle stream_from_paddle
     """.split()
 )

@@ -2,6 +2,7 @@
 
 from treadle.alias import install_as_warp as install_as_warp
 from treadle.runtime.diagnostics import print_diagnostics as print_diagnostics
+from treadle.utils.functions import transform_expand as transform_expand
 from treadle.utils.timing import TIMING_ALL as TIMING_ALL
 from treadle.utils.timing import TIMING_GRAPH as TIMING_GRAPH
 from treadle.utils.timing import TIMING_KERNEL as TIMING_KERNEL

@@ -97,6 +97,8 @@ def segmented_sort_pairs(
         return
     operands.require_type(caller, "keys", keys.dtype, [wp.int32, wp.float32])
     operands.require_type(caller, "values", values.dtype, [wp.int32])
+    if starts.size == 0:
+        return
 
     order, bits = radix.flips(keys.dtype), radix.as_unsigned(keys)
     wide = wp.empty(2 * count, dtype=wp.uint64, device=device)
