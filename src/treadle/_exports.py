@@ -30,6 +30,11 @@ _IMPORT = r"(?m)^from ([\w.]+) import \(?\s*(\w+) as (\w+)"
 
 sys.meta_path.append(MissingModuleFinder())
 
+# Code that looks for Warp's private `runtime` object must not find our package of that name. Python binds a package to
+# its parent only when it first imports it.
+importlib.import_module("treadle.runtime")
+delattr(sys.modules["treadle"], "runtime")
+
 
 @functools.cache
 def _exported(file: str) -> dict[str, tuple[str, str]]:
@@ -53,7 +58,7 @@ def find(name: str) -> Any:
     """The value of `wp.<name>`."""
     if name == "__all__":
         return names()
-    if name.startswith("_"):
+    if name.startswith("_") or name == "runtime":
         raise AttributeError(f"module 'treadle' has no attribute '{name}'")
     for file in _EXPORT_FILES:
         if name in _exported(file):

@@ -29,16 +29,6 @@ class WarpCodegenValueError(ValueError):
     """Kernel code uses a constant that is not allowed there."""
 
 
-CODEGEN_ERRORS = (
-    WarpCodegenError,
-    WarpCodegenTypeError,
-    WarpCodegenAttributeError,
-    WarpCodegenIndexError,
-    WarpCodegenKeyError,
-    WarpCodegenValueError,
-)
-
-
 class WarpDeterminismError(RuntimeError):
     """A kernel cannot give the reproducibility that the `deterministic` option asks for."""
 
@@ -49,3 +39,7 @@ class ArgumentTypeError(TypeError, RuntimeError):
 
 class ArgumentValueError(ValueError, RuntimeError):
     """A Python value is not allowed. Warp programs expect RuntimeError for this, other programs ValueError."""
+
+
+# The mistakes that a user can make. Anything else is a fault of Treadle's, and keeps its traceback.
+USER_ERRORS = tuple(kind for kind in list(globals().values()) if isinstance(kind, type))

@@ -35,6 +35,14 @@ def test_data_is_grouped_into_elements(data, dtype, shape, element):
     assert_array_equal(made.numpy().ravel(), np.asarray(data).ravel())
 
 
+def test_bfloat16_is_shared_with_ml_dtypes():
+    data = np.array([1.5, -3.0], pytest.importorskip("ml_dtypes").bfloat16)
+    shared = wp.array(data, copy=False, device="cpu")
+    assert shared.dtype is wp.bfloat16 and shared.numpy().dtype == data.dtype
+    shared += shared
+    assert data.tolist() == shared.list() == [3, -6]
+
+
 def test_fills():
     assert_array_equal(wp.zeros((2, 3), dtype=wp.vec2).numpy(), np.zeros((2, 3, 2)))
     assert_array_equal(wp.ones(2, dtype=wp.mat22h).numpy(), np.ones((2, 2, 2)))

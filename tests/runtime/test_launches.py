@@ -166,6 +166,44 @@ def test_a_recorded_launch_runs_only_when_asked_and_can_be_changed():
         command.set_param_by_name("facter", 1.0)
 
 
+def test_a_recorded_launch_follows_its_structs_and_a_graph_does_not():
+    @wp.kernel
+    def mark(body: Body):
+        body.trail[0] += float(body.tag)
+
+    first, second = wp.zeros(1), wp.zeros(1)
+    body = Body(1, trail=first)
+    command = wp.launch(mark, 1, [body], record_cmd=True)
+    with wp.ScopedCapture() as capture:
+        command.launch()
+    body.tag, body.trail = 5, second
+    command.launch()
+    wp.capture_launch(capture.graph)
+    assert (first.list(), second.list()) == ([1], [5])
+
+
+def test_a_recorded_launch_keeps_its_block_width(monkeypatch):
+    @wp.kernel
+    def width(out: wp.array[int]):
+        out[0] = wp.block_dim()
+
+    out = wp.zeros(1, dtype=int, device="cpu")
+    monkeypatch.setattr(wp.config, "enable_cpu_blocks", True)
+    command = wp.launch_tiled(width, 1, [out], block_dim=8, device="cpu", record_cmd=True)
+    monkeypatch.setattr(wp.config, "enable_cpu_blocks", False)
+    command.launch()
+    assert out.list() == [8]
+
+
+def test_one_numpy_number_fills_a_vector_with_a_warning():
+    body = Body()
+    with pytest.warns(DeprecationWarning, match="vec3d"):
+        body.position = np.float32(2)
+    assert body.position == (2, 2, 2)
+    with pytest.raises(TypeError, match="expected vec3d, got float"):
+        body.position = 2.0
+
+
 def test_launch_tiled_adds_an_axis_of_lanes(monkeypatch):
     @wp.kernel
     def count(out: wp.array[int]):

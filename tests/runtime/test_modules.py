@@ -67,6 +67,11 @@ def test_a_broken_kernel_does_not_stop_its_neighbours(capsys):
         result_of(broken)
 
 
+def test_loading_a_misspelt_module_is_an_error():
+    with pytest.raises(ValueError, match="'nowhere' has no kernel"):
+        wp.load_module("nowhere")
+
+
 def test_redefining_a_function_rebuilds_the_kernels_that_reach_it():
     cell = {"wp": wp, "__name__": "notebook"}
     wp.exec_source("@wp.func\ndef inner():\n    return 1", cell)
@@ -91,14 +96,9 @@ def test_modules_know_which_others_they_use():
 
 
 def test_an_error_in_a_kernel_shows_none_of_the_compiler():
-    def frames():
-        with pytest.raises(wp.WarpCodegenTypeError) as caught:
-            result_of(storing("text"))
-        return [entry.name for entry in caught.traceback]
-
-    assert frames() == ["frames", "result_of", "launch"]
-    with wp.ScopedLogLevel(wp.LOG_DEBUG):
-        assert "lower_kernel" in frames()
+    with pytest.raises(wp.WarpCodegenTypeError) as caught:
+        result_of(storing("text"))
+    assert [entry.name for entry in caught.traceback[1:]] == ["result_of", "launch"]
 
 
 def test_import_loads_no_compiler_and_prints_nothing():

@@ -17,7 +17,7 @@ from treadle.runtime.device import Device
 from treadle.runtime.devices import get_cuda_device
 from treadle.settings.option import LaunchArrayAccessMode
 from treadle.settings.scopes import global_values
-from treadle.types import layout
+from treadle.types import layout, scalars
 from treadle.types.annotations import ArrayBase, ArrayType, describe_value, is_generic, matches, type_of, type_repr
 from treadle.types.structs import StructInstance
 
@@ -142,6 +142,8 @@ def _mismatch(t: ArrayType, value: Any, hint: str = "") -> ArgumentTypeError:
 
 def _array_over(t: ArrayType, value: Any, data: np.ndarray, home: Device) -> array:
     stored = layout.numpy_dtype(t.dtype)
+    if layout.scalar_type_of(t.dtype) is scalars.bfloat16:
+        data = scalars.as_bits(data)
     if data.dtype != stored.base:
         raise _mismatch(t, value, f"; the kernel uses its memory in place, so it must hold {stored.base}")
     if data.ndim < t.ndim or data.shape[t.ndim :] not in (stored.shape, (getattr(t.dtype, "_length_", 1),)):

@@ -157,7 +157,7 @@ class array(ArrayOperators, Generic[Element, Rank]):
             data = data.contiguous() if not isinstance(data, array) else data  # type: ignore[attr-defined]
             self._referenced.update(data._referenced)
             self.dtype = data.dtype if self.dtype is Any else self.dtype
-            data = data.numpy() if layout.scalar_type_of(self.dtype) is scalars.bfloat16 else data._numbers()
+            data = data._stored() if layout.scalar_type_of(self.dtype) is scalars.bfloat16 else data._numbers()
         if self.dtype is Any:
             data = host_data.as_numpy(data)
             self.dtype = host_data.infer_dtype(data)
@@ -177,7 +177,7 @@ class array(ArrayOperators, Generic[Element, Rank]):
             return
         self._allocate(grouped.shape[: grouped.ndim - len(host_data.element_shape(element))], None)
         if self.device.is_cpu:
-            self.numpy()[...] = grouped
+            self._stored()[...] = grouped
         elif self.size:
             dense = np.ascontiguousarray(grouped)
             target = self.span()
@@ -326,20 +326,28 @@ class array(ArrayOperators, Generic[Element, Rank]):
     def numpy(self) -> np.ndarray:
         """A NumPy array that shares this memory, or from a GPU, a copy.
 
-        Vectors and matrices add axes, and structs are records.
+        Vectors and matrices add axes, and structs are records. bfloat16 is that of the package `ml_dtypes` if it is
+        installed, and otherwise uint16.
         """
+        stored = self._stored()
+        return (
+            stored.view(scalars.numpy_bfloat16()) if layout.scalar_type_of(self.dtype) is scalars.bfloat16 else stored
+        )
+
+    def _stored(self) -> np.ndarray:
+        """`numpy()`, with bfloat16 as bits."""
         if not self.device.is_cpu:
             on_host = array(None, self.dtype, self.shape, device=CPU)
             copying.transfer(on_host, self)
             self.device.synchronize()
-            return on_host.numpy()
+            return on_host._stored()
         shared = np.asarray(memory.Exported(self._interface(), (self._owner, self._referenced)))
         return shared.view(layout.numpy_dtype(self.dtype)) if isinstance(self.dtype, Struct) else shared
 
     def _numbers(self) -> np.ndarray:
-        """`numpy()`, but with bfloat16 as numbers and not as bits."""
+        """`numpy()`, with bfloat16 as float32."""
         is_bfloat = layout.scalar_type_of(self.dtype) is scalars.bfloat16
-        return scalars.bfloat16_values(self.numpy()) if is_bfloat else self.numpy()
+        return scalars.bfloat16_values(self._stored()) if is_bfloat else self._stored()
 
     def list(self) -> builtins.list[Any]:
         """A copy of the elements, as a flat list of Python values."""
@@ -385,7 +393,7 @@ class array(ArrayOperators, Generic[Element, Rank]):
     def __reduce__(self) -> tuple[Any, ...]:
         if is_generic(self.array_type):
             return _annotation, (self.array_type,)
-        elements = self.list() if isinstance(self.dtype, Struct) else self.numpy()
+        elements = self.list() if isinstance(self.dtype, Struct) else self._stored()
         return _restore, (elements, self.dtype, self.shape, self._grad)
 
     # Views
@@ -440,12 +448,12 @@ class array(ArrayOperators, Generic[Element, Rank]):
             shape = self.shape + old_inner
             strides = self.strides + (memory.contiguous_strides(old_inner, scalar_size) if old_inner else ())
             ndim = len(shape) - len(new_inner)
-            if ndim > 0 and shape[ndim:] == new_inner:
+            if ndim >= 0 and shape[ndim:] == new_inner:
                 if new_inner and not memory.same_layout(
                     new_inner, strides[ndim:], memory.contiguous_strides(new_inner, scalar_size)
                 ):
                     raise ArgumentValueError(f"the components of each {type_repr(new)} must be adjacent in memory")
-                return self._view(0, shape[:ndim], strides[:ndim], dtype)
+                return self._view(0, shape[:ndim] or (1,), strides[:ndim] or (layout.size_of(new),), dtype)
         raise ArgumentTypeError(f"{self!r} cannot be viewed as elements of type {type_repr(new)}")
 
     def contiguous(self) -> array:

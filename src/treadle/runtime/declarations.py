@@ -12,6 +12,7 @@ from treadle.runtime.kernels import Kernel, unload_users_of
 from treadle.runtime.modules import Module, as_module, calling_frame, get_module
 from treadle.settings.registry import check_options
 from treadle.types.annotations import describe_value, resolve_annotations
+from treadle.types.missing import Missing
 from treadle.types.structs import Struct, qualified_key
 
 
@@ -148,6 +149,8 @@ def overload(kernel: Kernel | Callable[..., Any], arg_types: Mapping[str, Any] |
     if not isinstance(kernel, Kernel):
         _require_function(kernel, "overload")
         return _overload_from_stub(kernel, calling_frame().f_locals)
+    if any(isinstance(t, Missing) for t in kernel.parameters.values()):
+        return kernel  # Its launch will say what Treadle lacks.
     if not kernel.is_generic:
         raise ArgumentTypeError(f"kernel '{kernel.key}' is not generic, so it has no overloads")
     if isinstance(arg_types, Mapping):

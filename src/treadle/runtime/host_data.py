@@ -31,7 +31,7 @@ def infer_dtype(data: np.ndarray) -> Any:
         return type_of(data.flat[0])
     if data.dtype.names:
         raise ArgumentTypeError("an array made from a structured NumPy array needs its struct as dtype")
-    return scalars.dtype_from_numpy(data.dtype.newbyteorder("="))
+    return scalars.dtype_from_numpy(data.dtype if data.dtype.isnative else data.dtype.newbyteorder("="))
 
 
 def composite_of(scalar: Any, shape: Shape) -> Any:
@@ -51,8 +51,8 @@ def stored_form(data: Any, dtype: Any) -> np.ndarray:
         return np.frombuffer(bytearray().join([value._data for value in data]), layout.numpy_dtype(dtype))
     if scalar is not scalars.bfloat16:
         return as_numpy(data, scalar._storage_)
-    if isinstance(data, np.ndarray) and data.dtype == np.uint16:
-        return data  # The bits, as `array.numpy()` gives them.
+    if isinstance(data, np.ndarray) and scalars.as_bits(data).dtype == np.uint16:
+        return scalars.as_bits(data)  # In either form that `array.numpy()` gives.
     return scalars.bfloat16_bits(as_numpy(data, np.float32))
 
 

@@ -174,12 +174,12 @@ class Kernel(Declared):
 
     def compiled(self, device: Device, block_dim: int | None = None, config: Any = None) -> Compiled:
         """The build for a launch on `device` with a `block_dim` or a `config`, new only if its options changed."""
-        if config is None:
-            width = device.block_width(block_dim, self.option("block_dim"))
-            key: tuple[Any, ...] = device.alias, width
-        else:
-            width = config.block_threads
-            key = device.alias, width, *config.compiler_options().items()
+        width = device.block_width(block_dim, self.option("block_dim")) if config is None else config.block_threads
+        return self.compiled_at_width(device, width, config)
+
+    def compiled_at_width(self, device: Device, width: int, config: Any) -> Compiled:
+        """As `compiled`, once the number of threads in a block is settled."""
+        key = device.alias, width, *(() if config is None else config.compiler_options().items())
         known = self._builds.get(key)
         if known is not None and known.version == scopes.version:
             return known

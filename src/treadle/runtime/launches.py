@@ -8,13 +8,14 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Self
 
-from treadle.errors import CODEGEN_ERRORS, ArgumentTypeError, ArgumentValueError
+from treadle.errors import USER_ERRORS, ArgumentTypeError, ArgumentValueError
 from treadle.runtime import arguments, devices, observers
 from treadle.runtime.compiled import Compiled, Shortcut
 from treadle.runtime.device import LaunchSettings
 from treadle.runtime.devices import DeviceLike, get_device
 from treadle.runtime.kernels import Kernel
-from treadle.settings.option import LOG_DEBUG, suggestion
+from treadle.settings import log
+from treadle.settings.option import suggestion
 from treadle.settings.scopes import global_values
 from treadle.types.annotations import describe_value, is_generic
 from treadle.types.scalars import ScalarValue
@@ -47,9 +48,10 @@ class Launch:
             raise ArgumentValueError(f"kernel '{kernel.key}' has an external entry_point_abi, so it cannot be launched")
         self.kernel = kernel
         self.device = get_device(device)
-        self.block_dim = _check_block_dim(block_dim)
-        if config is not None:
-            self.block_dim = _check_config(config, self.block_dim, max_blocks)
+        if config is None:  # Later changes of the settings leave the width alone, since `dim` may depend on it.
+            self.block_dim = self.device.block_width(_check_block_dim(block_dim), kernel.option("block_dim"))
+        else:
+            self.block_dim = _check_config(config, _check_block_dim(block_dim), max_blocks)
         self.settings = LaunchSettings(max_blocks=max(operator.index(max_blocks), 0), config=config)
         self.adjoint = adjoint
         self.record_tape = True
@@ -70,7 +72,7 @@ class Launch:
 
     @property
     def compiled(self) -> Compiled:
-        return self.kernel.compiled(self.device, self.block_dim, self.settings.config)
+        return self.kernel.compiled_at_width(self.device, self.block_dim, self.settings.config)
 
     def copy(self) -> Self:
         """An equal launch that later changes to this one, or to its structs, do not reach."""
@@ -136,10 +138,10 @@ class Launch:
 
     def _launch_fully(self) -> None:
         """Also sets `_shortcut`, if there is nothing more to this launch than running the program."""
+        if global_values["print_launches"]:
+            log.info(repr(self))
         if 0 in self.dim:
             return
-        if global_values["print_launches"]:
-            print(self)
         compiled = self.compiled
         block = b"" if self.adjoint else compiled.pack(self.dim, self.args)
         watching = observers.active[:]
@@ -240,15 +242,13 @@ def launch(
     adjoints = _joined(adj_inputs, adj_outputs)
     try:
         return _issue(kernel, dim, inputs, outputs, adjoints, device, stream, record_tape, record_cmd, settings)
-    except CODEGEN_ERRORS as error:
+    except USER_ERRORS as error:
         del kernel
         raise _without_frames(error)  # noqa: B904 (it is the same error)
 
 
 def _without_frames(error: Exception) -> Exception:
-    """The message gives the place in the kernel. The compiler's frames would bury it, and keep the kernel alive."""
-    if global_values["log_level"] <= LOG_DEBUG:
-        return error
+    """The message says where the mistake is. Treadle's frames would bury it, and keep the kernel alive."""
     error.__context__ = error.__cause__
     return error.with_traceback(None)
 
@@ -276,7 +276,7 @@ def _issue(
     command.record_tape = record_tape
     command.input_count = len(args) - len(outputs or ())
     command.adj_args = adjoints
-    if 0 in command.dim and not record_cmd:
+    if 0 in command.dim and not (record_cmd or global_values["print_launches"]):
         return None
     command._bind(args)
     if record_cmd:
@@ -325,6 +325,6 @@ def launch_tiled(
     width = device.block_width(_check_block_dim(block_dim), kernel.option("block_dim"))
     try:
         return launch(kernel, (*blocks, width), *args, **kwargs | {"block_dim": width})
-    except CODEGEN_ERRORS as error:
+    except USER_ERRORS as error:
         del kernel
         raise _without_frames(error)  # noqa: B904 (it is the same error)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from treadle.errors import ArgumentTypeError
+from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.runtime.devices import DeviceLike, get_device, get_devices
 from treadle.settings.registry import check_options
 from treadle.settings.scopes import ScopeOptions, resolve
@@ -216,4 +216,7 @@ def load_module(
     """Compile a module now, by default that of the calling file. `recursive` adds those of its subpackages."""
     root = as_module(module)
     below = [other for name, other in _modules.items() if recursive and name.startswith(root.name + ".")]
+    is_ours = root.name.partition(".")[0] in ("treadle", "warp")  # Those declare their kernels on first use.
+    if not (is_ours or any(each.kernels or each.functions or each.structs for each in (root, *below))):
+        raise ArgumentValueError(f"module '{root.name}' has no kernel, function or struct; has it been imported?")
     force_load(device, [root, *below], block_dim, max_workers)

@@ -52,6 +52,14 @@ def integer(lowest: int, highest: int | None = None) -> Values:
     return Values(description, _is_integer, lambda n: lowest <= operator.index(n) <= (highest or n))
 
 
+def or_none(values: Values) -> Values:
+    return Values(
+        f"{values.description}, or None",
+        lambda value: value is None or values.has_type(value),
+        lambda value: value is None or values.in_range(value),
+    )
+
+
 def one_of(*choices: str) -> Values:
     return Values(" or ".join(f'"{choice}"' for choice in choices), lambda value: True, lambda value: value in choices)
 

@@ -21,6 +21,7 @@ from treadle.settings.option import (
     integer,
     member_of,
     one_of,
+    or_none,
     suggestion,
 )
 
@@ -159,7 +160,7 @@ _TABLE = (
            "Generated code includes no headers."),
     Option("legacy_cpu_linker", BOOLEAN, False, GLOBAL, NO_MEANING,
            "There is one linker."),
-    Option("load_module_max_workers", integer(0), 0, GLOBAL, NO_MEANING,
+    Option("load_module_max_workers", or_none(integer(0)), 0, GLOBAL, NO_MEANING,
            "Kernels compile on the calling thread."),
     Option("verbose_warnings", BOOLEAN, False, GLOBAL, NO_MEANING,
            "Warnings always give their place in the source."),

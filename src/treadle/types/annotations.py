@@ -68,7 +68,7 @@ class RefType(AnnotationType):
     """The type of a parameter that is passed by reference."""
 
     def __init__(self, target: Any) -> None:
-        self.target = canonical_type(target)
+        self.target = self.dtype = self.value_type = canonical_type(target)  # Warp has the other two names.
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RefType) and self.target == other.target
@@ -77,7 +77,7 @@ class RefType(AnnotationType):
         return hash((RefType, self.target))
 
     def __repr__(self) -> str:
-        return type_repr(self)
+        return f"wp.{type_repr(self)}"
 
 
 class ref:

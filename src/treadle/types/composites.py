@@ -221,6 +221,8 @@ class Transformation(Composite):
             args = ((0, 0, 0) if p is None else p, (0, 0, 0, 1) if q is None else q)
         elif p is not None or q is not None:
             raise ArgumentTypeError(f"{type(self).__name__} takes a position p and a rotation q, or seven values")
+        if len(args) == 2 and any(map(is_number, args)):
+            raise ArgumentTypeError(f"the position p and the rotation q of a transform are sequences, got {args}")
         super().__init__(*args)
 
     @property

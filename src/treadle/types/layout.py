@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import ArgumentTypeError, ArgumentValueError
+from treadle.settings import log
 from treadle.types import scalars
 from treadle.types.annotations import (
     ArrayBase,
@@ -129,6 +130,11 @@ def convert(t: Any, value: Any) -> Any:
     elif is_composite_type(t):
         if isinstance(value, Composite) and value._canonical_ is t:
             return value
+        if isinstance(value, bool | scalars.bool | np.bool_ | np.number):  # Warp takes these, and no other numbers.
+            log.warn(
+                f"one {describe_value(value)} for a {type_repr(t)} is deprecated; build it first", DeprecationWarning
+            )
+            return t(value)
         if hasattr(value, "__len__") and not isinstance(value, str | ArrayBase):
             try:
                 converted = t(value)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import builtins
 import ctypes
+import functools
+import importlib
 import math
 import operator
 import struct
@@ -83,7 +85,7 @@ class FloatValue(ScalarValue):
     """Base of the float types. As in Warp, `value` keeps full precision until it is stored or computed with."""
 
     def __init__(self, x: Any = 0.0) -> None:
-        self.value = float(x)
+        self.value = x if type(x) is int else float(x)
 
 
 class bool(ScalarValue):
@@ -123,7 +125,7 @@ class float16(FloatValue): ...
 
 
 class bfloat16(FloatValue):
-    """The upper half of a float32. NumPy has no such type, so it sees the bits as uint16."""
+    """The upper half of a float32. Without the package `ml_dtypes`, NumPy sees the bits as uint16."""
 
 
 class float32(FloatValue): ...
@@ -165,7 +167,7 @@ _describe_storage()
 
 def dtype_from_numpy(numpy_dtype: Any) -> Any:
     """Return the scalar type that matches a NumPy type."""
-    found = _FROM_NUMPY.get(np.dtype(numpy_dtype))
+    found = bfloat16 if np.dtype(numpy_dtype).type.__name__ == "bfloat16" else _FROM_NUMPY.get(np.dtype(numpy_dtype))
     if found is None:
         raise ArgumentTypeError(f"NumPy's {np.dtype(numpy_dtype)} has no matching scalar type")
     return found
@@ -177,6 +179,20 @@ def dtype_to_numpy(warp_dtype: Any) -> Any:
     if not (isinstance(scalar, type) and issubclass(scalar, ScalarValue)):
         raise ArgumentTypeError(f"{warp_dtype!r} is not a scalar type, so it has no matching NumPy type")
     return scalar._storage_.type
+
+
+@functools.cache
+def numpy_bfloat16() -> np.dtype:
+    """The type in which NumPy shows bfloat16."""
+    try:
+        return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+    except ImportError:
+        return bfloat16._storage_
+
+
+def as_bits(data: np.ndarray) -> np.ndarray:
+    """An array of `ml_dtypes.bfloat16` as uint16; any other as it is."""
+    return data.view(np.uint16) if data.dtype.type.__name__ == "bfloat16" else data
 
 
 def bfloat16_bits(values: Any) -> np.ndarray:
@@ -262,7 +278,9 @@ def _remainder(a: Any, b: Any) -> Any:
 
 
 def _power(a: Any, b: Any) -> Any:
-    return _as_ieee(np.power, a, b) if isinstance(a, float) else pow(a, b, 1 << 64)
+    if not isinstance(a, float):
+        raise ArgumentTypeError("** is defined for float types; for integers, use Python's own: int(a) ** int(b)")
+    return _as_ieee(np.power, a, b)
 
 
 # Python's special method names, and what each does to two numbers of one type in a kernel.
