@@ -1,5 +1,5 @@
 # Made by `make stubs` from the library. Do not edit.
-# ruff: noqa: E402, E501, I001
+# ruff: noqa: E402, I001
 # mypy: disable-error-code="overload-cannot-match, overload-overlap, misc, override"
 """Treadle compiles Warp-style Python kernels to vectorised, multi-threaded code: `import treadle as wp`."""
 
@@ -454,7 +454,7 @@ def atomic_xor(arr: Any, i: Any, j: Any = None, k: Any = None, l: Any = None, va
 def bit_and(a: Any, b: Any) -> Any:
     """`a & b`."""
 
-def bit_count(x: _AnyInt) -> _AnyInt:
+def bit_count(x: int) -> int:
     """How many bits are set."""
 
 def bit_or(a: Any, b: Any) -> Any:
@@ -1079,6 +1079,9 @@ def qr3(A: _Matrix) -> tuple[Any, Any]:
 @typing.overload
 def qr3(A: _Matrix, Q: _Matrix, R: _Matrix) -> None:
     """The same, assigned to `Q` and `R`."""
+
+def quat_between_vectors(a: _Vector, b: _Vector) -> Any:
+    """The shortest rotation from the direction of `a` to that of `b`. Opposite ones get a half turn."""
 
 def quat_from_axis_angle(axis: _Vector, angle: float) -> Any:
     """The rotation by an angle in radians about an axis of length 1."""

@@ -97,6 +97,21 @@ def quat_from_axis_angle(axis: Vector3, angle: Float) -> Quaternion:
 
 
 @intrinsic
+def quat_between_vectors(a: Vector3, b: Vector3) -> Quaternion:
+    """The shortest rotation from the direction of `a` to that of `b`. Opposite ones get a half turn."""
+    start, end = wp.normalize(widened(a)), wp.normalize(widened(b))
+    x, y, z = start
+    middle, o = start + end, zero(x.type)
+    aside = select(wp.abs(x) > wp.abs(z), _vector(-y, x, o), _vector(o, -z, y))
+    # 1 + dot(start, end) would cancel for nearly opposite directions.
+    square = wp.length_sq(middle)
+    turn = select(
+        square > 16 * epsilon(x) ** 2, _quaternion(wp.cross(start, middle), 0.5 * square), _quaternion(aside, o)
+    )
+    return with_dtype(wp.normalize(turn), a.dtype)
+
+
+@intrinsic
 def quat_to_axis_angle(quat: Quaternion) -> tuple[Vector3, Float]:
     """The axis of a rotation, and its angle in [0, pi]. The identity has a zero axis."""
     u, w = _imaginary(quat), quat[3]

@@ -60,9 +60,9 @@ def nonzero(x: Scalar) -> Scalar:
 
 
 @intrinsic
-def bit_count(x: Int) -> Int:
+def bit_count(x: Int) -> int:
     """How many bits are set."""
-    return primitive("popcount", x)
+    return primitive("popcount", x).cast(wp.int32)
 
 
 @intrinsic

@@ -1,0 +1,132 @@
+import numpy as np
+import pytest
+
+import treadle as wp
+
+
+@wp.kernel
+def visit(grid: wp.uint64, centres: wp.array[wp.vec3], radius: float, visits: wp.array2d[int]):
+    i = wp.tid()
+    for j in wp.hash_grid_query(grid, centres[i], radius):
+        visits[i, j] += 1
+
+
+@wp.kernel
+def visit_group(grid: wp.uint64, centres: wp.array[wp.vec3d], groups: wp.array[int], visits: wp.array2d[int]):
+    i = wp.tid()
+    query, j = wp.hash_grid_query(grid, centres[i], 0.5, groups[i]), int(0)
+    while wp.hash_grid_query_next(query, j):
+        visits[i, j] += 1
+
+
+@wp.kernel
+def read_order(grid: wp.uint64, order: wp.array[int]):
+    order[wp.tid()] = wp.hash_grid_point_id(grid, wp.tid())
+
+
+def visits_of(grid, centres, radius, count):
+    visits = wp.zeros((len(centres), count), dtype=int)
+    wp.launch(visit, len(centres), [grid.id, wp.array(centres, dtype=wp.vec3), radius, visits])
+    return visits.numpy()
+
+
+def candidates(points, centres, radius, width, dims):
+    """Whether each point's cell repeats somewhere in the block of cells around each centre."""
+    low, high = (np.floor((centres + margin) / width)[:, None] for margin in (-radius, radius))
+    return ((np.floor(points / width) - low) % dims <= high - low).all(-1)
+
+
+def on_lattice(rng, count):
+    """Coordinates whose sums are exact, many of them on the sides of cells."""
+    return rng.integers(-40, 40, (count, 3)) / 8
+
+
+@pytest.mark.parametrize("dims", [(1, 1, 1), (2, 3, 5), (7, 1, 4), (64, 64, 64)])
+@pytest.mark.parametrize("radius", [-1.0, 0.0, 0.375, 1.5, 100.0])
+def test_a_query_visits_each_point_of_the_covered_cells_once(dims, radius):
+    rng, grid = np.random.default_rng(1), wp.HashGrid(*dims)
+    for count in (300, 1, 700):
+        points = on_lattice(rng, count)
+        points[count // 2 :] = points[: count - count // 2]
+        centres = np.concatenate([points[:20], on_lattice(rng, 21)])
+        grid.build(wp.array(points, dtype=wp.vec3), 0.5)
+        assert np.array_equal(visits_of(grid, centres, radius, count), candidates(points, centres, radius, 0.5, dims))
+
+
+def test_a_group_query_visits_only_its_group():
+    rng, grid = np.random.default_rng(2), wp.HashGrid(5, 6, 7, dtype=wp.float64)
+    points, groups = on_lattice(rng, 400), rng.choice([-(2**31), -1, 0, 5, 2**31 - 1], 400)
+    arrays = [wp.array(points, dtype=wp.vec3d), wp.array(groups, dtype=int), wp.zeros((400, 400), dtype=int)]
+    grid.build(arrays[0], 0.5, arrays[1])
+    wp.launch(visit_group, 400, [grid.id, *arrays])
+    expected = candidates(points, points, 0.5, 0.5, (5, 6, 7)) & (groups[:, None] == groups)
+    assert np.array_equal(arrays[2].numpy(), expected)
+
+
+def test_points_are_ordered_by_cell_and_then_by_index():
+    points, grid, order = (
+        on_lattice(np.random.default_rng(3), 40_000),
+        wp.HashGrid(9, 8, 7),
+        wp.empty(40_000, dtype=int),
+    )
+    wp.launch(read_order, 1, [grid.id, order])
+    assert order.numpy()[0] == -1
+    grid.build(wp.array(points, dtype=wp.vec3), 0.5)
+    wp.launch(read_order, len(points), [grid.id, order])
+    assert np.array_equal(order.numpy(), np.lexsort((np.floor(points / 0.5) % (9, 8, 7)).T))
+    grid.build(wp.array(points[:5], dtype=wp.vec3), 0.5)
+    with pytest.raises(ValueError, match="no place 5 in a hash grid of 5 points"):
+        wp.launch(read_order, 6, [grid.id, order])
+
+
+def test_a_grid_without_points_gives_none():
+    grid, origin = wp.HashGrid(4, 4, 4), np.zeros((1, 3))
+    assert not visits_of(grid, origin, 9.0, 1).any()
+    grid.build(wp.zeros(1, dtype=wp.vec3), 1.0)
+    grid.reserve(1000)
+    assert visits_of(grid, origin, 9.0, 1).all()
+    grid.build(wp.zeros(0, dtype=wp.vec3), 1.0)
+    assert not visits_of(grid, origin, 9.0, 1).any()
+
+
+def test_huge_and_undefined_coordinates_find_themselves():
+    points, grid = np.array([[x, 0, 0] for x in (np.nan, np.inf, -np.inf, 1e30, -3e9, 0)]), wp.HashGrid(3, 5, 7)
+    grid.build(wp.array(points, dtype=wp.vec3), 1.0)
+    visits = visits_of(grid, points, 1.0, len(points))
+    assert visits.diagonal().all()
+    assert visits.max() == 1
+
+
+def test_a_graph_builds_from_the_points_at_each_replay():
+    rng, grid, points = np.random.default_rng(4), wp.HashGrid(8, 8, 8), wp.zeros(50, dtype=wp.vec3)
+    with wp.ScopedCapture() as capture:
+        grid.build(points, 0.5)
+    grid.build(wp.zeros(5000, dtype=wp.vec3), 2.0)
+    for _ in range(2):
+        points.assign(moved := on_lattice(rng, 50))
+        wp.capture_launch(capture.graph)
+        assert np.array_equal(visits_of(grid, moved, 1.0, 50), candidates(moved, moved, 1.0, 0.5, 8))
+
+
+def test_a_query_of_another_precision_is_refused():
+    grid = wp.HashGrid(2, 2, 2, dtype=wp.float16)
+    grid.build(wp.zeros(1, dtype=wp.vec3h), 1.0)
+    with pytest.raises(ValueError, match="float16 points"):
+        visits_of(grid, np.zeros((1, 3)), 1.0, 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: wp.HashGrid(0, 1, 1), ValueError, "from 1 to"),
+        (lambda: wp.HashGrid(1.5, 1, 1), TypeError, "integer"),
+        (lambda: wp.HashGrid(2000, 2000, 2000), ValueError, "at most"),
+        (lambda: wp.HashGrid(1, 1, 1, dtype=int), TypeError, "float16, float32 or float64"),
+        (lambda: wp.HashGrid(1, 1, 1).build(wp.zeros(3), 1.0), TypeError, "array of vec3"),
+        (lambda: wp.HashGrid(1, 1, 1).build(wp.zeros(3, dtype=wp.vec3), np.nan), ValueError, "positive"),
+        (lambda: wp.HashGrid(1, 1, 1).build(wp.zeros(3, dtype=wp.vec3), 1, wp.zeros(2, dtype=int)), ValueError, "3"),
+    ],
+)
+def test_bad_arguments_are_named(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
