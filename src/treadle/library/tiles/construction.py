@@ -102,13 +102,14 @@ def tile_arange(*args: Any, dtype: Constant = float, storage: Any = "register") 
     start, stop, step = (_range_bound(name, x, dtype) for name, x in zip(("start", "stop", "step"), given, strict=True))
     if step == 0:
         raise TileValueError(f"the step of tile_arange() cannot be zero as a {type_repr(dtype)}")
-    count = Fraction(stop - start, step) if IR_TYPES[dtype].is_int else (stop - start) / step
+    working = scalars.float32 if dtype in (scalars.float16, scalars.bfloat16) else dtype
+    scalar = IR_TYPES[working]
+    count = Fraction(stop - start, step) if scalar.is_int else scalar.convert((stop - start) / step)
     if not 0 < count < 2**31:
         raise TileValueError(
             f"the range from {start} to {stop} by {step} has {'too many' if count > 0 else 'no'} elements"
         )
     tile = start_tile("tile_arange", math.ceil(count), dtype, storage)
-    working = scalars.float32 if dtype in (scalars.float16, scalars.bfloat16) else dtype
     return tile.fill(lambda i: (i.cast(working) * convert(step, working) + convert(start, working)).cast(dtype))
 
 

@@ -126,9 +126,8 @@ def _choose_block(a: TileTerm, k: Any) -> tuple[Any, Any]:
 def _divided_by_block(x: Any, y: Any, first: Any, between: Any, second: Any) -> tuple[Any, Any]:
     """The row (x, y) times the inverse of a symmetric block. `between` exceeds `first`, so it is the pivot."""
     ratio = first / between
-    reduced = between - ratio * second
-    v = x / reduced - ratio * (y / reduced)
-    return (0.5 * y - 0.5 * second * v) / between * 2.0, v  # halved, so that the difference cannot overflow
+    v = (0.5 * x - 0.5 * ratio * y) / (between - ratio * second) * 2.0  # halved, so that no difference overflows
+    return (0.5 * y - 0.5 * second * v) / between * 2.0, v
 
 
 def _eliminate_block(a: TileTerm, k: Any, size: int) -> None:

@@ -28,12 +28,10 @@ class _Entries:
 
     def __init__(self, keys: TileTerm) -> None:
         self.is_packed = IR_TYPES[keys.dtype].size <= 4
-        lanes = loops.RunningLanes()
         self.columns = [new_tile(t, (keys.size,)) for t in ([wp.int64] if self.is_packed else [wp.int64, wp.int32])]
 
         def start(position: Any) -> None:
-            rank = _rank(keys.get(*loops.unravel(position, keys.shape)))
-            rank = select(lanes.own(position), rank, (1 << (rank.value.type.bits - 1)) - 1).cast(wp.int64)
+            rank = _rank(keys.get(*loops.unravel(position, keys.shape))).cast(wp.int64)
             self.put(position, (rank << 32 | position.cast(wp.int64),) if self.is_packed else (rank, position))
 
         loops.each([keys.size], start)
