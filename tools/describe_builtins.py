@@ -20,7 +20,7 @@ STUB, PAGE = ROOT / "src/treadle/__init__.pyi", ROOT / "docs/builtins.md"
 NOTICE = "Made by `make stubs` from the library. Do not edit."
 
 STUB_HEAD = f'''# {NOTICE}
-# ruff: noqa: E402, E501, I001
+# ruff: noqa: E402, I001
 # mypy: disable-error-code="overload-cannot-match, overload-overlap, misc, override"
 """{wp.__doc__}"""
 

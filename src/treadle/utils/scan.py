@@ -10,7 +10,8 @@ from treadle.types.annotations import canonical_type
 from treadle.utils import operands
 
 # A thread runs through its own stretch of memory, so the lanes of a vector would have to gather.
-wp.set_module_options({"cpu_vectorize": False})
+# No index depends on the data, and checks would double the time.
+wp.set_module_options({"cpu_vectorize": False, "check_bounds": False})
 
 _CPU_CHUNK, _GPU_CHUNK = 1 << 15, 64
 
