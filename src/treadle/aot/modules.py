@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from treadle import ir
 from treadle.aot import artifacts
 from treadle.aot.artifacts import Entry
-from treadle.errors import CODEGEN_ERRORS, ArgumentValueError
+from treadle.errors import USER_ERRORS, ArgumentValueError
 from treadle.passes import simplify
 from treadle.runtime.cache import kernel_cache
 from treadle.runtime.device import Device, build_identity
@@ -214,21 +214,19 @@ def _cuda_jobs(kernel: Kernel) -> Iterator[_Job]:
     yield _job(kernel, lowered, options)
     gradients = frozenset(_float_arrays(kernel.parameters))
     if gradients and kernel.option("enable_backward"):
-        with contextlib.suppress(*CODEGEN_ERRORS):
+        with contextlib.suppress(*USER_ERRORS):
             yield _job(None, differentiate(lowered, Request(gradients), options["block_dim"]).kernel, options)
 
 
 def _compile_for_cuda(kernels: list[Kernel], stem: str, target: Target) -> Path:
     from treadle.cuda.compiler import compile_together
-    from treadle.cuda.translation import translate, whole_source
+    from treadle.cuda.translation import whole_source
 
     jobs = [job for kernel in kernels for job in _cuda_jobs(kernel)]
     path = Path(f"{stem}.sm{target.arch}.{target.output}")
     if not _is_current(path, jobs):
-        translations = [translate(job.kernel, job.options, target, None) for job in jobs]
-        distinct = list({each.interface.entry: each for each in translations}.values())
-        code = compile_together(distinct, jobs[0].options, target, kernel_cache())
-        artifacts.write_file(Path(stem + ".cu"), whole_source(distinct).encode(errors="replace"))
+        code, translations = compile_together([job[1:] for job in jobs], target, None, kernel_cache())
+        artifacts.write_file(Path(stem + ".cu"), whole_source(translations).encode(errors="replace"))
         entries = [job.entry._replace(details=each.interface) for job, each in zip(jobs, translations, strict=True)]
         artifacts.write(path, code, entries)
     return path

@@ -6,11 +6,11 @@ import shlex
 import treadle as wp
 from treadle.cli.errors import CommandError
 from treadle.cli.loading import find_kernels
-from treadle.errors import CODEGEN_ERRORS
+from treadle.errors import USER_ERRORS
 
 SUMMARY = "Write kernels as a C library that needs neither Python nor Treadle."
 
-_REFUSALS = (*CODEGEN_ERRORS, RuntimeError, ValueError, OSError)
+_REFUSALS = (*USER_ERRORS, RuntimeError, ValueError, OSError)
 
 
 def _extents(text: str) -> tuple[int, ...]:
