@@ -110,6 +110,7 @@ def _declare_function(f: Any, decorator: str, options: Mapping[str, Any]) -> fro
     _require_function(f, decorator)
     scope = calling_frame().f_locals
     function = frontend.declare_function(f, name=options.get("name"), inline=options.get("inline"), scope=scope)
+    function.overloads[-1].definition.name = options.get("name") or f.__name__  # It names the native code.
     module = options.get("module") or str(f.__module__)
     if module == "unique":
         module = _unique_module(function.key, frontend.Definition(f).fingerprint())
