@@ -51,6 +51,8 @@ class WideAccess:
             whole = code.load(self.type, self.pointer)
         else:
             whole = self._masked("load", self.type, [], mask, [(self.type, ZERO)])
+            # LLVM would merge the load into a later `select` on the same mask, even past a store to that memory.
+            whole = code.pure(f"freeze {self.type} {whole}")
         picks = ([self.position(lane, k) for lane in lanes] for k in range(self.count))
         return [code.shuffle(self.element, self.length, whole, "poison", each) for each in picks]
 
@@ -176,14 +178,33 @@ def _hardware_gather(addressing: Addressing) -> str:
     return f.code.call(result, name, [(pointers, addresses), mask, (result, ZERO)])
 
 
+def each_element(addressing: Addressing, vectors: Sequence[str], write: Callable[[str, str, str], object]) -> None:
+    """For each running lane, `write(pointer, LLVM type, value)` with its scalars of `vectors`, a few at a time."""
+    f, type = addressing.f, addressing.access.type
+    code, width, element = f.code, f.width, memory_element(type)
+    addresses = addressing.vector()
+    stage = code.area("stage", width * (8 + type.size * (len(vectors) + 1)))
+    code.store(shaped("i64", width), addresses, stage)
+    chunks = []
+    for start in range(0, len(vectors), _LANE_CHUNK):
+        chunk, place = vectors[start : start + _LANE_CHUNK], code.offset(stage, width * (8 + start * type.size))
+        pitch = len(chunk) + (len(chunk) == 3)
+        joined, length = code.concatenate(element, width, chunk)
+        picks = [k * width + lane if k < len(chunk) else None for lane in range(width) for k in range(pitch)]
+        code.store(shaped(element, width * pitch), code.shuffle(element, length, joined, "poison", picks), place)
+        chunks.append((start, shaped(element, len(chunk)), f"getelementptr [{pitch} x {element}], ptr {place}"))
+
+    def visit(lane: str) -> None:
+        pointer = code.load("ptr", code.pure(f"getelementptr i64, ptr {stage}, i64 {lane}"))
+        for start, spelled, row in chunks:
+            write(code.offset(pointer, start * type.size), spelled, code.load(spelled, code.pure(f"{row}, i64 {lane}")))
+
+    f.visit_lanes(visit, unroll=4 if len(chunks) == 1 else 1)
+
+
 def emit_store(f: Frame, node: Node) -> None:
     addressing, access = Addressing(f, node), node.attr
     code, type, values = f.code, access.type, addressing.operands.values
-
-    def store_scalars(pointer: str, scalars: Sequence[str]) -> list[str]:
-        for k, scalar in enumerate(scalars):
-            code.store(memory_element(type), f.scalar.to_memory(type, scalar), code.offset(pointer, k * type.size))
-        return []
 
     if addressing.is_uniform:
         if f.uniform(*values):
@@ -195,14 +216,15 @@ def emit_store(f: Frame, node: Node) -> None:
             scalars = [
                 f.scalar.from_memory(type, code.pure(f"extractelement {vector} {v}, i64 {last}")) for v in stored
             ]
-        store_scalars(addressing.scalar(), scalars)
+        pointer = addressing.scalar()
+        for k, scalar in enumerate(scalars):
+            code.store(memory_element(type), f.scalar.to_memory(type, scalar), code.offset(pointer, k * type.size))
         if f.width > 1:
             f.note(f"write {access.name}: one store for all lanes")
         return
 
-    def scatter() -> list[str]:
-        inputs = [(I64, addressing.vector()), *((type, f.vector(value)) for value in values)]
-        return f.each_lane(inputs, (), lambda lane: store_scalars(addressing.pointer(lane[0]), lane[1:]))
+    def scatter() -> None:
+        each_element(addressing, stored, lambda pointer, spelled, element: code.store(spelled, element, pointer))
 
     stored = [f.wide.to_memory(type, f.vector(value)) for value in values]
     wide = with_wide_path(
