@@ -58,7 +58,7 @@ class CpuEmbedder:
         layout, aliased = None if thread_axes else BlockLayout(width), tuple(range(len(kernel.arrays)))
         lines, variants = [], []
         for kind, strides in (("contiguous", fixed), ("strided", free)):
-            variant = Variant(ndim, ndim - 1, layout, False, strides, aliased, serial=workers == 1)
+            variant = Variant(ndim, ndim - 1, layout, None, strides, aliased, serial=workers == 1)
             text, record = self._add_variant(f"{self.prefix}_{kind}_{name}", planner, variant)
             lines.append(text)
             variants.append(record)

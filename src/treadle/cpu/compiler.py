@@ -36,7 +36,7 @@ def translate(
 ) -> Translation:
     scheduled = schedule(specialise(updates, variant, options), variant, target, options["cpu_vectorize"])
     function = expand_maths(scheduled.function)
-    if not variant.single or variant.layout is not None:
+    if variant.most_threads is None:
         function = split_interiors(function)
     module = Module(target, options["check_bounds"] is not False)
     text = emit_kernel(module, function, [*(HEADER_BYTES + offset for offset in offsets), *_EXTENT_OFFSETS])
@@ -55,13 +55,16 @@ class Binary(NamedTuple):
     sites: tuple[Site, ...]
     scratch_bytes: int
     width: int
+    rivals: tuple[int, ...]
     time: float  # nanoseconds for each thread, by the model
 
     @staticmethod
     def compile(translation: Translation, options: Mapping[str, Any]) -> Binary:
         text, module, scheduled = translation
         code = jit.compile_object(text, module.target, optimisation_level(options))
-        return Binary(code, tuple(module.sites), module.scratch_bytes, scheduled.width, scheduled.time)
+        return Binary(
+            code, tuple(module.sites), module.scratch_bytes, scheduled.width, scheduled.rivals, scheduled.time
+        )
 
     def to_bytes(self) -> bytes:
         sites: Any = [(tuple(check), location and tuple(location), types) for check, location, types in self.sites]

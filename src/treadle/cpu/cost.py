@@ -25,11 +25,14 @@ _GUESSED_TRIPS = 12
 _DIVERGENT_LOOP_WASTE = 2.0  # a loop runs until its slowest lane is done
 _MOST_BUFFER_BYTES = 16 << 10  # of one thread; all lanes' buffers have to fit in the cache together
 _MOST_NODES_FOR_TWO_REGISTERS = 48
+_MOST_NODES_TO_TRY_TWO_REGISTERS = 250
+_CLEAR_GAIN = 3.0
 
 
 class Width(NamedTuple):
     lanes: int
     reason: str
+    rivals: tuple[int, ...] = ()  # worth a trial, the most promising first
 
 
 def trips(node: Node) -> float:
@@ -156,8 +159,18 @@ def choose_width(body: Region, indices: Sequence[Value], target: Target) -> tupl
     lanes = target.vector_bits // 32
     uniformity = Uniformity(body, dict.fromkeys(indices, 1))
     vector = _vector_time(body, uniformity, lanes, target) / lanes
+    scatters = any(_is_lane_by_lane(node, uniformity) for node in body.walk())
+    diverges = any(node.op in ("loop", "call") for node in nodes) and bool(uniformity.divergent)
     if vector > scalar:
-        return Width(1, "most of its work is in accesses that each lane would have to make on its own"), scalar
-    if target.vector_bits < 512 and len(nodes) <= _MOST_NODES_FOR_TWO_REGISTERS:
-        return Width(2 * lanes, "two registers for each value hide the latency of a small kernel"), vector
-    return Width(lanes, "one register for each 32-bit value"), vector
+        return Width(
+            1, "most of its work is in accesses that each lane would have to make on its own", (lanes,)
+        ), scalar
+    rivals = [1] * (diverges or (scatters and scalar < _CLEAR_GAIN * vector))
+    if target.vector_bits < 512 and len(nodes) <= _MOST_NODES_FOR_TWO_REGISTERS and not scatters:
+        return Width(
+            2 * lanes, "two registers for each value hide the latency of a small kernel", (lanes, *rivals)
+        ), vector
+    waits = any(node.op == "loop" or needs_expansion(node) for node in nodes)  # on long chains of results
+    if waits and len(nodes) <= _MOST_NODES_TO_TRY_TWO_REGISTERS:
+        rivals.insert(len(rivals) * scatters, 2 * lanes)
+    return Width(lanes, "one register for each 32-bit value", tuple(rivals)), vector

@@ -72,7 +72,8 @@ class _Interior:
     def access(self, node: Node) -> None:
         b, operands = self.b, AccessOperands.of(node)
         spans = [self.span(index) for index in operands.indices]
-        if None in spans or not self.inner.isdisjoint(operands.array.shape):
+        wraps = any((index.const or 0) < 0 for index in operands.indices)
+        if None in spans or wraps or not self.inner.isdisjoint(operands.array.shape):
             return
         self.unchecked.add(node)
         for span, extent in zip(filter(None, spans), operands.array.shape, strict=True):

@@ -13,7 +13,7 @@ from treadle.cpu import copies, cost
 from treadle.cpu.pool import usable_cores
 from treadle.cpu.schedule import lane_axis
 from treadle.cpu.updates import Update, Updates
-from treadle.cpu.variant import HEADER_BYTES, Variant
+from treadle.cpu.variant import FEW_THREADS, HEADER_BYTES, Variant
 from treadle.ir import ArrayParameter, Kernel
 from treadle.ir.blocks import reachable_nodes, uses_blocks
 from treadle.passes import simplify
@@ -149,7 +149,8 @@ class Planner:
             extents.pop()
         axis = len(extents) - 1 if self.prints or not self.options["cpu_vectorize"] else lane_axis(extents)
         strides = tuple(_fixed_strides(layout, threads) for layout in layouts)
-        variant = Variant(len(extents), axis, blocks, threads == 1, strides)
+        most_threads = None if blocks or threads > FEW_THREADS else 1 if threads == 1 else FEW_THREADS
+        variant = Variant(len(extents), axis, blocks, most_threads, strides)
         workers = 1 if self.prints or self.is_reproducible else self.options["cpu_threads"]
         plan = Plan(variant, math.prod(extents[: axis + 1]), math.prod(extents[axis + 1 :]), workers)
         return self._plan_atomics(plan, layouts) if self.updates.atomics else plan

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,6 +16,7 @@ from treadle.cpu.planning import Plan, Planner, launch_extents
 from treadle.cpu.pool import Fault, Task, replay, usable_cores
 from treadle.cpu.pool.native import Cache
 from treadle.cpu.target import Target, host_target
+from treadle.cpu.tuning import Tuner
 from treadle.cpu.variant import Variant
 from treadle.ir import Kernel, format_function, scalar_type
 from treadle.ir.blocks import reachable_nodes
@@ -32,6 +34,7 @@ class _Runner(NamedTuple):
     run: Callable[[bytes], Fault | None]
     plan: Plan
     sites: tuple[Site, ...]
+    tuner: Tuner | None = None  # while the width is not settled
 
 
 class Program:
@@ -42,7 +45,8 @@ class Program:
         self._planner = planner = Planner(kernel, options)
         self._facts = planner.facts.unpack_from
         self._loaded: dict[Variant, _Loaded] = {}
-        self._runners: dict[Any, _Runner] = {}  # by the facts of a launch, and by its plan
+        self._runners: dict[Any, _Runner] = {}  # by the facts of a launch, and by its plan and width
+        self._tuners: dict[Variant, Tuner] = {}
         self._latest: Plan | None = None
         self._lock = threading.RLock()
         accesses = planner.updates.accesses
@@ -52,12 +56,27 @@ class Program:
 
     def launch(self, block: bytes) -> None:
         runner = self._runners.get(self._facts(block)) or self._runner(block)
-        fault = runner.run(block)
+        if runner.tuner is None:
+            fault = runner.run(block)
+        else:
+            runner, fault = self._run_trial(runner.plan, runner.tuner, block)
         if fault is not None:
             self._raise(runner, block, fault)
 
+    def _run_trial(self, plan: Plan, tuner: Tuner, block: bytes) -> tuple[_Runner, Fault | None]:
+        width = tuner.next_width()
+        runner = self._runner_at(plan, width, len(block))
+        start = time.perf_counter()
+        fault = runner.run(block)
+        seconds = time.perf_counter() - start
+        with self._lock:
+            tuner.record(width, seconds, plan.total * plan.inner_threads)
+        if tuner.is_settled:
+            self._runners.pop(self._facts(block), None)
+        return runner, fault
+
     def steps(self, block: bytes) -> list[replay.Step]:
-        """The launch as part of a graph."""
+        """The launch as part of a graph, at the best width so far."""
         runner = self._runner(block)
         return [replay.Call(runner.run, block, lambda fault: self._raise(runner, block, fault))]
 
@@ -98,14 +117,35 @@ class Program:
             self._loaded[variant] = _Loaded(binary, compiler.load(binary.code, self._cache, self._snippets()))
 
     def _plan(self) -> Plan:
-        return self._latest or self._planner.typical_plan()
+        plan = self._latest or self._planner.typical_plan()
+        tuner = self._tuners.get(plan.variant)
+        return plan if tuner is None else self._at_width(plan, tuner.best)
+
+    def _at_width(self, plan: Plan, width: int) -> Plan:
+        is_default = width == self._load(plan.variant).binary.width
+        return plan if is_default else plan._replace(variant=plan.variant._replace(width=width))
 
     def _runner(self, block: bytes) -> _Runner:
-        plan = self._latest = self._planner.plan(block)
-        runner = self._runners.get(plan) or self._make_runner(plan, len(block))
         if len(self._runners) > _MOST_REMEMBERED:
             self._runners.clear()
-        self._runners[self._facts(block)] = self._runners[plan] = runner
+        plan = self._planner.plan(block)
+        general = plan.variant._replace(most_threads=None)
+        plan = self._latest = plan._replace(variant=general) if general in self._loaded else plan
+        if plan.variant not in self._tuners:
+            binary = self._load(plan.variant).binary
+            may_vary = plan.variant.most_threads is None and not self._planner.is_reproducible
+            self._tuners[plan.variant] = Tuner(binary.width, binary.rivals * may_vary, len(binary.code))
+        tuner = self._tuners[plan.variant]
+        runner = self._runner_at(plan, tuner.best, len(block))
+        if not tuner.is_settled:
+            runner = runner._replace(plan=plan, tuner=tuner)
+        self._runners[self._facts(block)] = runner
+        return runner
+
+    def _runner_at(self, plan: Plan, width: int, block_size: int) -> _Runner:
+        runner = self._runners.get((plan, width))
+        if runner is None:
+            runner = self._runners[plan, width] = self._make_runner(self._at_width(plan, width), block_size)
         return runner
 
     def _make_runner(self, plan: Plan, block_size: int) -> _Runner:

@@ -24,6 +24,7 @@ _SHORTEST_ROW = 8
 class Schedule(NamedTuple):
     function: Function  # takes the kernel's parameters, the launch's four extents, and the worker's begin and end
     width: int
+    rivals: tuple[int, ...]  # other widths that may be faster on some data
     time: float  # nanoseconds for each thread, by the model
     notes: list[tuple[Location | None, str]]
 
@@ -48,27 +49,29 @@ class _Scheduler(Rewriter):
         self.notes: list[tuple[Location | None, str]] = []
         self.saved_time = 0.0  # by the vectors of `parallel` loops
         self.totals: dict[Node, list[Value]] = {}
-        self.width, self.time = self.choose_width()
+        (self.width, _, self.rivals), self.time = self.choose_width()
         accumulated = [node for node in function.body.walk() if isinstance(node.attr, Accumulated)]
         axes = ThreadAxes(function) if accumulated else None
         self.row_totals = [node for node in accumulated if axes and axes.of(address_operands(node))]
         self.chunk_totals = [node for node in accumulated if node not in self.row_totals]
 
-    def choose_width(self) -> tuple[int, float]:
+    def choose_width(self) -> tuple[cost.Width, float]:
         body, reason = self.function.body, None
         if any(node.op in ("shared", "parallel") for node in body.walk()):
             reason = "its threads cooperate, so blocks run one by one and the loops inside them are vectorised"
         elif not self.vectorise:
             reason = "cpu_vectorize is off"
-        elif self.variant.single:
+        elif self.variant.most_threads == 1:
             reason = "the launch has one thread"
         if reason:
             width, time = cost.Width(1, reason), cost.scalar_time(body)
         else:
             tids = (node for node in body.walk() if node.op == "tid" and node.attr == self.variant.axis)
             width, time = cost.choose_width(body, [node.results[0] for node in tids], self.target)
+        if self.variant.width is not None:
+            width = cost.Width(self.variant.width, f"that was faster than width {width.lanes} in a trial")
         self.notes.append((None, _describe(width, f" along axis {self.variant.axis}")))
-        return width.lanes, time
+        return width, time
 
     def schedule(self) -> Schedule:
         b = self.b
@@ -76,7 +79,8 @@ class _Scheduler(Rewriter):
             self.with_totals(self.chunk_totals, lambda: self.row(b.const(I64, 0), self.begin, self.end))
         else:
             self.with_totals(self.chunk_totals, self.rows)
-        return Schedule(b.finish(self.function.name), self.width, max(self.time - self.saved_time, 0.05), self.notes)
+        time = max(self.time - self.saved_time, 0.05)
+        return Schedule(b.finish(self.function.name), self.width, self.rivals, time, self.notes)
 
     # The launch
 

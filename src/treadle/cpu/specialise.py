@@ -31,7 +31,7 @@ def specialise(updates: Updates, variant: Variant, options: Mapping[str, Any]) -
     copied = {updates.arrays[position] for position in variant.copied}
     for node, kind in updates.classify(variant.ndim, variant.axis, variant.aliased).items():
         alone = variant.serial or kind is Update.PRIVATE or updates.origins[node] <= copied
-        delayed = kind is Update.ACCUMULATED and not is_sequential(options) and not variant.single
+        delayed = kind is Update.ACCUMULATED and not is_sequential(options) and variant.most_threads != 1
         atomics[node] = Accumulated if delayed else Exclusive if alone else Access
     checks_indices = options["check_bounds"] is not False
     known = _Knowledge(variant.ndim, atomics, count_uses(function), checks_indices, options["fuse_fp"], {})

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from treadle.passes.blocks import BlockLayout
 
+FEW_THREADS = 16
+
 HEADER_BYTES = 40
 """A launch's argument block starts with five int64: the number of axes, and four extents."""
 
@@ -17,8 +19,9 @@ class Variant(NamedTuple):
     ndim: int  # the launch's other axes have one thread; blocks count as one axis
     axis: int  # the axis along which neighbouring threads are the lanes of a vector
     layout: BlockLayout | None  # of a kernel whose threads cooperate
-    single: bool  # there is one thread, so the least code is the best
+    most_threads: int | None  # 1 or `FEW_THREADS` for a launch so small that the least code is the best
     strides: tuple[tuple[int | None, ...], ...]  # of each array, where they are fixed
     aliased: tuple[int, ...] = ()  # arrays that overlap another, or themselves
     serial: bool = False  # one worker runs the whole launch
     copied: tuple[int, ...] = ()  # arrays of which each worker has its own copy
+    width: int | None = None  # None leaves it to the cost model

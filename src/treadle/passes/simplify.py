@@ -50,6 +50,25 @@ def _defined_in(region: Region) -> set[Value]:
     return {*region.params, *(result for node in region.nodes for result in node.results)}
 
 
+def _merge_twin_buffers(then: Region, otherwise: Region) -> dict[int, int]:
+    """Let one result stand for two buffers of which no path defines both, such as that of a `continue` and that of
+    the path that goes on. Otherwise both would be alive at once, and every update would copy."""
+    twins: dict[int, int] = {}
+    kept: list[int] = []
+    for position, value in enumerate(then.yields):
+        if not isinstance(value.type, BufferType):
+            continue
+        for earlier in kept:
+            pairs = [(arm.yields[earlier], arm.yields[position]) for arm in (then, otherwise)]
+            if all(x.type == y.type and (x is y or x.undefined or y.undefined) for x, y in pairs):
+                then.yields[earlier], otherwise.yields[earlier] = (y if x.undefined else x for x, y in pairs)
+                twins[position] = earlier
+                break
+        else:
+            kept.append(position)
+    return twins
+
+
 class _Simplifier(Rewriter):
     def __init__(self, function: Function, callees: _Callees) -> None:
         super().__init__(function)
@@ -110,12 +129,13 @@ class _Simplifier(Rewriter):
             b.region.nodes += nodes
             arms[0].nodes, arms[1].nodes = [], []
         inner_values = _defined_in(arms[0]) | _defined_in(arms[1])
+        twins = _merge_twin_buffers(*arms)
         results = b.if_(condition, *arms)[:]
         for position, (yes, no) in enumerate(zip(arms[0].yields, arms[1].yields, strict=True)):
             outside = yes not in inner_values and no not in inner_values
-            if outside and (yes is no or not isinstance(yes.type, BufferType)):
+            if outside and (yes is no or yes.undefined or no.undefined or not isinstance(yes.type, BufferType)):
                 results[position] = b.select(condition, yes, no)
-        return results
+        return [results[twins.get(position, position)] for position in range(len(results))]
 
     def loop(self, node: Node, args: list[Value]) -> Sequence[Value]:
         b, old = self.b, node.regions[0]

@@ -8,7 +8,7 @@ from treadle.cpu.emit.addresses import Addressing
 from treadle.cpu.emit.arithmetic import Arithmetic
 from treadle.cpu.emit.code import ZERO, literal, llvm_type, memory_element, shaped
 from treadle.cpu.emit.frame import Frame
-from treadle.cpu.emit.memory import WideAccess, with_wide_path
+from treadle.cpu.emit.memory import WideAccess, each_element, with_wide_path
 from treadle.cpu.nodes import Exclusive
 from treadle.cpu.updates import REDUCTIONS
 from treadle.ir import F32, F64, I64, U8, U16, U32, U64, Access, Node, ScalarType, Value
@@ -92,7 +92,14 @@ def emit_atomic(f: Frame, node: Node) -> None:
     addressing, access = Addressing(f, node), node.attr
     type, values, outputs = access.type, addressing.operands.values, [result.type for result in node.results]
 
+    def add_in_place(pointer: str, spelled: str, element: str) -> None:
+        total = f.code.emit(f"{'f' * type.is_float}add {spelled} {f.code.load(spelled, pointer)}, {element}")
+        f.code.store(spelled, total, pointer)
+
     def one_by_one() -> list[str]:
+        if isinstance(access, Exclusive) and access.operation == "add" and not outputs and type.size >= 4:
+            each_element(addressing, [f.vector(value) for value in values], add_in_place)
+            return []
         inputs = [(I64, addressing.vector()), *((type, f.vector(value)) for value in values)]
         return f.each_lane(
             inputs, outputs, lambda lane: _update_scalars(f, access, addressing.pointer(lane[0]), lane[1:])

@@ -96,10 +96,12 @@ class Code:
 
     # Instructions
 
-    def call(self, result: str, name: str, args: Sequence[Typed], pure: bool = False) -> str:
+    def call(self, result: str, name: str, args: Sequence[Typed], pure: bool = False, convention: str = "ccc") -> str:
         """Call an intrinsic or an external function."""
-        self.declarations.setdefault(name, f"declare {result} @{name}({', '.join(type for type, _ in args)})")
-        instruction = f"call {result} @{name}({', '.join(map(' '.join, args))})"
+        self.declarations.setdefault(
+            name, f"declare {convention} {result} @{name}({', '.join(type for type, _ in args)})"
+        )
+        instruction = f"call {convention} {result} @{name}({', '.join(map(' '.join, args))})"
         if result == "void":
             self.do(instruction)
             return ""

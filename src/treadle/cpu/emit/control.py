@@ -9,12 +9,12 @@ from treadle.cpu.emit import atomics, buffers, memory, operations
 from treadle.cpu.emit.buffers import Place, buffer_moves, copy_buffers, is_buffer, place_of
 from treadle.cpu.emit.code import ZERO, llvm_type, vector_literal
 from treadle.cpu.emit.frame import Frame, Mask, Module
+from treadle.cpu.emit.polling import LoopPolls
 from treadle.ir import BOOL, I32, PRIMITIVES, Function, Node, Region, Value
-from treadle.passes.loops import find_counter
 from treadle.passes.uniformity import Stride, Uniformity
 
 _MOST_UNGUARDED = 12  # pure nodes in an arm that cost less to run than to skip
-_MOST_UNPOLLED_TRIPS = 1024
+_SLOW_OPERATIONS = dict.fromkeys(("div", "sqrt", "floordiv", "rem"), 6)
 
 
 def emit_region(f: Frame, region: Region) -> None:
@@ -50,6 +50,10 @@ def _emit_if(f: Frame, node: Node) -> None:
         emit_region(f, node.regions[position])
         return _hand_over(f, node.results, node.regions[position].yields)
 
+    if f.uniformity is None and _is_worth_selecting(node):
+        condition, chosen = f.get(node.args[0]), zip(results, arm(0), arm(1), strict=True)
+        f.bind(results, [f.scalar.select(condition, result.type, yes, no) for result, yes, no in chosen])
+        return
     if not f.diverges(node):
         f.bind(results, f.code.choose(f.get(node.args[0]), types, lambda: arm(0), lambda: arm(1)))
         return
@@ -75,6 +79,21 @@ def _is_arithmetic(node: Node) -> bool:
     )
 
 
+def _is_worth_selecting(branch: Node) -> bool:
+    """In scalar code: whether both arms cost less than the mispredictions of a branch on computed floats."""
+    nodes, test = branch.regions[0].nodes + branch.regions[1].nodes, branch.args[0].node
+    while test is not None and test.op in ("not", "and", "or"):
+        test = test.args[-1].node
+    return (
+        test is not None
+        and test.op in ("lt", "le")
+        and test.args[0].type.is_float
+        and sum(_SLOW_OPERATIONS.get(node.op, 1) for node in nodes) <= _MOST_UNGUARDED
+        and all(map(_is_arithmetic, nodes))
+        and not any(map(is_buffer, branch.results))
+    )
+
+
 def _emit_loop(f: Frame, node: Node) -> None:
     code, body, divergent = f.code, node.regions[0], f.diverges(node)
     params, results = _scalars(body.params), _scalars(node.results)
@@ -84,6 +103,7 @@ def _emit_loop(f: Frame, node: Node) -> None:
         initial += [(f.type_of(result), ZERO) for result in results]
         f.note("loop: lanes leave it at different times, so it runs until the last one has")
     exits: list[tuple[list[str], str]] = []
+    polls = LoopPolls(f, node)
 
     def leave_together(inner: Node, exit: str) -> None:
         condition, moves = f.get(inner.args[0]), buffer_moves(f, node.results, inner.args[1:])
@@ -125,33 +145,13 @@ def _emit_loop(f: Frame, node: Node) -> None:
                 else:
                     leave_together(inner, exit)
             following = _hand_over(f, body.params, body.yields)
-            if _may_run_long(node):
-                _poll(f)
+            polls.in_iteration()
             return [*following, f.mask, *settled] if divergent and f.mask else following
 
     code.loop(initial, iterate)
     for k, result in enumerate(results):
         f.values[result] = code.phi(f.type_of(result), [(v[k], block) for v, block in exits]) if exits else ZERO
-
-
-def _may_run_long(loop: Node) -> bool:
-    counter = find_counter(loop)
-    if counter is None or counter.trips is None or counter.trips > _MOST_UNPOLLED_TRIPS:
-        return True
-    return any(node.op in ("loop", "lanes", "call") for node in loop.regions[0].walk())
-
-
-def _poll(f: Frame) -> None:
-    code = f.code
-    left = code.emit(f"add i64 {code.load('i64', f.budget)}, -1")
-    code.store("i64", left, f.budget)
-
-    def ask() -> None:
-        stop = code.emit(f"call i32 {code.load('ptr', f.worker_field('poll'))}(ptr %worker)")
-        code.store("i64", code.load("i64", f.worker_field("budget")), f.budget)
-        code.continue_if(code.emit(f"icmp eq i32 {stop}, 0"), f.abort)
-
-    code.unless(code.emit(f"icmp sge i64 {left}, 0"), ask)
+    polls.after_loop()
 
 
 def _emit_lanes(f: Frame, node: Node) -> None:

@@ -187,6 +187,21 @@ class Frame:
             for (type, at), result in zip(wanted, results, strict=False):
                 code.store(memory_element(type), self.scalar.to_memory(type, result), at)
 
+        self.visit_lanes(visit)
+        return [
+            self.wide.from_memory(type, code.load(shaped(memory_element(type), width), row))
+            for type, row in zip(outputs, rows[len(inputs) :], strict=True)
+        ]
+
+    def visit_lanes(self, visit: Callable[[str], object], unroll: int = 1) -> None:
+        """Call `visit` with the i64 number of each running lane, in order."""
+        code, unroll = self.code, min(unroll, self.width)
+
+        def visit_group(group: str) -> None:
+            first = code.pure(f"mul nuw i64 {group}, {unroll}")
+            for k in range(unroll):
+                visit(code.pure(f"add nuw i64 {first}, {k}"))
+
         def visit_lowest(state: list[str], exit: str) -> list[str]:
             visit(code.intrinsic("cttz", "i64", state[0], flag=True))
             rest = code.emit(f"and i64 {state[0]}, {code.emit(f'add i64 {state[0]}, -1')}")
@@ -194,10 +209,6 @@ class Frame:
             return [rest]
 
         if self.mask is None:
-            code.repeat(width, visit)
+            code.repeat(self.width // unroll, visit_group)
         else:
             code.loop([("i64", self.bits(self.mask))], visit_lowest)
-        return [
-            self.wide.from_memory(type, code.load(shaped(memory_element(type), width), row))
-            for type, row in zip(outputs, rows[len(inputs) :], strict=True)
-        ]

@@ -1,7 +1,9 @@
 """Calls the slow paths in `support.ll`: faults, and accesses whose indices are negative or bad.
 
-They are compiled once, so that each access in a kernel needs only a few instructions beside its fast path. Operands go
-in a table on the stack, a row for each. After the rows come the addresses that `resolve` finds, and its spare bytes.
+They are compiled once, so that each access in a kernel needs only a few instructions beside its fast path. What is
+known at compile time is in a constant record: the site, each operand's kind, `_FACTS`, and each operand's constant.
+The other operands go in a table on the stack, a row for each. After the rows come the addresses that `resolve` finds,
+and spare bytes: zeros for a bad lane of `resolve` to use, or the vectors of `transfer`.
 """
 
 from __future__ import annotations
@@ -10,17 +12,21 @@ import os
 import string
 from collections.abc import Sequence
 
-from treadle.cpu.emit.code import ZERO, Typed, llvm_type, memory_element, shaped
+from treadle.cpu.emit.code import llvm_type, memory_element, shaped
 from treadle.cpu.emit.frame import Frame, Site
 from treadle.cpu.pool import abi
 from treadle.ir import I32, I64, AccessOperands, Check, Node, Value
 from treadle.ir.faults import bounds_check
 
-ROUTINES = ("treadle_report", "treadle_resolve", "treadle_transfer")
+ROUTINES = ("treadle_report", "treadle_access", "treadle_poll")
 WIDEST = 64
 _ROW_BYTES = 8 * WIDEST
 _ADDRESSES = 14 * _ROW_BYTES  # four axes need that many rows
 _SPARE = _ADDRESSES + _ROW_BYTES
+_FACTS = ("ndim", "size", "count", "width", "action")
+_CONSTANT = 3
+_RESOLVE, _LOAD, _STORE = range(3)
+_CONVENTION = "preserve_mostcc"  # the callee saves the integer registers, so each call site is small
 
 
 def source() -> str:
@@ -30,7 +36,13 @@ def source() -> str:
             ADDRESSES=_ADDRESSES,
             SPARE=_SPARE,
             FAULT_VALUES=abi.FAULT_VALUES,
-            FAULT_OFFSET=abi.WORKER_OFFSETS["fault"],
+            CONSTANT=_CONSTANT,
+            CONSTANTS=2 + len(_FACTS),
+            RESOLVE=_RESOLVE,
+            LOAD=_LOAD,
+            CONVENTION=_CONVENTION,
+            **{name.upper(): offset for name, offset in abi.WORKER_OFFSETS.items()},
+            **{name.upper(): position for position, name in enumerate(_FACTS, 2)},
         )
 
 
@@ -39,47 +51,57 @@ def spare_address(f: Frame, size: int) -> str:
     return f.code.pure(f"ptrtoint ptr {f.code.offset(f.code.area('table', _SPARE + size), _SPARE)} to i64")
 
 
-def _common_arguments(f: Frame, check: Check, operands: Sequence[Value], lanes: str) -> list[Typed]:
-    code, kinds = f.code, 0
+def _call(
+    f: Frame, routine: str, check: Check, operands: Sequence[Value], lanes: str, facts: Sequence[int] = ()
+) -> None:
+    code, kinds, constants = f.code, 0, []
     table = code.area("table", _SPARE)
     for row, value in enumerate(operands):
         width = 1 if f.uniform(value) else f.width
         type = I32 if width > 1 and value.type is I32 else I64
-        kinds |= (width > 1) * type.size // 4 << 2 * row
-        converted = (f.scalar if width == 1 else f.wide).cast(f.at(value, width), value.type, type)
-        code.store(llvm_type(type, width), converted, code.offset(table, row * _ROW_BYTES))
-    site = f.module.site(Site(check, f.location))
-    place = [("ptr", "%worker"), ("i32", site), ("i64", f.first_thread()), ("i64", f.thread[2])]
-    return [*place, ("i64", lanes), ("ptr", table), ("i64", str(kinds))]
+        kinds |= (_CONSTANT if value.const is not None else (width > 1) * type.size // 4) << 2 * row
+        constants.append(I64.convert(value.const or 0))
+        if value.const is None:
+            converted = (f.scalar if width == 1 else f.wide).cast(f.at(value, width), value.type, type)
+            code.store(llvm_type(type, width), converted, code.offset(table, row * _ROW_BYTES))
+    fields = [f.module.site(Site(check, f.location)), kinds, *(facts or [0] * len(_FACTS)), *constants]
+    record = f.module.table(f"[{len(fields)} x i64]", f"[{', '.join(f'i64 {field}' for field in fields)}]")
+    pointers = [("ptr", "%worker"), ("ptr", record), ("ptr", table)]
+    args = [*pointers, ("i64", f.first_thread()), ("i64", f.thread[2]), ("i64", lanes)]
+    code.call("void", routine, args, convention=_CONVENTION)
 
 
 def report(f: Frame, check: Check, values: Sequence[Value], lanes: str) -> None:
     """Fault for the lowest of the `lanes`, which are the bits of an i64."""
-    f.code.call("void", "treadle_report", _common_arguments(f, check, values, lanes))
+    _call(f, "treadle_report", check, values, lanes)
+
+
+def poll(f: Frame) -> None:
+    """Afterwards the worker's budget is full, or negative if the kernel must return."""
+    f.code.call("void", "treadle_poll", [("ptr", "%worker")], convention=_CONVENTION)
+
+
+def _access(f: Frame, node: Node, action: int) -> str:
+    access, operands = node.attr, AccessOperands.of(node)
+    array, size = operands.array, access.count * access.type.size
+    rows = [*operands.indices, *array.shape, *array.strides, array.data, operands.offset]
+    facts = [access.ndim, access.type.size, access.count, f.width, action]
+    _call(f, "treadle_access", bounds_check(access), rows, f.bits(f.mask), facts)
+    return f.code.area("table", _SPARE + size)
 
 
 def resolve(f: Frame, node: Node) -> str:
     """Find the address of an access for each running lane, and give a pointer to the row of them."""
-    access, operands = node.attr, AccessOperands.of(node)
-    array, size = operands.array, access.count * access.type.size
-    rows = [*operands.indices, *array.shape, *array.strides, array.data, operands.offset]
-    args = _common_arguments(f, bounds_check(access), rows, f.bits(f.mask))
-    f.code.call("void", "treadle_resolve", [*args, ("i64", str(access.ndim)), ("i64", str(size))])
-    return f.code.offset(f.code.area("table", _SPARE + size), _ADDRESSES)
+    return f.code.offset(_access(f, node, _RESOLVE), _ADDRESSES)
 
 
 def transfer(f: Frame, node: Node, stored: Sequence[str]) -> list[str]:
     """Do all of a vector load or store, whatever its indices. Values are in their form in memory."""
     code, type, count = f.code, node.attr.type, node.attr.count
-    resolve(f, node)
     vector, row_bytes = shaped(memory_element(type), f.width), f.width * type.size
-    stage = code.area("stage", count * row_bytes)
-    rows = [code.offset(stage, k * row_bytes) for k in range(count)]
-    for row, value in zip(rows, stored or [ZERO] * count, strict=True):
+    table = code.area("table", _SPARE + count * row_bytes)
+    rows = [code.offset(table, _SPARE + k * row_bytes) for k in range(count)]
+    for row, value in zip(rows, stored, strict=False):
         code.store(vector, value, row)
-    sizes = [("i64", str(number)) for number in (f.width, type.size, count)]
-    direction = ("i1", "true" if stored else "false")
-    code.call(
-        "void", "treadle_transfer", [("i64", f.bits(f.mask)), ("ptr", "%table"), ("ptr", stage), *sizes, direction]
-    )
+    _access(f, node, _STORE if stored else _LOAD)
     return [] if stored else [code.load(vector, row) for row in rows]
