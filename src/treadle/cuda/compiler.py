@@ -6,11 +6,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from treadle.cuda import nvrtc
+from treadle.cuda import mathdx, nvrtc
+from treadle.cuda.errors import CudaError
 from treadle.cuda.target import DEFAULT_ARCH, Target, compiler_flags, explicit_target
 from treadle.cuda.translation import Interface, Translation, translate, whole_source
 from treadle.ir import Kernel
 from treadle.passes.blocks import BlockLayout
+from treadle.settings import log
 
 
 class Cache(Protocol):
@@ -32,30 +34,52 @@ def compile_kernel(
     layout: BlockLayout | None = None,
     cache: Cache | None = None,
 ) -> Binary:
-    translation = translate(kernel, options, target, layout)
-    return Binary(compile_together([translation], options, target, cache), translation.interface)
+    image, (translation,) = compile_together([(kernel, options)], target, layout, cache)
+    return Binary(image, translation.interface)
 
 
 def compile_together(
-    translations: Sequence[Translation], options: Mapping[str, Any], target: Target, cache: Cache | None
-) -> bytes:
+    kernels: Sequence[tuple[Kernel, Mapping[str, Any]]], target: Target, layout: BlockLayout | None, cache: Cache | None
+) -> tuple[bytes, list[Translation]]:
     """One image for kernels that have the same module options."""
-    name, flags = translations[0].interface.entry, compiler_flags(options, target, any(t.spills for t in translations))
+    translations = [translate(kernel, options, target, layout) for kernel, options in kernels]
+    name, options = translations[0].interface.entry, kernels[0][1]
+    flags = compiler_flags(options, target, any(each.spills for each in translations))
+    linked = tuple(dict.fromkeys(function for each in translations for function in each.linked))
     if cache is not None and options["compile_time_trace"]:
         traces = os.path.join(cache.folder, "traces")
         os.makedirs(traces, exist_ok=True)
         flags.append(f"--fdevice-time-trace={os.path.join(traces, name)}.nvrtc")
         cache = None  # The trace is of a compilation, so there has to be one.
-    return compile_source(whole_source(translations), name, flags, target, cache, options["extra_build_options"])
+    try:
+        source = whole_source(translations)
+        return compile_source(source, name, flags, target, cache, options["extra_build_options"], linked), translations
+    except CudaError as error:
+        if not linked:
+            raise
+        log.warn(f"Kernel '{kernels[0][0].function.name}' uses Treadle's own tile code, because {error}")
+        without = {"enable_mathdx_gemm": False, "enable_mathdx_solver": False}
+        return compile_together(
+            [(kernel, {**options, **without}) for kernel, options in kernels], target, layout, cache
+        )
 
 
 def compile_source(
-    source: str, name: str, flags: list[str], target: Target, cache: Cache | None, extra: Any = None
+    source: str,
+    name: str,
+    flags: list[str],
+    target: Target,
+    cache: Cache | None,
+    extra: Any = None,
+    linked: Sequence[mathdx.DeviceFunction] = (),
 ) -> bytes:
     """`extra` is the `BuildInputs`, whose files the source may include."""
 
     def build() -> bytes:
-        return nvrtc.compile_source(source, name, flags, target.output)
+        if not linked:
+            return nvrtc.compile_source(source, name, flags, target.output)
+        code = nvrtc.compile_source(source, name, [*flags, "--dlink-time-opt", "--relocatable-device-code=true"], "lto")
+        return mathdx.link(code, linked, target, flags)
 
     key = repr((nvrtc.version(), flags, target.output, extra, source))
     return build() if cache is None else cache.get_or_build(key, build)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -71,7 +70,6 @@ def _error(function: str, status: Any) -> CudaError:
     return CudaError(f"{function} failed with {status.name}" + ("" if unknown else f": {text.decode()}"), status.name)
 
 
-@functools.cache
 def version() -> tuple[int, int]:
     major, rest = divmod(cu.cuDriverGetVersion(), 1000)
     return major, rest // 10

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from treadle.cuda.attributes import Limits, qualifiers, uses_llvm
 from treadle.cuda.barriers import place_barriers
 from treadle.cuda.emitter import BodyEmitter, KernelCode
+from treadle.cuda.mathdx import DeviceFunction
+from treadle.cuda.routines import simplify_with_mathdx
 from treadle.cuda.spellings import identifier, type_name
 from treadle.cuda.target import Target
 from treadle.cuda.tiles import TilePlan
@@ -57,11 +59,12 @@ class Translation(NamedTuple):
     snippets: tuple[str, ...]  # the user's own C++
     interface: Interface
     spills: bool  # registers to shared memory
+    linked: tuple[DeviceFunction, ...]
 
 
 def translate(kernel: Kernel, options: Mapping[str, Any], target: Target, layout: BlockLayout | None) -> Translation:
     """A kernel whose threads cooperate is specialised on `layout`. Without one, it fits any launch."""
-    name, function = kernel.function.name, simplify(kernel.function)
+    name, (function, linked) = kernel.function.name, simplify_with_mathdx(kernel.function, options)
     cooperates, syncs = uses_blocks(kernel.function), syncs_grid(function)
     if options["verify_fp"]:
         function = report_non_finite(function)
@@ -100,13 +103,13 @@ def translate(kernel: Kernel, options: Mapping[str, Any], target: Target, layout
         is_external,
         tuple(code.sites),
     )
-    return Translation(f"{head}\n\n{signature} {{\n{body}\n}}", snippets, interface, spills)
+    return Translation(f"{head}\n\n{signature} {{\n{body}\n}}", snippets, interface, spills, linked)
 
 
 def whole_source(translations: Sequence[Translation]) -> str:
     """One file that holds several kernels."""
     snippets = dict.fromkeys(snippet for each in translations for snippet in each.snippets)
-    codes = [each.code for each in translations]
+    codes = list(dict.fromkeys(each.code for each in translations))
     if len(codes) > 1:
         codes = [f"namespace kernel{k} {{\n\n{code}\n\n}}  // namespace kernel{k}" for k, code in enumerate(codes)]
     generated = "\n\n".join(codes)

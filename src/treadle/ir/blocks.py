@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from treadle.ir.builder import Builder
 from treadle.ir.nodes import Access, AccessOperands, ArrayView, Function, Node, Region, Value
@@ -23,13 +24,20 @@ BLOCK_PRIMITIVES = COOPERATIVE | {"lane", "block", "retire", "place"}
 DIVERGENCE_MESSAGE = "only {{0}} of the {{1}} running lanes of block {{2}} reached {operation}, which needs all of them"
 
 
+class TileLayout(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+
+
 class Routine(Function):
     """A whole tile operation, such as a product or a factorisation. It has no results, and a pointer for each tile."""
 
-    __slots__ = ()
+    __slots__ = ("tiles",)
 
-    def __init__(self, name: str, body: Region) -> None:
+    def __init__(self, name: str, body: Region, tiles: tuple[TileLayout, ...] = ()) -> None:
         super().__init__(name, body, inline=True)
+        self.tiles = tiles  # for a back end that calls a library instead
 
 
 def reachable_nodes(function: Function) -> Iterator[Node]:

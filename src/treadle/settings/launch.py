@@ -60,6 +60,10 @@ class AccessPolicyWindow(Record):
         "normal",
     )
 
+    def problems(self) -> Iterator[str]:
+        if str(getattr(self.base_ptr, "device", "")) == "cpu":
+            yield "base_ptr must be in the memory of a GPU; got an array on the CPU"
+
 
 @dataclass(frozen=True)
 class _RecordedEvent(Record):

@@ -59,7 +59,13 @@ class Transfers:
             self._copy(dest, src)
             src.device.stream.wait_stream(self.device.stream)
         else:
+            if self._is_pageable(dest) and not self.device.is_capturing:
+                # As in Warp, `numpy()` shows the work of every blocking stream. The null stream waits for them.
+                self.device.stream.wait_stream(self.device.null_stream)
             self._copy(dest, src)
+
+    def _is_pageable(self, span: Span) -> bool:
+        return span.device is CPU and self.device.memory_kind(span.ptr) is not MemoryKind.PINNED
 
     def _copy(self, dest: Span, src: Span) -> None:
         device = self.device
@@ -107,7 +113,7 @@ class Transfers:
         device, stream = self.device, self.device.stream
         device.cu.cuMemcpyAsync(dest.ptr, src.ptr, _size(dest), stream.cuda_stream)
         # Only pinned memory is for the user to wait on. The driver has taken other host memory when the call returns.
-        if dest.device is CPU and not stream.is_capturing and device.memory_kind(dest.ptr) is not MemoryKind.PINNED:
+        if self._is_pageable(dest) and not stream.is_capturing:
             stream.synchronize()
 
     def _copy_strided(self, dest: Span, src: Span) -> None:
