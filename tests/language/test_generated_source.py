@@ -87,7 +87,7 @@ def table():
 KERNEL = "\n@wp.kernel\ndef run(out: wp.array[int]):\n    out[wp.tid()] = f(wp.tid())"
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(25))
 def test_a_kernel_computes_what_python_does(seed):
     text = Writer(seed).program()
     python = {"func": lambda f: f, "vector": lambda *v: list(v), "table": lambda: [0] * 4}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -108,11 +109,14 @@ class Outermost:
     """A `with` around the outermost lowering. The user's mistakes leave it without the compiler's frames."""
 
     def __enter__(self) -> None:
-        self.limit = sys.getrecursionlimit()
+        self.limit, self.collects = sys.getrecursionlimit(), gc.isenabled()
+        gc.disable()  # All that is made here stays in use, and searching it again and again doubles the time.
         sys.setrecursionlimit(self.limit + _DEEPEST_SYNTAX)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         sys.setrecursionlimit(self.limit)
+        if self.collects:
+            gc.enable()
         if isinstance(error, USER_ERRORS):
             error.__traceback__ = None
 

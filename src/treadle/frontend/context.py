@@ -47,7 +47,7 @@ class Retype(Exception):
 
     def __init__(self, origin: Hashable, type: Any) -> None:
         self.origin, self.type = origin, type
-        self.node: Any = origin  # the branch or loop at which it became a run-time value
+        self.node: Any = origin  # the syntax at which it became a run-time value
         while isinstance(self.node, tuple):
             self.node = self.node[0]
 

@@ -13,11 +13,11 @@ from treadle.frontend import registry
 from treadle.frontend.arrays import ArrayLikeTerm
 from treadle.frontend.calls import call, call_overload
 from treadle.frontend.context import Context
-from treadle.frontend.conversions import describe, from_python, known, terms_in, truth
+from treadle.frontend.conversions import describe, from_python, is_open, known, terms_in, truth
 from treadle.frontend.definition import UNDEFINED, Definition
 from treadle.frontend.diagnostics import mark
 from treadle.frontend.functions import Function
-from treadle.frontend.joins import Join
+from treadle.frontend.joins import Join, with_open_type
 from treadle.frontend.operators import operate
 from treadle.frontend.overloads import Argument, Choice, find_overload, value_of
 from treadle.frontend.terms import Place, ScalarTerm, Term
@@ -94,6 +94,14 @@ def unpacked(value: Any) -> Sequence[Any]:
     if not isinstance(value, tuple | list | range):
         raise WarpCodegenTypeError(f"{describe(value)} cannot be unpacked")
     return [from_python(member) for member in value]
+
+
+def _call_on_literals(node: ast.Call, builtin: Function, leading: list[Any], numbers: list[Any]) -> Any:
+    """`wp.sqrt(2.0)` takes the type of its context, as `2.0` does."""
+    converted, origin = with_open_type(node, numbers)
+    result = call(builtin, *leading, *converted)
+    can_follow = type(result) is ScalarTerm and result.value.type in (ir.F32, ir.I32)
+    return ScalarTerm(result.value, origin) if can_follow else result
 
 
 def _unpacked_positions(picked: slice) -> range:
@@ -255,7 +263,12 @@ class Expressions:
                 raise WarpCodegenError("a kernel cannot pass arguments with '**'; name each one")
             keywords[keyword.arg] = self._argument(keyword.value)
         self.context.wanted_results = wanted
-        result = call(callee, *args, **keywords)
+        follows_context = isinstance(callee, Function) and callee.is_builtin() and not keywords
+        first = int(follows_context and callee.key == "where")  # Its condition has no say in the type.
+        if follows_context and args[first:] and all(is_open(value_of(arg)) for arg in args[first:]):
+            result = _call_on_literals(node, callee, args[:first], [value_of(arg) for arg in args[first:]])
+        else:
+            result = call(callee, *args, **keywords)
         self.context.wanted_results = 1
         return result
 

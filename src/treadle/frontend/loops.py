@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle import ir
 from treadle.errors import WarpCodegenError, WarpCodegenTypeError
+from treadle.frontend.arrays import ArrayLikeTerm
+from treadle.frontend.composites import CompositeTerm, is_buffered
 from treadle.frontend.context import builder
 from treadle.frontend.conversions import (
     LITERALS,
@@ -33,8 +35,9 @@ from treadle.frontend.variables import Bindings, Conflict
 if TYPE_CHECKING:
     from treadle.frontend.statements import Statements
 
-# From the state of an iteration: whether there is an item, the item, and a function that gives the next state.
-_Advance = Callable[[Any], tuple[ir.Value, Any, Callable[[], Any]]]
+# From the state of an iteration: whether there is an item, and functions that give the item and the next state.
+_Step = tuple[ir.Value, Callable[[], Any], Callable[[], Any]]
+_Advance = Callable[[Any], _Step]
 
 
 class Jumps(NamedTuple):
@@ -56,7 +59,7 @@ def zero_like(value: Any) -> Any:
 
 def lower_while(code: Statements, node: ast.While) -> bool:
     _refuse_else(node)
-    return _run_time_loop(code, node, (), lambda _: (code.condition(node.test), None, tuple))
+    return _run_time_loop(code, node, (), lambda _: (code.condition(node.test), tuple, tuple))
 
 
 def lower_for(code: Statements, node: ast.For) -> bool:
@@ -68,12 +71,17 @@ def lower_for(code: Statements, node: ast.For) -> bool:
         return _over_range(code, node, items)
     if isinstance(items, tuple | list):
         return _unrolled(code, node, [from_python(item) for item in items])
+    if isinstance(items, CompositeTerm) and not is_buffered(items.type):
+        return _unrolled(code, node, items.unpack())
+    if isinstance(items, CompositeTerm | ArrayLikeTerm):
+        count = items.length()
+        return _run_time_loop(code, node, settled(0), lambda i: (truth(i < count), lambda: items[i], lambda: i + 1))
     if not isinstance(items, Term):
         raise WarpCodegenTypeError(f"cannot loop over {describe(items)}; use range(...)")
 
-    def advance(state: Term) -> tuple[ir.Value, Any, Callable[[], Any]]:
+    def advance(state: Term) -> _Step:
         has_item, item, following = state.advance()
-        return truth(has_item), item, lambda: following
+        return truth(has_item), lambda: item, lambda: following
 
     return _run_time_loop(code, node, items, advance)
 
@@ -95,8 +103,8 @@ def _over_range(code: Statements, node: ast.For, items: RangeTerm) -> bool:
             typed = constant if start.type is ir.I32 else [ScalarTerm(b.const(start.type, i)) for i in constant]
             return _unrolled(code, node, typed)
 
-    def advance(counter: ScalarTerm) -> tuple[ir.Value, Any, Callable[[], Any]]:
-        return items.holds(counter.value), counter, lambda: ScalarTerm(b.op("add", counter.value, step))
+    def advance(counter: ScalarTerm) -> _Step:
+        return items.holds(counter.value), lambda: counter, lambda: ScalarTerm(b.op("add", counter.value, step))
 
     return _run_time_loop(code, node, ScalarTerm(start), advance)
 
@@ -198,7 +206,7 @@ class _Loop:
                 self.test = self.body.nodes[-1]
                 self.exit.arrivals.append(Arrival(ir.Region(), code.variables.snapshot()))
             if isinstance(self.node, ast.For):
-                code.assign(self.node.target, item)
+                code.assign(self.node.target, item())
             if _one_pass(code, self.node, self.exit):
                 code.locate(self.node)
                 self.end, self.next_state = code.variables.snapshot(), following()

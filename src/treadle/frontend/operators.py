@@ -9,7 +9,7 @@ from typing import Any
 from treadle import ir
 from treadle.errors import WarpCodegenError, WarpCodegenTypeError
 from treadle.frontend import registry
-from treadle.frontend.calls import call, call_overload
+from treadle.frontend.calls import call_overload
 from treadle.frontend.composites import CompositeTerm, fold
 from treadle.frontend.context import builder
 from treadle.frontend.conversions import LITERALS, adapts, as_term, describe, unified
@@ -115,7 +115,9 @@ def _on_scalars(name: str, operands: tuple[Any, ...]) -> Any:
     values = [term.value for term in terms]
     t = values[0].type
     if name == "pow" and not t.is_float:
-        return call(registry.find("pow"), *terms)
+        if t is ir.BOOL:
+            raise _undefined(name, operands)
+        return ScalarTerm(_integer_power(*values))
     if name == "floordiv" and t.is_float:
         result = b.op("floor", b.op("div", *values))
     elif not ir.PRIMITIVES[op].takes(t):
@@ -126,6 +128,24 @@ def _on_scalars(name: str, operands: tuple[Any, ...]) -> Any:
         result = b.op(op, *values)
     origins = [x.origin for x in operands if type(x) is ScalarTerm]
     return ScalarTerm(result, origins[0] if origins and None not in origins else None)
+
+
+def _integer_power(base: ir.Value, exponent: ir.Value) -> ir.Value:
+    """By repeated squaring."""
+    b, t = builder(), base.type
+    b.check(b.op("ge", exponent, 0), "value", "an integer cannot be raised to a negative power")
+
+    def step(bit: ir.Value, state: list[ir.Value]) -> list[ir.Value]:
+        power, square = state
+        is_set = b.cast(b.op("and", b.op("shr", exponent, bit), 1), ir.BOOL)
+        return [b.select(is_set, b.op("mul", power, square), power), b.op("mul", square, square)]
+
+    state, bits = [b.const(t, 1), base], b.op("sub", t.bits, b.op("clz", exponent))
+    if bits.const is None:
+        return b.repeat(bits, state, step)[0]
+    for bit in range(bits.const):
+        state = step(b.const(t, bit), state)
+    return state[0]
 
 
 def _are_alike(operands: tuple[Any, ...]) -> bool:

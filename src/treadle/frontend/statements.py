@@ -37,12 +37,12 @@ class Statements(Expressions):
         self._locations: dict[int, ir.Location] = {}
 
     def block(self, statements: Sequence[ast.stmt]) -> bool:
-        restarts: dict[ast.stmt, tuple[int, Callable[[], None]]] = {}
+        undoers: dict[int, Callable[[], None]] = {}
         position = 0
         while position < len(statements):
             node = statements[position]
-            if isinstance(node, ast.If | ast.For | ast.While):
-                restarts[node] = position, self.checkpoint()
+            if self.context.retyped:
+                undoers[position] = self.checkpoint()
             position += 1
             self.locate(node)
             try:
@@ -53,11 +53,11 @@ class Statements(Expressions):
                     return False
             except Retype as retype:
                 # Going back only to where the number arose keeps the cost linear in the number of such numbers.
-                if retype.node not in restarts or retype.origin in self.context.retyped:
+                position = next((k for k in reversed(range(position)) if _holds(statements[k], retype.node)), -1)
+                if position not in undoers or retype.origin in self.context.retyped:
                     raise
                 self.context.retyped[retype.origin] = retype.type
-                position, undo = restarts[retype.node]
-                undo()
+                undoers[position]()
             except Exception as error:
                 mark(error, node)
                 raise
@@ -253,6 +253,12 @@ class Statements(Expressions):
         assert join is not None
         join.jump(self.variables.snapshot())
         return False
+
+
+def _holds(outer: Any, inner: Any) -> bool:
+    return bool(
+        (outer.lineno, outer.col_offset) <= (inner.lineno, inner.col_offset) < (outer.end_lineno, outer.end_col_offset)
+    )
 
 
 _LOWERINGS: dict[type, Callable[[Statements, Any], bool | None]] = {
