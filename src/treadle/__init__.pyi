@@ -62,6 +62,9 @@ from treadle.frontend.custom_gradients import grad as grad
 from treadle.frontend.expressions import adjoint as adjoint
 from treadle.runtime.arrays import array as array
 from treadle.runtime.cache import clear_kernel_cache as clear_kernel_cache
+from treadle.runtime.cache import clear_kernel_cache as _clear_lto_cache
+
+clear_lto_cache = _clear_lto_cache
 from treadle.runtime.copying import copy as copy
 from treadle.runtime.creation import clone as clone
 from treadle.runtime.creation import empty as empty
