@@ -163,7 +163,7 @@ def read_only():
         (lambda: wp.zeros(2**31), ValueError, "from 0 to"),
         (lambda: wp.zeros((1,) * 5), ValueError, "1 to 4 dimensions"),
         (lambda: wp.zeros(2.0), TypeError, "integer"),
-        (lambda: wp.zeros(2, dtype=str), TypeError, "str cannot be stored"),
+        (lambda: wp.zeros(2, dtype=str), TypeError, "or struct type.*got.*str"),
         (lambda: wp.zeros(2, dtpye=int), TypeError, "dtpye"),
         (lambda: wp.empty((2**30,) * 3, device="cpu"), MemoryError, "cannot allocate"),
         (lambda: wp.zeros(2, device="gpu"), ValueError, "no device 'gpu'"),

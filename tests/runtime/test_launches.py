@@ -105,6 +105,10 @@ def test_defaults_fill_the_last_arguments():
         (lambda a: {"inputs": [1.0, a, a.reshape((2, 1))]}, TypeError, "'y'.*ndim=1.*got.*ndim=2"),
         (lambda a: {"inputs": [1.0, [1.0, 2.0], a]}, TypeError, r"'x'.*wp\.array\(\.\.\.\) makes one"),
         (lambda a: {"inputs": [1.0, np.zeros(2), a]}, TypeError, "'x'.*float64.*must hold float32"),
+        (lambda a: {"inputs": [1.0, np.zeros((2, 2), "f"), a]}, TypeError, r"'x'.*ndim=1.*shape \(2, 2\)"),
+        (lambda a: {"inputs": [1.0, np.zeros((), "f"), a]}, TypeError, "'x'.*ndim=1"),
+        (lambda a: {"inputs": [1.0, np.zeros(2, ">f4"), a]}, TypeError, "'x'.*must hold float32"),
+        (lambda a: {"dim": (2**30,) * 3}, ValueError, "at most 2.*62 threads"),
         (lambda a: {"inputs": a}, TypeError, "inputs must be a list"),
         (lambda a: {"dim": -1}, ValueError, "dim must be from 0"),
         (lambda a: {"dim": 2.0}, TypeError, "dim must be an integer"),
@@ -122,6 +126,30 @@ def test_a_wrong_argument_is_named_even_after_a_good_launch(change, error, text)
     wp.launch(**good)
     with pytest.raises(error, match=text):
         wp.launch(**good | change(a))
+
+
+def test_numpy_vectors_and_sequences_are_checked_at_every_launch():
+    @wp.kernel
+    def shift(points: wp.array[wp.vec3] | None, by: wp.vec3, is_on: bool):
+        if is_on:
+            points[wp.tid()] += by
+
+    points = np.zeros((4, 6), np.float32)
+    for by, is_on in [((1, 2, 3), True), ([1.0, 2.0, 3.0], 2), ((9, 9, 9), np.False_)]:
+        wp.launch(shift, 2, [points[::-2, 3:], by, is_on], device="cpu")
+    assert points.tolist() == [[0] * 6, [0, 0, 0, 2, 4, 6]] * 2
+    for wrong in ([points[:, ::2], (1, 2, 3)], [points[:, :2], (1, 2, 3)], [None, (1, 2)], [None, ("1", 2, 3)]):
+        with pytest.raises(RuntimeError, match="argument '(points|by)'"):
+            wp.launch(shift, 2, [*wrong, True], device="cpu")
+
+
+def test_a_parameter_needs_a_type_that_kernels_have():
+    @wp.kernel(module="unique")
+    def first(values: np.ndarray):
+        pass
+
+    with pytest.raises(TypeError, match=r"'values'.*annotated as .*ndarray.*wp\.array\["):
+        wp.launch(first, 1, [np.zeros(1)])
 
 
 def test_a_kernel_cannot_be_called():

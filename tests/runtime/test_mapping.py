@@ -16,6 +16,14 @@ def test_operators_broadcast_as_numpy_does(op):
     assert_allclose(op(2, wp.array(b)).numpy(), op(2, b), rtol=1e-14)
 
 
+def test_an_operator_updates_a_slice_in_place():
+    a = wp.zeros(4)
+    a[1:3] += 2.0
+    assert a.list() == [0, 2, 2, 0]
+    with pytest.raises(TypeError, match="fill_"):
+        a[1:] = 1.0
+
+
 def test_in_place_operators_write_through_views():
     whole = wp.ones((2, 3), dtype=wp.vec2)
     column = whole[:, 1]

@@ -11,6 +11,11 @@ from treadle.types import matrix, vector
 RANDOM = np.random.default_rng(3)
 
 
+def test_an_absurd_size_is_refused():
+    with pytest.raises(ValueError, match="at most 65,536 components"):
+        wp.types.matrix((10**10, 10**10), float)
+
+
 def test_constructors_take_numbers_sequences_and_parts():
     assert wp.vec3() == (0, 0, 0)
     assert wp.vec3(2.0) == (2, 2, 2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import struct
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -22,10 +23,14 @@ from treadle.types.annotations import ArrayBase, ArrayType, describe_value, is_g
 from treadle.types.structs import StructInstance
 
 _HEADER = struct.Struct("=5q")
+_MOST_THREADS = 2**62
 
 
 def check_dim(dim: Any) -> tuple[int, ...]:
-    return memory.check_shape(dim, "dim")
+    shape = memory.check_shape(dim, "dim")
+    if math.prod(shape) > _MOST_THREADS:
+        raise ArgumentValueError(f"a launch has at most 2**62 threads, got the dim {shape}")
+    return shape
 
 
 @functools.lru_cache(1024, typed=True)
@@ -43,6 +48,8 @@ def about_parameter(error: Exception, name: str, kernel: str) -> Exception:
 
 def complete(kernel: str, parameters: Mapping[str, Any], defaults: Mapping[str, Any], args: Sequence[Any]) -> list[Any]:
     """One value for each parameter, with defaults for the last ones."""
+    if len(args) == len(parameters):
+        return list(args)
     absent = list(parameters)[len(args) :]
     if len(args) > len(parameters) or not all(name in defaults for name in absent):
         names = f" ({', '.join(parameters)})" if parameters else ""

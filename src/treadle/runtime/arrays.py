@@ -7,7 +7,6 @@ import ctypes
 import functools
 import math
 import operator
-import struct
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic
 
@@ -21,25 +20,25 @@ from treadle.runtime.device import Device, MemoryKind, Span
 from treadle.runtime.devices import DeviceLike, get_device
 from treadle.runtime.memory import Region, Shape
 from treadle.types import layout, scalars
-from treadle.types.annotations import MAX_DIMENSIONS, ArrayBase, ArrayType, canonical_type, is_generic, type_repr
+from treadle.types.annotations import ArrayBase, ArrayType, FixedDimensions, canonical_type, is_generic, type_repr
 from treadle.types.predicates import type_ctype
 from treadle.types.structs import Struct
-
-_POINTERS = struct.Struct("=2Q")  # The start of a descriptor.
 
 
 def _size_of_element(dtype: Any) -> int:
     if dtype is Any:
         raise ArgumentTypeError("an array without data needs a dtype")
+    if isinstance(dtype, ArrayType | ArrayBase):
+        raise ArgumentTypeError("the elements of an array cannot be arrays; put the inner array in a struct")
     return layout.size_of(dtype)
 
 
 @functools.lru_cache(1024)
 def _arrangement(dtype: Any, shape: Shape, strides: Shape) -> tuple[ArrayType, int, int, bool, bytes]:
     """The type, element size and size of an array, whether it is contiguous, and its descriptor after the pointers."""
-    element_size, padding = layout.size_of(dtype), (0,) * (MAX_DIMENSIONS - len(shape))
+    element_size = layout.size_of(dtype)
     is_contiguous = memory.same_layout(shape, strides, memory.contiguous_strides(shape, element_size))
-    extents = layout.DESCRIPTOR.pack(0, 0, *shape, *padding, *strides, *padding)[_POINTERS.size :]
+    extents = layout.pack_extents(shape, strides)
     return ArrayType(dtype, len(shape)), element_size, math.prod(shape), is_contiguous, extents
 
 
@@ -59,6 +58,8 @@ class array(ArrayOperators, Generic[Element, Rank]):
     read_only: bool
     # `array_type`, or None if read-only: one comparison tells a launch that the array needs no further check.
     writable_type: ArrayType | None
+
+    is_transposed = False  # Whether `transpose` made it, an odd number of times.
 
     _grad: array | None = None
     _retain_grad = False
@@ -125,7 +126,7 @@ class array(ArrayOperators, Generic[Element, Rank]):
         self.array_type, self._element_size, self.size, self.is_contiguous, extents = arrangement
         self.ndim, self.ptr = len(self.shape), ptr if self.size else None
         self.writable_type = None if self.read_only else self.array_type
-        self.descriptor = _POINTERS.pack(self.ptr or 0, 0) + extents
+        self.descriptor = layout.POINTERS.pack(self.ptr or 0, 0) + extents
 
     def _become_annotation(self, ndim: Any) -> None:
         self.array_type = ArrayType(self.dtype, ndim)
@@ -164,13 +165,13 @@ class array(ArrayOperators, Generic[Element, Rank]):
         element = self._element
         if is_generic(element):
             raise ArgumentTypeError(f"the elements of an array cannot have the generic type {type_repr(element)}")
-        layout.size_of(element)  # Raises for what is not an element type.
+        _size_of_element(element)  # Raises for what is not an element type.
         if isinstance(element, Struct):
             data = host_data.as_numpy(data)
             self._keep_alive(data.flat if data.dtype == object else ())
         stored = host_data.stored_form(data, element)
         if strides is not None:
-            stored, shape = self._restride(stored, shape, strides), None
+            stored, shape = host_data.restrided(stored, element, shape, strides), None
         grouped = host_data.group_elements(stored, element, shape)
         if not copy and self.device.is_cpu and (region := host_data.region_of(grouped, element)):
             self._place(region)
@@ -182,17 +183,6 @@ class array(ArrayOperators, Generic[Element, Rank]):
             dense = np.ascontiguousarray(grouped)
             target = self.span()
             self.device.copy(target, target._replace(device=CPU, ptr=memory.address_of(dense), owner=dense))
-
-    def _restride(self, stored: np.ndarray, shape: Any, strides: Any) -> np.ndarray:
-        """Read the memory of `stored` with strides that the caller chose."""
-        shape = memory.check_shape(host_data.outer_shape(stored.shape, self._element) if shape is None else shape)
-        strides = memory.check_strides(strides, shape, self._element_size)
-        if strides == stored.strides[: len(shape)] and stored.shape == shape + host_data.element_shape(self._element):
-            return stored
-        try:
-            return np.ndarray(shape, layout.numpy_dtype(self._element), np.ascontiguousarray(stored), 0, strides)
-        except (TypeError, ValueError):
-            raise ArgumentValueError(f"the shape {shape} with strides {strides} reaches outside the data") from None
 
     def _keep_alive(self, values: Iterable[Any]) -> None:
         for value in values:
@@ -228,7 +218,9 @@ class array(ArrayOperators, Generic[Element, Rank]):
     def _set_grad(self, grad: array | None) -> None:
         self._grad = grad
         self._retain_grad &= grad is not None
-        self.descriptor = _POINTERS.pack(self.ptr or 0, grad.ptr if grad else 0) + self.descriptor[_POINTERS.size :]
+        self.descriptor = (
+            layout.POINTERS.pack(self.ptr or 0, grad.ptr if grad else 0) + self.descriptor[layout.POINTERS.size :]
+        )
 
     @property
     def grad(self) -> array | None:
@@ -285,7 +277,7 @@ class array(ArrayOperators, Generic[Element, Rank]):
 
     def _interface(self) -> dict[str, Any]:
         element = layout.numpy_dtype(self._element)
-        inner_strides = memory.contiguous_strides(element.shape, element.base.itemsize) if element.shape else ()
+        inner_strides = memory.contiguous_strides(element.shape, element.base.itemsize)
         return {
             "data": (self.ptr or memory.ALIGNMENT, self.read_only),  # NumPy rejects null even with no elements.
             "shape": self.shape + element.shape,
@@ -390,6 +382,12 @@ class array(ArrayOperators, Generic[Element, Rank]):
             return type_repr(self)
         return f"array(shape={self.shape}, dtype={type_repr(self.dtype)})"
 
+    def __copy__(self) -> array:
+        """As in Warp, `copy.copy` shares the memory. `copy.deepcopy` and `wp.clone` do not."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     def __reduce__(self) -> tuple[Any, ...]:
         if is_generic(self.array_type):
             return _annotation, (self.array_type,)
@@ -406,6 +404,11 @@ class array(ArrayOperators, Generic[Element, Rank]):
         if not shape:
             raise ArgumentTypeError("Python cannot index one element of an array; use .numpy()[i], or a slice")
         return self._view(offset, shape, strides)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """`a[1:] += 1.0` ends by assigning the view to itself. Nothing else can be assigned."""
+        if not (isinstance(value, array) and value.descriptor == self[key].descriptor):
+            raise ArgumentTypeError("Python cannot assign to items of an array; use .fill_(x) or .assign(x) on a slice")
 
     def _indexed(self, keys: tuple[Any, ...]) -> Any:
         from treadle.runtime.indexed_arrays import indexedarray  # It launches kernels, which need arrays.
@@ -434,27 +437,16 @@ class array(ArrayOperators, Generic[Element, Rank]):
         order = tuple(reversed(range(self.ndim))) if axes is None else memory.as_integers(axes, "axes")
         if sorted(axis + self.ndim * (axis < 0) for axis in order) != [*range(self.ndim)]:
             raise ArgumentValueError(f"axes must name each of the {self.ndim} axes once, got {axes}")
-        return self._view(0, tuple(self.shape[axis] for axis in order), tuple(self.strides[axis] for axis in order))
+        view = self._view(0, tuple(self.shape[axis] for axis in order), tuple(self.strides[axis] for axis in order))
+        view.is_transposed = self.is_transposed != (self.ndim > 1)
+        return view
 
     def view(self, dtype: Any) -> array:
         """The same bits as another type of equal size, or with vectors and matrices split into or made from axes."""
         dtype = scalars.PYTHON_SCALARS.get(dtype, dtype)
-        old, new = self._element, canonical_type(dtype)
-        old_inner, new_inner = host_data.element_shape(old), host_data.element_shape(new)
-        if layout.size_of(new) == self._element_size:
-            return self._view(0, self.shape, self.strides, dtype)
-        scalar_size = layout.size_of(layout.scalar_type_of(old))
-        if scalar_size == layout.size_of(layout.scalar_type_of(new)):
-            shape = self.shape + old_inner
-            strides = self.strides + (memory.contiguous_strides(old_inner, scalar_size) if old_inner else ())
-            ndim = len(shape) - len(new_inner)
-            if ndim >= 0 and shape[ndim:] == new_inner:
-                if new_inner and not memory.same_layout(
-                    new_inner, strides[ndim:], memory.contiguous_strides(new_inner, scalar_size)
-                ):
-                    raise ArgumentValueError(f"the components of each {type_repr(new)} must be adjacent in memory")
-                return self._view(0, shape[:ndim] or (1,), strides[:ndim] or (layout.size_of(new),), dtype)
-        raise ArgumentTypeError(f"{self!r} cannot be viewed as elements of type {type_repr(new)}")
+        return self._view(
+            0, *host_data.regrouped(self.shape, self.strides, self._element, canonical_type(dtype)), dtype
+        )
 
     def contiguous(self) -> array:
         """This array if it is contiguous, otherwise a copy that is."""
@@ -486,6 +478,11 @@ class array(ArrayOperators, Generic[Element, Rank]):
             for observer in observers.active[:]:
                 observer.after_write(self)
 
+    def mark_write(self, **details: Any) -> None:
+        """Does nothing. Warp needs such hints to find overwritten arrays; a tape here finds them itself."""
+
+    mark_read = mark_init = mark_write
+
     def zero_(self) -> None:
         """Set every element to zero."""
         self._fill_bytes(bytes(self._element_size))
@@ -513,20 +510,6 @@ class fixedarray(array):
 
     def __init__(self, dtype: Any = Any, shape: Any = None) -> None:
         super().__init__(dtype=dtype, ndim=1 if shape is None else len(memory.check_shape(shape)))
-
-
-class FixedDimensions:
-    """`wp.array2d` and its kin: a kind of array with `ndim` given, in either spelling of an annotation."""
-
-    def __init__(self, kind: Any, ndim: int) -> None:
-        self.kind, self.ndim = kind, ndim
-        self.__name__ = f"{kind.__name__}{ndim}d"
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.kind(*args, **kwargs | {"ndim": self.ndim})
-
-    def __getitem__(self, dtype: Any) -> Any:
-        return self.kind[dtype, self.ndim]
 
 
 array1d, array2d, array3d, array4d = (FixedDimensions(array, ndim) for ndim in (1, 2, 3, 4))

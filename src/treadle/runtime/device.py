@@ -86,6 +86,7 @@ class Device(abc.ABC):
     uuid: str | None = None
     pci_bus_id: str | None = None
     is_primary = is_uva = is_mempool_supported = is_mempool_enabled = False
+    is_ipc_supported = is_managed_memory_supported = False  # Treadle has neither.
 
     def __init__(self, alias: str, name: str) -> None:
         self.alias = alias

@@ -13,6 +13,7 @@ from treadle.runtime.arrays import array3d as array3d
 from treadle.runtime.arrays import array4d as array4d
 from treadle.runtime.arrays import fixedarray as fixedarray
 from treadle.runtime.cache import clear_kernel_cache as clear_kernel_cache
+from treadle.runtime.cache import clear_kernel_cache as clear_lto_cache  # noqa: F401 (linked code is kept there too)
 from treadle.runtime.copying import copy as copy
 from treadle.runtime.creation import clone as clone
 from treadle.runtime.creation import empty as empty

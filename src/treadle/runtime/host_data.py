@@ -86,6 +86,8 @@ def outer_shape(data_shape: Shape, dtype: Any) -> Shape:
             return data_shape[:axis] or (1,)
     if data_shape[-1] % dtype._length_ == 0:
         return (*data_shape[:-1], data_shape[-1] // dtype._length_)
+    if data_shape[-1] == 1 and len(data_shape) > 1:  # A column.
+        return outer_shape(data_shape[:-1], dtype)
     raise ArgumentValueError(f"data of shape {data_shape} does not divide into elements of type {type_repr(dtype)}")
 
 
@@ -101,11 +103,39 @@ def group_elements(stored: np.ndarray, dtype: Any, shape: Any = None) -> np.ndar
     return stored.reshape(outer + inner)
 
 
+def restrided(stored: np.ndarray, dtype: Any, shape: Any, strides: Any) -> np.ndarray:
+    """Read the memory of `stored` with strides that the caller chose."""
+    shape = memory.check_shape(outer_shape(stored.shape, dtype) if shape is None else shape)
+    strides = memory.check_strides(strides, shape, layout.size_of(dtype))
+    if strides == stored.strides[: len(shape)] and stored.shape == shape + element_shape(dtype):
+        return stored
+    try:
+        return np.ndarray(shape, layout.numpy_dtype(dtype), np.ascontiguousarray(stored), 0, strides)
+    except (TypeError, ValueError):
+        raise ArgumentValueError(f"the shape {shape} with strides {strides} reaches outside the data") from None
+
+
+def regrouped(shape: Shape, strides: Shape, old: Any, new: Any) -> tuple[Shape, Shape]:
+    """The shape and strides with which elements of type `old` are seen as elements of type `new`."""
+    if layout.size_of(new) == layout.size_of(old):
+        return shape, strides
+    size, inner = layout.size_of(layout.scalar_type_of(old)), element_shape(new)
+    axes, steps = shape + element_shape(old), strides + memory.contiguous_strides(element_shape(old), size)
+    ndim = len(axes) - len(inner)
+    if size != layout.size_of(layout.scalar_type_of(new)) or ndim < 0 or axes[ndim:] != inner:
+        raise ArgumentTypeError(
+            f"elements of {type_repr(old)} in the shape {shape} cannot be viewed as {type_repr(new)}"
+        )
+    if not memory.same_layout(inner, steps[ndim:], memory.contiguous_strides(inner, size)):
+        raise ArgumentValueError(f"the components of each {type_repr(new)} must be adjacent in memory")
+    return axes[:ndim] or (1,), steps[:ndim] or (layout.size_of(new),)
+
+
 def region_of(grouped: np.ndarray, dtype: Any) -> Region | None:
     """The memory of the result of `group_elements`; None if the scalars of an element are not adjacent."""
     inner = element_shape(dtype)
     ndim = grouped.ndim - len(inner)
-    dense = memory.contiguous_strides(inner, grouped.itemsize)[: len(inner)]
+    dense = memory.contiguous_strides(inner, grouped.itemsize)
     if grouped.size and not memory.same_layout(inner, grouped.strides[ndim:], dense):
         return None
     pointer = memory.address_of(grouped)

@@ -11,13 +11,20 @@ import numpy as np
 from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.runtime import copying, host_data
 from treadle.runtime.array_operators import ArrayOperators, Element, Rank
-from treadle.runtime.arrays import FixedDimensions, array
+from treadle.runtime.arrays import array
 from treadle.runtime.declarations import func
 from treadle.runtime.device import Device
 from treadle.runtime.devices import DeviceLike, get_device
 from treadle.runtime.mapping import map
 from treadle.types import layout, scalars
-from treadle.types.annotations import MAX_DIMENSIONS, ArrayType, IndexedArrayType, describe_value, type_repr
+from treadle.types.annotations import (
+    MAX_DIMENSIONS,
+    ArrayType,
+    FixedDimensions,
+    IndexedArrayType,
+    describe_value,
+    type_repr,
+)
 
 
 @func

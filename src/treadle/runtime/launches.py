@@ -10,15 +10,16 @@ from typing import Any, Self
 
 from treadle.errors import USER_ERRORS, ArgumentTypeError, ArgumentValueError
 from treadle.runtime import arguments, devices, observers
+from treadle.runtime.arrays import array
 from treadle.runtime.compiled import Compiled, Shortcut
-from treadle.runtime.device import LaunchSettings
+from treadle.runtime.device import Device, LaunchSettings
 from treadle.runtime.devices import DeviceLike, get_device
 from treadle.runtime.kernels import Kernel
 from treadle.settings import log
 from treadle.settings.option import suggestion
 from treadle.settings.scopes import global_values
 from treadle.types.annotations import describe_value, is_generic
-from treadle.types.scalars import ScalarValue
+from treadle.types.scalars import FLOAT_TYPES, ScalarValue, int32
 from treadle.types.structs import StructInstance, owned_copy, zero_value
 
 MAX_BLOCK_DIM = 1024
@@ -52,7 +53,9 @@ class Launch:
             self.block_dim = self.device.block_width(_check_block_dim(block_dim), kernel.option("block_dim"))
         else:
             self.block_dim = _check_config(config, _check_block_dim(block_dim), max_blocks)
-        self.settings = LaunchSettings(max_blocks=max(operator.index(max_blocks), 0), config=config)
+        if not hasattr(max_blocks, "__index__"):
+            raise ArgumentTypeError(f"max_blocks must be an integer, got {max_blocks!r}")
+        self.settings = LaunchSettings(None, max(operator.index(max_blocks), 0), config)
         self.adjoint = adjoint
         self.record_tape = True
         self.dim: tuple[int, ...] = (0,)
@@ -115,6 +118,8 @@ class Launch:
     set_param_at_index_from_ctype = set_param_at_index
 
     def _converted(self, name: str, t: Any, value: Any) -> Any:
+        if _needs_no_conversion(t, value, self.device):
+            return value
         value = arguments.convert_parameter(self.kernel.key, name, t, value, self.device)
         if isinstance(value, ScalarValue):
             return value.value
@@ -161,11 +166,20 @@ class Launch:
 
             launch_backward(self)
         else:
-            self.device.launch(compiled.program, block, self.settings, list(map(owned_copy, self.args)))
+            kept = [owned_copy(value) if isinstance(value, StructInstance) else value for value in self.args]
+            self.device.launch(compiled.program, block, self.settings, kept)
 
     def __repr__(self) -> str:
         args = ", ".join(f"{name}={value!r}" for name, value in zip(self.kernel.parameters, self.args, strict=True))
         return f"kernel: {self.kernel.key}({args}) dim: {self.dim} device: {self.device}" + " adjoint" * self.adjoint
+
+
+def _needs_no_conversion(t: Any, value: Any, device: Device) -> bool:
+    """Whether this is one of the commonest kinds of argument, as the parameter wants it."""
+    kind = type(value)
+    if kind is array:
+        return bool(value.array_type is t and value.device is device)
+    return (kind is float and t in FLOAT_TYPES) or (kind is int and t is int32 and -(2**31) <= value < 2**31)
 
 
 def _require_kernel(kernel: Any) -> None:

@@ -84,7 +84,7 @@ def check_strides(strides: Any, shape: Shape, element_size: int) -> Shape:
 
 @functools.lru_cache(1024)
 def contiguous_strides(shape: Shape, element_size: int) -> Shape:
-    strides = [element_size]
+    strides = [element_size] if shape else []
     for extent in shape[:0:-1]:
         strides.append(strides[-1] * extent)
     return tuple(reversed(strides))
@@ -156,8 +156,8 @@ def select(shape: Shape, strides: Shape, key: Any) -> tuple[int, Shape, Shape]:
             offset += chosen.start * stride
             new_shape.append(len(chosen))
             new_strides.append(chosen.step * stride)
-        elif not hasattr(k, "__index__"):
-            raise ArgumentTypeError(f"an array is indexed by integers and slices, got {type(k).__name__}")
+        elif not hasattr(k, "__index__") or getattr(k, "ndim", 0):
+            raise ArgumentTypeError(f"an array is indexed by integers, slices and wp.arrays, got {type(k).__name__}")
         elif -extent <= operator.index(k) < extent:
             offset += operator.index(k) % extent * stride
         else:

@@ -5,13 +5,18 @@ A loop over the parameters would cost several times the whole of a small launch.
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from treadle.runtime import memory
 from treadle.runtime.device import Device
+from treadle.runtime.memory import Shape
 from treadle.types import layout, scalars
-from treadle.types.annotations import ArrayLikeType, is_composite_type
+from treadle.types.annotations import ArrayLikeType, ArrayType, is_composite_type
 from treadle.types.structs import Struct
 
 Packer = Callable[[Sequence[Any]], bytes | None]
@@ -31,6 +36,24 @@ def make_packer(parameters: Mapping[str, Any], device: Device, written: Collecti
     return writer.names["packer"]
 
 
+def _numpy_describer(t: ArrayType, is_written: bool) -> Callable[[np.ndarray], bytes | None]:
+    """A function from a NumPy array to its descriptor. It gives None, which `struct` refuses, unless that is plain."""
+
+    @functools.lru_cache(64)
+    def describe_layout(dtype: np.dtype, shape: Shape, strides: Shape) -> bytes | None:
+        stored, n = layout.numpy_dtype(t.dtype), t.ndim
+        inner = memory.contiguous_strides(stored.shape, stored.base.itemsize)
+        fits = dtype == stored.base and len(shape) >= n and (shape[n:], strides[n:]) == (stored.shape, inner)
+        return layout.pack_extents(shape[:n], strides[:n]) if fits and 0 not in shape else None
+
+    def describe(data: np.ndarray) -> bytes | None:
+        extents = describe_layout(data.dtype, data.shape, data.strides)
+        address, is_read_only = data.__array_interface__["data"]
+        return None if extents is None or (is_written and is_read_only) else layout.POINTERS.pack(address, 0) + extents
+
+    return describe
+
+
 class _Writer:
     def __init__(self, device: Device, written: Collection[str]) -> None:
         self.written = written
@@ -42,6 +65,9 @@ class _Writer:
             "device": device,
             "errors": (AttributeError, OverflowError, TypeError, ValueError, struct.error),
             "pack_slowly": layout.pack,
+            "ndarray": np.ndarray,
+            "sequences": (tuple, list),
+            "truths": (bool, int, np.bool_),
         }
 
     def add(self, variable: str, path: str, t: Any, offset: int) -> None:
@@ -57,20 +83,26 @@ class _Writer:
         code, value = f"{size}s", variable
         if isinstance(t, ArrayLikeType):
             kind = "writable_type" if path in self.written else "array_type"
+            self.lines.append(f"if {variable} is None: {variable} = b''")  # `struct` pads it with zeros.
+            if isinstance(t, ArrayType) and self.names["device"].is_cpu:
+                self.names[f"describe_{variable}"] = _numpy_describer(t, path in self.written)
+                self.lines.append(f"elif type({variable}) is ndarray: {variable} = describe_{variable}({variable})")
             self.lines += [
-                f"if {variable} is None: {variable} = b''",  # `struct` pads it with zeros.
                 f"elif {variable}.{kind} is not {wanted} or {variable}.device is not device: return",
                 f"else: {variable} = {variable}.descriptor",
             ]
         elif is_composite_type(t):
-            self.lines.append(f"if {variable}._canonical_ is not {wanted}: return")
-            value = f"{variable}._data.tobytes()"
+            self.lines += [
+                f"if type({variable}) in sequences: {variable} = {wanted}._packer_.pack(*{variable})",
+                f"elif {variable}._canonical_ is not {wanted}: return",
+                f"else: {variable} = {variable}._data.tobytes()",
+            ]
         elif t is scalars.bfloat16:
             value = f"pack_slowly({wanted}, {variable})"
         else:
             code = t._format_
             if t is scalars.bool:  # `struct` would take anything for a truth value.
-                self.lines.append(f"if {variable} is not True and {variable} is not False: return")
+                self.lines.append(f"if type({variable}) not in truths: return")
         self.format += f"{offset - self.size}x{code}"
         self.size = offset + size
         self.values.append(value)

@@ -98,6 +98,20 @@ class ArrayBase(AnnotationType):
     shape: tuple[int, ...]
 
 
+class FixedDimensions:
+    """`wp.array2d` and its kin: a kind of array with `ndim` given, in either spelling of an annotation."""
+
+    def __init__(self, kind: Any, ndim: int) -> None:
+        self.kind, self.ndim = kind, ndim
+        self.__name__ = f"{kind.__name__}{ndim}d"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.kind(*args, **kwargs | {"ndim": self.ndim})
+
+    def __getitem__(self, dtype: Any) -> Any:
+        return self.kind[dtype, self.ndim]
+
+
 class TileBase(AnnotationType):
     """Base of `wp.tile`, whose instances are annotations."""
 
@@ -118,9 +132,13 @@ def canonical_type(annotation: Any) -> Any:
         return scalars.PYTHON_SCALARS.get(annotation, annotation)
     if isinstance(annotation, ArrayBase):
         return annotation.array_type
+    if isinstance(annotation, FixedDimensions):
+        return annotation[Any]
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is tuple:
         return tuple[*map(canonical_type, arguments)]  # type: ignore[misc]
+    if origin is typing.Union and arguments[1:] == (type(None),) and isinstance(arguments[0], ArrayLikeType):
+        return arguments[0]  # Every array parameter takes None.
     if origin in (typing.Annotated, typing.Final):
         return canonical_type(arguments[0])
     if isinstance(annotation, TypeVar) and annotation not in (scalars.Scalar, scalars.Float, scalars.Int):

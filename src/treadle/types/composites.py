@@ -15,6 +15,8 @@ from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.types import algebra, scalars
 from treadle.types.scalars import ScalarValue, from_stored, is_number, to_host, to_stored
 
+MOST_COMPONENTS = 2**16
+
 _SUFFIXES = dict(zip(scalars.INT_TYPES, ("b", "ub", "s", "us", "i", "ui", "l", "ul"), strict=True))
 _SUFFIXES |= {scalars.float16: "h", scalars.float32: "f", scalars.float64: "d"}
 _GENERIC_SCALARS = (Any, scalars.Scalar, scalars.Float, scalars.Int)
@@ -45,6 +47,8 @@ class Composite:
         if len(args) <= 1 and all(map(is_number, args)):
             return list(args or (0,)) * self._length_
         components = _flatten(args)
+        if len(components) == 1 and isinstance(args[0], np.ndarray):
+            return components * self._length_
         if len(components) != self._length_:
             raise ArgumentValueError(f"{type(self).__name__} takes {self._length_} values, got {len(components)}")
         return components
@@ -367,9 +371,13 @@ def composite_type(kind: str, shape: tuple[Any, ...], dtype: Any) -> Any:
         scalar = scalar._canonical_
     elif scalar not in _GENERIC_SCALARS:
         raise ArgumentTypeError(f"the components of a {kind} have a scalar type, got {dtype!r}")
+    if not all(n is Any or hasattr(n, "__index__") for n in shape):
+        raise ArgumentTypeError(f"the shape of a {kind} is given by integers, got {shape}")
     sizes: tuple[Any, ...] = tuple(n if n is Any else operator.index(n) for n in shape)
     if any(n is not Any and n < 0 for n in sizes):
         raise ArgumentValueError(f"a {kind} cannot have the shape {sizes}")
+    if Any not in sizes and math.prod(sizes) > MOST_COMPONENTS:
+        raise ArgumentValueError(f"a {kind} has at most {MOST_COMPONENTS:,} components, got {sizes}; use an array")
     if Any not in sizes and scalar not in _GENERIC_SCALARS:
         attributes["_type_"] = scalar._type_
         if scalar not in (scalars.bool, scalars.bfloat16):

@@ -13,6 +13,7 @@ from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.settings import log
 from treadle.types import scalars
 from treadle.types.annotations import (
+    MAX_DIMENSIONS,
     ArrayBase,
     ArrayLikeType,
     ArrayType,
@@ -32,6 +33,7 @@ from treadle.types.scalars import ScalarValue
 # An array descriptor: data pointer, gradient pointer (0 if none; the gradient has the data's strides),
 # four extents, four strides in bytes. Unused axes are zero.
 DESCRIPTOR = struct.Struct("=2Q4i4q")
+POINTERS = struct.Struct("=2Q")  # Its start.
 # An indexed array: the descriptor of its data, then for each axis a pointer to contiguous int32 indices (0 if that
 # axis has none), then its own four extents.
 INDEXED_DESCRIPTOR = struct.Struct(f"={DESCRIPTOR.size}s4Q4i")
@@ -42,6 +44,12 @@ class Record:
 
     fields: dict[str, Any]
     instance_type: Any
+
+
+def pack_extents(shape: Sequence[int], strides: Sequence[int]) -> bytes:
+    """What follows the pointers in an array descriptor."""
+    padding = (0,) * (MAX_DIMENSIONS - len(shape))
+    return DESCRIPTOR.pack(0, 0, *shape, *padding, *strides, *padding)[POINTERS.size :]
 
 
 def lay_out(types: Iterable[Any]) -> tuple[list[int], int]:
@@ -69,7 +77,7 @@ def _measure(t: Any) -> tuple[int, int]:
     if t in scalars.SCALAR_TYPES or (is_composite_type(t) and not is_generic(t)):
         size = scalar_type_of(t)._storage_.itemsize
         return size * t._length_, size
-    raise ArgumentTypeError(f"values of type {type_repr(t)} cannot be stored")
+    raise ArgumentTypeError(f"expected a scalar, vector, matrix or struct type, such as wp.float32; got {t!r}")
 
 
 def scalar_type_of(t: Any) -> Any:
@@ -135,7 +143,7 @@ def convert(t: Any, value: Any) -> Any:
                 f"one {describe_value(value)} for a {type_repr(t)} is deprecated; build it first", DeprecationWarning
             )
             return t(value)
-        if hasattr(value, "__len__") and not isinstance(value, str | ArrayBase):
+        if hasattr(value, "__len__") and not isinstance(value, str | dict | set | ArrayBase):
             try:
                 converted = t(value)
                 if t._kind_ != "transformation" or len(value) != 3:
@@ -143,6 +151,10 @@ def convert(t: Any, value: Any) -> Any:
             except ArgumentValueError:
                 pass
             raise ArgumentValueError(f"expected {type_repr(t)}, got {describe_value(value)} of length {len(value)}")
+    elif t not in scalars.SCALAR_TYPES:
+        raise ArgumentTypeError(
+            f"it is annotated as {t!r}, but must be a scalar, vector, matrix, struct or wp.array[...]"
+        )
     elif scalars.is_number(value) or (isinstance(value, np.ndarray) and value.ndim == 0):
         return t(scalars.rounded(t, value))
     raise ArgumentTypeError(f"expected {type_repr(t)}, got {describe_value(value)}")
