@@ -59,12 +59,13 @@ def _index_rows(keys: wp.array[int], count: int, lines: wp.array[int], starts: w
     first, width = wp.tid(), starts.shape[1] - 1
     row = keys[first] / width
     if first == 0 or keys[first - 1] < row * width:
-        lines[row] = row + 1
-        position = first
+        # There is a line for every row or for every point, whichever are fewer.
+        line, position = 1 + (row if starts.shape[0] > lines.shape[0] else first), first
+        lines[row] = line
         for x in range(width + 1):
             while position < count and keys[position] < row * width + x:
                 position += 1
-            starts[row + 1, x] = position
+            starts[line, x] = position
 
 
 class HashGrid(Identified):
@@ -83,7 +84,7 @@ class HashGrid(Identified):
         device = wp.get_device(device)
         self._dims, self._cell_bits = wp.vec3i(*dims), (math.prod(dims) - 1).bit_length()
         self._lines = wp.empty(dims[1] * dims[2], dtype=int, device=device)
-        self._starts = wp.empty((self._lines.size + 1, dims[0] + 1), dtype=int, device=device)
+        self._starts = wp.empty((0, dims[0] + 1), dtype=int, device=device)
         self._keys, self._order, self._groups = (wp.empty(0, dtype=int, device=device) for _ in range(3))
         # A graph may bring back a record at any time, so what one has named is kept for good.
         self._named_in_graphs: dict[int, wp.array] = {}
@@ -91,7 +92,6 @@ class HashGrid(Identified):
         self.groups: wp.array | None = None
         self.reserved = False
         self._take_id(device, GridRecord)
-        self._starts[0].zero_()
         self._publish(GridRecord(id=self.id))
 
     def _tables(self) -> list[wp.array]:
@@ -109,6 +109,9 @@ class HashGrid(Identified):
         if self._keys.size < 2 * count:  # The sort works in the second half.
             room = max(2 * count, min(self._keys.size * 3 // 2, _MOST_CELLS))
             self._keys, self._order = (wp.empty(room, dtype=int, device=self.device) for _ in range(2))
+        if self._starts.shape[0] <= min(count, self._lines.size):
+            lines = 1 + min(self._keys.size // 2, self._lines.size)
+            self._starts = wp.empty((lines, self._starts.shape[1]), dtype=int, device=self.device)
         if with_groups and self._groups.size < count:
             self._groups = wp.empty(self._keys.size // 2, dtype=int, device=self.device)
         self.reserved = True
@@ -130,6 +133,7 @@ class HashGrid(Identified):
         count, inverse_width = points.size, 1.0 / float(radius)
         self._make_room(count, groups is not None)
         self._lines.zero_()
+        self._starts[0].zero_()
         if count:
             self._sort(points, inverse_width, groups)
         self.groups, self._replaced = groups, []

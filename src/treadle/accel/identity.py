@@ -62,7 +62,7 @@ class Identified:
             raise NotImplementedError(f"a wp.{type(self).__name__} cannot be made during a capture; make it before")
         slot = _take_slot(device)
         low_bits = slot.address | slot.generation
-        self.device, self.id = device, seal(low_bits, kind) << ADDRESS_BITS | low_bits
+        self.device, self.id = device, seal(low_bits, kind, device.is_cpu) << ADDRESS_BITS | low_bits
         self._record = wp.array(ptr=slot.address, shape=layout.size_of(kind), dtype=wp.uint8, device=device)
         weakref.finalize(self._record, _release_slot, device, slot).atexit = False
         handles.live.add(self)

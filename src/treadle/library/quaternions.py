@@ -191,7 +191,7 @@ def quat_to_rpy(q: Quaternion) -> Vector3:
 
 
 @intrinsic
-def quat_from_euler(e: Vector3, i: int, j: int, k: int) -> Quaternion:
+def quat_from_euler(e: Vector3, i: wp.int32, j: wp.int32, k: wp.int32) -> Quaternion:
     """The rotation by `e[i]` about the fixed axis i, then `e[j]` about j, then `e[k]` about k. Axis 0 is x."""
     first, second, third = (
         wp.quat_from_axis_angle(_vector(*((axis == n).cast(e.dtype) for n in range(3))), e[axis]) for axis in (i, j, k)

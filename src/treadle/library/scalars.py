@@ -60,7 +60,7 @@ def nonzero(x: Scalar) -> Scalar:
 
 
 @intrinsic
-def bit_count(x: Int) -> int:
+def bit_count(x: Int) -> wp.int32:
     """How many bits are set."""
     return primitive("popcount", x).cast(wp.int32)
 
@@ -174,6 +174,6 @@ def isinf__composite(a: CompositeTerm) -> bool:
 
 
 @intrinsic
-def isfinite__composite(a: CompositeTerm) -> bool:
+def isfinite__composite(a: CompositeTerm) -> wp.bool:
     """Whether every component is finite."""
     return primitive("not", _any_component("isfinite", a, lambda x: primitive("not", wp.isfinite(x))))

@@ -15,13 +15,14 @@ from treadle.library.geometry.nodes import (
     thickened,
 )
 from treadle.library.geometry.records import TreeRecord, record_of
-from treadle.library.geometry.support import helper, peek, step_query, struct
+from treadle.library.geometry.support import Fields, helper, peek, step_query
+from treadle.types.structs import Struct
 
 BOX, SPHERE, RAY, CAPSULE = range(4)
 
 
-@struct
-class Shape:
+@Struct
+class Shape(Fields):
     """`kind` is nearly always a constant, and then only its own test is compiled."""
 
     kind: int
@@ -31,8 +32,8 @@ class Shape:
     ray: Ray
 
 
-@struct
-class Cursor:
+@Struct
+class Cursor(Fields):
     node: int
     node_end: int
     item: int
@@ -112,8 +113,8 @@ def _next_index(tree: TreeRecord, shape: Shape, cursor: Cursor, max_dist: float)
     return True, peek(tree.items, Node, item).link, cursor
 
 
-@struct
-class BvhQuery:
+@Struct
+class BvhQuery(Fields):
     """What the `bvh_query_...` functions give. Loop over it with `for`, or pass it to `bvh_query_next`."""
 
     tree: TreeRecord

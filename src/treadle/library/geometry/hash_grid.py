@@ -6,7 +6,7 @@ from treadle.errors import ArgumentTypeError
 from treadle.frontend import compose
 from treadle.library.define import Float, builtin, intrinsic, ref, wp
 from treadle.library.geometry.records import GridRecord, record_of
-from treadle.library.geometry.support import helper, intrinsic_helper, peek, require, step_query, struct
+from treadle.library.geometry.support import Fields, helper, intrinsic_helper, peek, require, step_query
 from treadle.library.precision import widened
 from treadle.types import layout, type_repr, vector
 from treadle.types.structs import Struct
@@ -29,8 +29,8 @@ def wrapped(cell: wp.vec3i, dims: wp.vec3i) -> wp.vec3i:
     return compose(wp.vec3i, [wp.where(rest < 0, rest + dim, rest) for rest, dim in rests])
 
 
-@struct
-class _Block:
+@Struct
+class _Block(Fields):
     """The cells that a query covers."""
 
     grid: GridRecord
@@ -40,8 +40,8 @@ class _Block:
     group: int
 
 
-@struct
-class _Cursor:
+@Struct
+class _Cursor(Fields):
     step: wp.vec3i  # The next cell, counted from the corner.
     position: int
     end: int
@@ -92,7 +92,7 @@ class _OfAnyPrecision(Struct):
 
 
 @_OfAnyPrecision
-class HashGridQuery:
+class HashGridQuery(Fields):
     """What `hash_grid_query` gives. Loop over it with `for`, or pass it to `hash_grid_query_next`."""
 
     block: _Block

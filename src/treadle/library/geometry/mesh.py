@@ -7,8 +7,9 @@ from treadle.library.geometry.bvh import SPHERE, Cursor, Shape, box, next_item, 
 from treadle.library.geometry.nodes import group_root
 from treadle.library.geometry.records import MeshRecord, record_of
 from treadle.library.geometry.search import face_of
-from treadle.library.geometry.support import helper, peek, step_query, struct
+from treadle.library.geometry.support import Fields, helper, peek, step_query
 from treadle.library.geometry.triangles import Triangle, nearest_on_triangle, unit_normal
+from treadle.types.structs import Struct
 
 
 @intrinsic(python=False)
@@ -102,8 +103,8 @@ def _next_face(mesh: MeshRecord, shape: Shape, cursor: Cursor) -> tuple[bool, in
     return True, face_of(mesh, item), cursor
 
 
-@struct
-class MeshQuery:
+@Struct
+class MeshQuery(Fields):
     """What `mesh_query_aabb` and `mesh_query_sphere` give. Loop over it with `for`, or pass it to `mesh_query_next`."""
 
     mesh: MeshRecord

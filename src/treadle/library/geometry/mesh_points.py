@@ -1,21 +1,23 @@
 """The nearest and furthest points of a mesh. Degenerate faces are passed over."""
 
 import math
+from typing import Any
 
 from treadle.library.define import builtin, intrinsic, ref, wp
 from treadle.library.geometry.mesh import at_corners
 from treadle.library.geometry.nodes import Node, squared_gap
 from treadle.library.geometry.search import face_of, lowest
 from treadle.library.geometry.sides import inside_by_normal, inside_by_parity, inside_by_vote, inside_by_winding
-from treadle.library.geometry.support import assign_fields, helper, larger, peek, struct
+from treadle.library.geometry.support import Fields, assign_fields, helper, larger, peek
 from treadle.library.geometry.triangles import Triangle, nearest_on_triangle
+from treadle.types.structs import Struct
 
-Number = ref[float]
-Face = ref[int]
+Number: Any = ref[float]
+Face: Any = ref[int]
 
 
-@struct
-class MeshQueryPoint:
+@Struct
+class MeshQueryPoint(Fields):
     """What the point queries give. If `result` is false no face is in range, and the rest is zero.
 
     The point is at `u` and `v` on `face`. `sign` is -1 inside the mesh and 1 outside, or 0 if it was not asked for.

@@ -6,12 +6,13 @@ from treadle.library.geometry.mesh import at_corners
 from treadle.library.geometry.nodes import prepare_ray, ray_entry
 from treadle.library.geometry.records import MeshRecord
 from treadle.library.geometry.search import face_of, lowest
-from treadle.library.geometry.support import assign_fields, helper, struct
+from treadle.library.geometry.support import Fields, assign_fields, helper
 from treadle.library.geometry.triangles import crossing, hit_distance, is_pierced, shear_along, sheared, unit_normal
+from treadle.types.structs import Struct
 
 
-@struct
-class MeshQueryRay:
+@Struct
+class MeshQueryRay(Fields):
     """What `mesh_query_ray` gives. If `result` is false there is no hit, and the rest is zero.
 
     The hit is at `start + t * dir`, and at `u` and `v` on `face`. `sign` is positive if the ray meets the front.

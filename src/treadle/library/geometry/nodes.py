@@ -9,23 +9,24 @@ import math
 
 from treadle.library.define import wp
 from treadle.library.geometry.records import TreeRecord
-from treadle.library.geometry.support import helper, larger, peek, require, smaller, struct
+from treadle.library.geometry.support import Fields, helper, larger, peek, require, smaller
+from treadle.types.structs import Struct
 
 MAX_DEPTH = 64
 # Rounding must not let a ray slip past the box of a triangle that it touches.
 _SLACK = 1.0 + 2.0**-21
 
 
-@struct
-class Node:
+@Struct
+class Node(Fields):
     lower: wp.vec3
     upper: wp.vec3
     count: int  # Of items; zero in a place that is not used.
     link: int  # The right child, or in a leaf, the complement of the first item's position.
 
 
-@struct
-class Ray:
+@Struct
+class Ray(Fields):
     """Prepared for tests against boxes. Along each axis it meets a box's near side first."""
 
     near_origin: wp.vec3

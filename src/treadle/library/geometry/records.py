@@ -2,7 +2,7 @@
 
     bits 0-8     how many objects have had this record's memory before
     bits 9-47    the record's address
-    bits 48-62   a seal: a hash of the rest and of the kind of record, which is never zero
+    bits 48-62   a seal: a hash of the rest, the kind of record and the kind of device; never zero
 
 The seal tells an id from another number without touching memory. The memory of a record is never freed, and starts
 with the id of the object that has it now, so an id that has outlived its object is found out too.
@@ -10,18 +10,17 @@ with the id of the object that has it now, so an id that has outlived its object
 
 from typing import Any
 
-from treadle.frontend import ScalarTerm
-from treadle.frontend.context import builder
-from treadle.frontend.conversions import assemble, zero
+from treadle.frontend import ScalarTerm, assemble, builder, current, zero
 from treadle.library.define import Constant, wp
-from treadle.library.geometry.support import intrinsic_helper, peek, require, struct
+from treadle.library.geometry.support import Fields, intrinsic_helper, peek, require
+from treadle.types.structs import Struct
 
 RECORD_SIZE = 512
 ADDRESS_BITS = 48
 
 
-@struct
-class GridRecord:
+@Struct
+class GridRecord(Fields):
     """Points sorted by cell, x fastest, and within a cell by group."""
 
     id: wp.uint64
@@ -36,8 +35,8 @@ class GridRecord:
     groups: wp.uint64  # The int32 group of each point, or null.
 
 
-@struct
-class TreeRecord:
+@Struct
+class TreeRecord(Fields):
     """See `nodes.py`."""
 
     id: wp.uint64
@@ -47,8 +46,8 @@ class TreeRecord:
     count: int
 
 
-@struct
-class MeshRecord:
+@Struct
+class MeshRecord(Fields):
     """A triangle mesh as a kernel sees it, with the arrays `points`, `velocities` and `indices`."""
 
     id: wp.uint64
@@ -63,19 +62,20 @@ class MeshRecord:
 _OWNERS: dict[Any, str] = {GridRecord: "HashGrid", TreeRecord: "Bvh", MeshRecord: "Mesh"}
 
 
-def seal(low_bits: Any, kind: Any) -> Any:
+def seal(low_bits: Any, kind: Any, is_cpu: bool) -> Any:
     """The top 16 bits of an id. It works on Python's integers and on uint64 terms."""
-    return ((((low_bits * 0x1E3779B97F4A7C15) >> 50) & 0x3FFC) | list(_OWNERS).index(kind)) | 0x4000
+    return (low_bits * 0x1E3779B97F4A7C15) >> 50 & 0x3FF8 | (0x4000 | 4 * is_cpu | list(_OWNERS).index(kind))
 
 
 @intrinsic_helper
 def record_of(id: wp.uint64, kind: Constant) -> Any:
     """The record behind an id. A bad id is reported, and gives the zero record, which stands for no geometry."""
     b, low_bits = builder(), id & (2**ADDRESS_BITS - 1)
-    address, is_sealed = id & (2**ADDRESS_BITS - RECORD_SIZE), id >> ADDRESS_BITS == seal(low_bits, kind)
+    address, is_cpu = id & (2**ADDRESS_BITS - RECORD_SIZE), "cpu_threads" in current().options
+    is_sealed = id >> ADDRESS_BITS == seal(low_bits, kind, is_cpu)
     (is_live,) = b.branch(
         is_sealed.value, lambda: (peek(address, wp.uint64, 0) == id).parts, lambda: zero(wp.bool).parts
     )
-    message = f"{{0}} is not the id of a wp.{_OWNERS[kind]} that still exists; keep the object while kernels use its id"
+    message = f"{{0}} is not the id of a wp.{_OWNERS[kind]} on this device; the object must outlive the use of its id"
     require(ScalarTerm(is_live), message, id)
     return assemble(kind, b.branch(is_live, lambda: peek(address, kind, 0).parts, lambda: zero(kind).parts))

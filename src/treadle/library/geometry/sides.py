@@ -8,8 +8,9 @@ from treadle.library.geometry.mesh import at_corners
 from treadle.library.geometry.mesh_rays import count_hits, first_hit
 from treadle.library.geometry.nodes import Node
 from treadle.library.geometry.records import MeshRecord
-from treadle.library.geometry.support import helper, peek, struct
+from treadle.library.geometry.support import Fields, helper, peek
 from treadle.library.geometry.triangles import Triangle, nearest_on_triangle, unit_normal
+from treadle.types.structs import Struct
 
 _PARITY_SEED = 42
 _ON_AN_EDGE = 1e-4  # A barycentric coordinate below this may be zero but for rounding.
@@ -70,8 +71,8 @@ def inside_by_normal(mesh: MeshRecord, point: wp.vec3, face: int, u: float, v: f
     return wp.dot(normal, point - spot) <= 0.0
 
 
-@struct
-class Dipole:
+@Struct
+class Dipole(Fields):
     """What a node's triangles look like from afar, after Barill et al., "Fast Winding Numbers" (2018)."""
 
     centre: wp.vec3

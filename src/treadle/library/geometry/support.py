@@ -4,17 +4,25 @@ The tables of a grid or tree are ours and consistent, so their indices need no c
 """
 
 from collections.abc import Sequence
-from typing import Any, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from treadle import ir
-from treadle.frontend import CompositeTerm, Definition, Function, Overload, ScalarTerm, coerce
-from treadle.frontend.context import builder
-from treadle.frontend.conversions import index_value, part_types
-from treadle.frontend.memory import Memory
+from treadle.frontend import (
+    CompositeTerm,
+    Definition,
+    Function,
+    Memory,
+    Overload,
+    ScalarTerm,
+    builder,
+    coerce,
+    index_value,
+    part_types,
+    truth,
+)
 from treadle.library.define import Constant, wp
 from treadle.types import layout, vector
 from treadle.types.annotations import canonical_type
-from treadle.types.structs import Struct
 
 
 def helper(func: Any) -> Any:
@@ -27,9 +35,14 @@ def intrinsic_helper(func: Any) -> Any:
     return Function(func.__name__, Overload(Definition(func, in_library=True), is_intrinsic=True))
 
 
-@dataclass_transform()
-def struct(cls: Any) -> Any:
-    return Struct(cls)
+class Fields:
+    """The base of the structs here. It tells type checkers that they are made from fields, and stand for terms too."""
+
+    if TYPE_CHECKING:
+        cls: ClassVar[Any]
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+        def __getattr__(self, name: str) -> Any: ...
 
 
 @intrinsic_helper
@@ -65,7 +78,7 @@ def slots(count: Constant, dtype: Constant) -> Any:
 @intrinsic_helper
 def require(condition: bool, message: Constant, *values: Any) -> None:
     """Have the launch raise ValueError unless the condition holds. The thread carries on."""
-    builder().check(condition.value, "value", message, *(value.value for value in values))
+    builder().check(truth(condition), "value", message, *(value.value for value in values))
 
 
 @intrinsic_helper

@@ -9,11 +9,12 @@ from treadle.frontend import ScalarTerm, builder, call, repeat
 from treadle.ir.blocks import lane_id
 from treadle.library.define import builtin, intrinsic, ref, wp
 from treadle.library.geometry.bvh import BvhQuery
-from treadle.library.geometry.support import struct
+from treadle.library.geometry.support import Fields
+from treadle.types.structs import Struct
 
 
-@struct
-class BvhQueryTiled:
+@Struct
+class BvhQueryTiled(Fields):
     """What the tiled queries give. Call `tile_bvh_query_next` for as long as `tile_query_valid` is true."""
 
     walk: BvhQuery

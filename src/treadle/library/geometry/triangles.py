@@ -4,14 +4,15 @@ import math
 
 from treadle.frontend import compose, primitive
 from treadle.library.define import wp
-from treadle.library.geometry.support import helper, intrinsic_helper, larger, peek, smaller, struct
+from treadle.library.geometry.support import Fields, helper, intrinsic_helper, larger, peek, smaller
+from treadle.types.structs import Struct
 
 # Twice the area, over the sum of the squares of the sides.
 _THINNEST = 1e-6
 
 
-@struct
-class Triangle:
+@Struct
+class Triangle(Fields):
     a: wp.vec3
     b: wp.vec3
     c: wp.vec3
@@ -68,8 +69,8 @@ def nearest_on_triangle(a: wp.vec3, b: wp.vec3, c: wp.vec3, point: wp.vec3) -> t
     return wp.where(other < best, 1.0 - share, u), wp.where(other < best, share, v), smaller(other, best)
 
 
-@struct
-class Shear:
+@Struct
+class Shear(Fields):
     """A frame in which a ray is the z axis, from Woop, Benthin and Wald, "Watertight Ray/Triangle Intersection" (2013).
 
     A corner lands on the same spot for each triangle that has it, so no ray passes between neighbours.
