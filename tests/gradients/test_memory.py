@@ -5,6 +5,7 @@ import pytest
 from gradients.differences import assert_matches_differences, differentiable
 
 import treadle as wp
+from treadle.passes.autodiff import Request, differentiate
 
 real = wp.float64
 N = 19
@@ -33,6 +34,13 @@ def running_products(x: wp.array2d[real], y: wp.array2d[real]):
     i = wp.tid()
     for k in range(x.shape[1] - 1):
         y[i, k + 1] = x[i, k] * y[i, k]
+
+
+@wp.kernel
+def wrapping(x: wp.array2d[real], y: wp.array2d[real]):
+    i = wp.tid()
+    for k in range(x.shape[1]):
+        y[i, k] = x[i, k] * wp.sin(y[i, k - 1])
 
 
 @wp.kernel
@@ -70,7 +78,7 @@ def extremes(x: wp.array2d[real], y: wp.array2d[real]):
 
 
 @pytest.mark.parametrize(
-    "kernel", [in_place, bounce, running_products, repeated_update, substitution, swapped_in_a_loop, extremes]
+    "kernel", [in_place, bounce, running_products, wrapping, repeated_update, substitution, swapped_in_a_loop, extremes]
 )
 def test_a_kernel_that_reads_what_it_writes_twice_in_a_row(kernel):
     def work(x, y):
@@ -102,6 +110,12 @@ def test_a_tree_is_walked_in_one_array():
         return [bodies]
 
     assert_matches_differences(work, [(values, wp.transformd) for values in RANDOM.uniform(-1, 1, (2, 6, 7))])
+
+
+def test_reading_back_what_is_written_once_needs_no_copy():
+    names = frozenset("xy")
+    backward = differentiate(running_products.lower("cpu", 1)[0], Request(names, frozenset([("y", "y")])))
+    assert (backward.reads_after, backward.reads_before, backward.recorder) == (names, frozenset(), None)
 
 
 def run_backward(kernel, dim, args, seeded):

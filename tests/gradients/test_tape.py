@@ -98,7 +98,39 @@ def test_rows_that_are_used_again_are_saved_one_at_a_time(snapshots):
         return [states]
 
     assert_matches_differences(work, [np.outer(X[:3], X)])
-    assert snapshots == [X.nbytes] * 2
+    assert snapshots == [X.nbytes] * 3
+
+
+@wp.kernel
+def sum_through(x: wp.array[real], first: int, last: int, y: wp.array[real]):
+    k = first
+    while True:
+        y[0] += wp.sin(x[k])
+        if k >= last:
+            break
+        k += 1
+
+
+def test_the_last_element_that_a_loop_reads_is_saved():
+    def work(x, y):
+        wp.launch(sum_through, 1, [x, 2, 5, y])
+        x[5:].zero_()
+        return [y]
+
+    assert_matches_differences(work, [X, X])
+
+
+def test_work_that_the_gradient_leaves_out_is_reported():
+    x, y = differentiable(X), differentiable(X)
+    with wp.ScopedCapture() as capture:
+        y.zero_()
+    with wp.Tape() as tape:
+        wp.launch(sine, 8, [x, y])
+        wp.launch(wp.Kernel(double.func, options={"enable_backward": False}), 8, [wp.array(X), y])
+        with pytest.warns(UserWarning, match="graph"):
+            wp.capture_launch(capture.graph)
+    with pytest.warns(UserWarning, match="'double' .launch 1"):
+        tape.backward(grads=seed(y))
 
 
 def test_an_accumulator_is_cleared_in_every_step():

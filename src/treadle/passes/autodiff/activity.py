@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from treadle.ir import ACCESSES, PRIMITIVES, PTR, AccessOperands, Function, Node, Region, Value
 from treadle.ir.blocks import shared_root
 from treadle.ir.derivative import is_differentiable
-from treadle.passes.autodiff.preparation import ADJOINT, FORWARD
+from treadle.passes.autodiff.preparation import ADJOINT, FORWARD, pointer_root
 
 Edges = dict[Value, list[Value]]
 
@@ -35,12 +35,15 @@ def _reach(starts: Iterable[Value], edges: Edges) -> set[Value]:
 class Activity:
     """Takes a prepared function. A tile counts as one variable, for which the pointer to its memory stands."""
 
-    def __init__(self, function: Function, inputs: Sequence[Value] = ()) -> None:
+    def __init__(self, function: Function, inputs: Sequence[Value] = (), gradients: Collection[Value] = ()) -> None:
+        """`gradients` are the parameters that point to the gradients of arrays."""
+        self._gradients = gradients
+        self.unreversed: list[Node] = []  # snippets that may write to an array with a gradient
         self._users: Edges = defaultdict(list)
         self._sources: Edges = defaultdict(list)
         self._inputs = [value for value in inputs if is_differentiable(value.type)]
         self._outputs = list(function.body.yields)
-        self._opaque: list[Node] = []
+        self._opaque: dict[Node, list[Value]] = {}  # calls, and the arguments to which they pass no gradient
         self._writes: list[Node] = []
         self._parents: dict[Node, Node | None] = {}
         self._visit(function.body, None)
@@ -53,7 +56,7 @@ class Activity:
             if not tiles or not self.values.isdisjoint(tiles):
                 self._mark(node)
         self.blocked = [
-            node for node in self._opaque if not varied.isdisjoint(node.args) and self._is_used(node, useful)
+            node for node, args in self._opaque.items() if not varied.isdisjoint(args) and self._is_used(node, useful)
         ]
 
     def _is_used(self, node: Node, useful: set[Value]) -> bool:
@@ -106,7 +109,9 @@ class Activity:
                     self._pairwise(inner.yields, node.results)
                     self._visit(inner, node)
             elif node.op == "native":
-                self._inputs += [result for result in node.results if any(arg.type is PTR for arg in node.args)]
+                if any(pointer_root(arg) in self._gradients for arg in node.args):
+                    self._inputs += node.results
+                    self.unreversed.append(node)
                 self._flow(node.args, node.results)
             elif PRIMITIVES[node.op].effect == "pure":
                 self._flow(node.args, node.results)
@@ -126,13 +131,15 @@ class Activity:
 
     def _declared(self, node: Node) -> None:
         if node.attr.is_opaque:
-            self._opaque.append(node)
+            self._opaque[node] = node.args
             return
         tiles = self._tiles(node.args)
         if tiles:
             written = [inner.args[0] for inner in node.regions[FORWARD].walk() if inner.op in ("store", "atomic")]
             self._flow([*node.args, *tiles], [*node.results, *self._tiles(written)])
             self._writes.append(node)
+            parts = zip(node.args, node.regions[ADJOINT].yields, strict=False)
+            self._opaque[node] = [arg for arg, part in parts if part.const == 0 and arg.type is not PTR]
             return
         self._flow(node.args, node.results)
         if any(map(_touches_memory, node.regions[ADJOINT].walk())):

@@ -34,7 +34,7 @@ class Analysis:
     ) -> None:
         """`function` is prepared. `retained` names the arrays whose gradient a store's adjoint does not clear."""
         self.function = function
-        self.activity = Activity(function, inputs)
+        self.activity = Activity(function, inputs, {function.body.params[array.grad] for array in arrays})
         self.ordering = Ordering(function)
         self.origins = access_origins(function, arrays)
         self.retained = retained

@@ -96,11 +96,14 @@ def _given_to_snippets(reversal: Function, kernel: Kernel) -> set[str]:
 
 
 def _warnings(analysis: Analysis) -> tuple[str, ...]:
-    name = analysis.function.name
-    messages = (
-        located(f"the gradient of '{name}' leaves out '{node.attr.name}', which has no derivative", node.location)
-        for node in analysis.activity.blocked
-    )
+    start, activity = f"the gradient of '{analysis.function.name}' leaves out", analysis.activity
+    problems = [
+        (f"{start} an argument of '{node.attr.name}', which has no derivative", node) for node in activity.blocked
+    ]
+    problems += [
+        (f"{start} what a snippet writes; give func_native an adj_snippet", node) for node in activity.unreversed
+    ]
+    messages = (located(problem, node.location) for problem, node in problems)
     return tuple(dict.fromkeys(messages))
 
 

@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from treadle.ir import PRIMITIVES, AccessOperands, ArrayParameter, Function, Kernel, Node, Value
 from treadle.ir.blocks import reachable_nodes
 from treadle.ir.derivative import declares_derivative
+from treadle.passes.autodiff.indices import counters_of
 from treadle.passes.autodiff.preparation import pointer_root
 from treadle.passes.effects import access_origins
-from treadle.passes.loops import Counter, find_counter
 from treadle.passes.simplify import simplify
 
 Interval = tuple[int, int]  # both ends belong to it
@@ -38,8 +38,7 @@ class Footprints:
         self._params = function.body.params
         self._offsets = dict(zip(self._params, kernel.offsets, strict=True))
         self._scalars = set(self._params) - {self._params[at] for array in kernel.arrays for at in array.shape}
-        loops = (node for node in function.body.walk() if node.op == "loop")
-        self._counters: dict[Value, Counter] = {c.param: c for c in map(find_counter, loops) if c is not None}
+        self._counters = counters_of(function)
         gradients = [array._replace(name="", data=array.grad) for array in kernel.arrays]
         for node, origins in access_origins(function, [*kernel.arrays, *gradients]).items():
             for origin in origins if node.op != "native" else ():

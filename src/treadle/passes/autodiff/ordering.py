@@ -3,32 +3,11 @@
 from __future__ import annotations
 
 import bisect
-from typing import NamedTuple
 
 from treadle.ir import ACCESSES, PRIMITIVES, AccessOperands, Function, Node, Region, Value
 from treadle.ir.folding import made_by
+from treadle.passes.autodiff.indices import counters_of, linear, may_be_negative
 from treadle.passes.autodiff.preparation import FORWARD
-
-
-class _Linear(NamedTuple):
-    terms: dict[Value, int]
-    constant: int
-
-
-def _linear(value: Value, depth: int = 8) -> _Linear:
-    if value.const is not None:
-        return _Linear({}, value.const)
-    node = value.node
-    if node is None or depth == 0 or node.op not in ("add", "sub", "mul"):
-        return _Linear({value: 1}, 0)
-    left, right = (_linear(arg, depth - 1) for arg in node.args)
-    if node.op == "mul":
-        if right.terms:
-            return _Linear({value: 1}, 0)
-        return _Linear({term: n * right.constant for term, n in left.terms.items()}, left.constant * right.constant)
-    sign = 1 if node.op == "add" else -1
-    terms = {term: left.terms.get(term, 0) + sign * right.terms.get(term, 0) for term in left.terms | right.terms}
-    return _Linear({term: n for term, n in terms.items() if n}, left.constant + sign * right.constant)
 
 
 class Ordering:
@@ -38,6 +17,7 @@ class Ordering:
         self.paths: dict[Node, tuple[tuple[Node, Region], ...]] = {}  # the regions around a node, outermost first
         self.writes: list[Node] = []  # of the forward pass
         self.backward_only: set[Node] = set()  # in a declared replay or adjoint
+        self._counters = counters_of(function)
         self._positions: dict[Node, int] = {}
         self._barriers: list[int] = []  # their positions
         self._synchronised: set[Node] = set()  # the nodes around them
@@ -89,7 +69,7 @@ class Ordering:
         if end <= start:
             return False
         is_across_barrier = bisect.bisect(self._barriers, start) != bisect.bisect(self._barriers, end)
-        return is_across_barrier or all(gap == 0 for _, gap in _comparable_axes(first, second))
+        return is_across_barrier or all(gap == 0 for _, gap in self._comparable_axes(first, second))
 
     def _meet_later(self, first: Node, second: Node, loop: Node) -> bool:
         """Whether `second` may reach what `first` did in an earlier iteration."""
@@ -100,12 +80,25 @@ class Ordering:
         for param, following in zip(loop.regions[0].params, loop.regions[0].yields, strict=True):
             if (added := made_by(following, "add")) and added[0] is param and added[1].const is not None:
                 steps[param] = added[1].const
-        for terms, gap in _comparable_axes(first, second):
+        for terms, gap in self._comparable_axes(first, second):
             if all(term in steps or loop not in self._loops[term] for term in terms):
                 step = sum(n * steps.get(term, 0) for term, n in terms.items())
                 if (gap % step != 0 or -gap // step < 1) if step else gap != 0:
                     return False
         return True
+
+    def _comparable_axes(self, first: Node, second: Node) -> list[tuple[dict[Value, int], int]]:
+        """For each axis on which the two indices differ by a constant: their common terms, and that constant."""
+        one, other = AccessOperands.of(first), AccessOperands.of(second)
+        if one.array.data is not other.array.data or one.array.strides != other.array.strides:
+            return []
+        axes = []
+        for x, y, stride in zip(map(linear, one.indices), map(linear, other.indices), one.array.strides, strict=True):
+            if x.terms == y.terms and stride.const != 0:
+                signs = {may_be_negative(index, self._counters) for index in (x, y)}
+                if signs == {False} or (signs == {True} and not x.terms):  # Negative ones count from the end.
+                    axes.append((x.terms, y.constant - x.constant))
+        return axes
 
 
 def _separate_components(first: Node, second: Node) -> bool:
@@ -117,16 +110,3 @@ def _separate_components(first: Node, second: Node) -> bool:
         one + first.attr.count * first.attr.type.size <= other
         or other + second.attr.count * second.attr.type.size <= one
     )
-
-
-def _comparable_axes(first: Node, second: Node) -> list[tuple[dict[Value, int], int]]:
-    """For each axis on which the two indices differ by a constant: their common terms, and that constant."""
-    one, other = AccessOperands.of(first), AccessOperands.of(second)
-    if one.array.data is not other.array.data or one.array.strides != other.array.strides:
-        return []
-    axes = []
-    for x, y, stride in zip(map(_linear, one.indices), map(_linear, other.indices), one.array.strides, strict=True):
-        wraps = not x.terms and (x.constant < 0) != (y.constant < 0)
-        if x.terms == y.terms and not wraps and stride.const != 0:
-            axes.append((x.terms, y.constant - x.constant))
-    return axes

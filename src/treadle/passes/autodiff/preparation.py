@@ -1,4 +1,4 @@
-"""Brings a function into the form that is differentiated: normal form with every call inlined.
+"""Brings a function into the form that is differentiated: normal form, with calls inlined but for `outlined.py`.
 
 A call to a function that declares its derivative becomes a `scope` whose attribute is a `Declared`. Its regions are the
 function, its replay and its adjoint, and they use the call's arguments directly. So every analysis sees one function.
@@ -6,12 +6,14 @@ function, its replay and its adjoint, and they use the call's arguments directly
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from treadle.ir import BOOL, PTR, Function, Node, Region, Value
 from treadle.ir.blocks import Routine
 from treadle.ir.derivative import Opaque, declares_derivative
+from treadle.passes.autodiff.outlined import Outlined, outline
 from treadle.passes.rewriter import Rewriter
 from treadle.passes.simplify import simplify
 
@@ -45,9 +47,12 @@ class _Preparer(Rewriter):
         self.present = {self.b.body.params[position] for position in present}
         self.copies.update({function.body.params[position]: self.b.const(PTR, 0) for position in null})
         self.simplified: dict[Function, Function] = {}
+        self.outline = functools.cache(outline)
         self.differentiates = True  # False in a declared replay or adjoint, where calls are only run
 
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
+        if node.op == "call" and (outlined := self.outline(node.attr)):
+            return self.kept_out_of_line(outlined, args) if self.differentiates else self.b.call(outlined.forward, args)
         if node.op == "call":
             declared = self.differentiates and declares_derivative(node.attr)
             return self.declared(node.attr, args) if declared else self.inline(node.attr, args)
@@ -63,6 +68,14 @@ class _Preparer(Rewriter):
         body = self.simplified[callee].body
         self.bind(body.params, args)
         return self.splice(body)
+
+    def kept_out_of_line(self, callee: Outlined, args: list[Value]) -> list[Value]:
+        b, types = self.b, [value.type for value in callee.forward.body.yields]
+        regions = (Region(), Region(), Region(types))
+        for function, region in ((callee.forward, regions[FORWARD]), (callee.adjoint, regions[ADJOINT])):
+            with b.inside(region):
+                region.yields = b.call(function, args + region.params)
+        return b.append("scope", args, types, Declared(callee.forward.name, False, True, False), regions)
 
     def declared(self, callee: Function, args: list[Value]) -> list[Value]:
         b, types = self.b, [value.type for value in callee.body.yields]

@@ -32,6 +32,7 @@ class Derivatives:
         self.arrays = {parameter.name: parameter for parameter in self.kernel.arrays}
         self.footprints = Footprints(self.kernel)
         self._passes: dict[Request, Backward] = {}
+        self._refused: set[Request] = set()
         self._programs: dict[Function, Program] = {}
         self.journal_rows: dict[Function, int] = {}  # for each recorder, the most that it has needed
 
@@ -48,6 +49,14 @@ class Derivatives:
             with build_lock:
                 self._passes[request] = differentiate(self.kernel, request, self.options["block_dim"])
         return self._passes[request]
+
+    def backward_if_possible(self, request: Request) -> Backward | None:
+        """An error can wait until the gradient is asked for, which may be never."""
+        try:
+            return None if request in self._refused else self.backward(request)
+        except Exception:  # Lowering a declared gradient may raise any of several classes.
+            self._refused.add(request)
+            return None
 
     def program(self, kernel: Kernel) -> Program:
         """Of a backward pass or a recorder."""

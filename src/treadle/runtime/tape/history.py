@@ -54,6 +54,8 @@ class History:
         for name in backward.reads_before - inputs.before.keys() if backward else ():
             area = traffic.reads[name]
             inputs.before[name] = snapshots.get(area) or Snapshot(area, launch.device, stream)
+        if not inputs.is_enabled:
+            inputs.replaced = {name for name, area in traffic.writes.items() if self.used.touches(area)}
         for name, area in inputs.areas:
             self.unchanged.add(area, (inputs, name))
         self.note_use([*traffic.reads.values(), *written, *(area for _, area in inputs.areas)])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from treadle.errors import WarpCodegenError
 from treadle.passes.autodiff import INDIRECT, Backward, Request
 from treadle.runtime.tape.areas import Area, Snapshot
 from treadle.runtime.tape.derivatives import Traffic, indirect_arrays, packed_arguments
@@ -36,6 +35,7 @@ class Inputs(Saved):
         self.lost: set[str] = set()  # overwritten, and not saved since no gradient seemed to need it
         self.spoiled: dict[str, str] = {}  # overwritten from outside the tape, and by what
         self.checksums: dict[str, int] = {}
+        self.replaced: set[str] = set()  # written arrays that earlier work has used; only if it is not enabled
         self.number = 0  # its position on the tape
 
     def expected(self) -> Backward | None:
@@ -44,15 +44,9 @@ class Inputs(Saved):
         gradients = traffic.derivatives.with_gradients(traffic.packed)
         if not self.is_enabled or not (gradients or self.held):
             return None
-        try:
-            outputs = traffic.writes.keys() - traffic.reads.keys()
-            return traffic.derivatives.backward(Request(gradients | outputs, self.overlaps))
-        except WarpCodegenError:
-            pass
-        try:
-            return traffic.derivatives.backward(Request(gradients, self.overlaps))
-        except WarpCodegenError:
-            return None  # It comes again if a gradient is asked for.
+        choices = gradients | (traffic.writes.keys() - traffic.reads.keys()), gradients
+        passes = (traffic.derivatives.backward_if_possible(Request(names, self.overlaps)) for names in choices)
+        return next(filter(None, passes), None)
 
     def needs(self, name: str) -> bool:
         backward = self.expected()
@@ -106,11 +100,11 @@ class RecordedLaunch(list[Any]):
 
     @property
     def passes_gradient(self) -> bool:
-        """Whether it both reads and writes memory that has a gradient."""
+        """Whether leaving it out of the backward pass can change a gradient."""
         traffic, footprints = self.inputs.traffic, self.inputs.traffic.derivatives.footprints
         gradients = traffic.derivatives.with_gradients(packed_arguments(self.launch))
         holds_gradient = any(held.requires_grad for held in self.inputs.held)
-        reads = holds_gradient or not gradients.isdisjoint(traffic.reads)
+        reads = holds_gradient or not gradients.isdisjoint(traffic.reads.keys() | self.inputs.replaced)
         return reads and (not gradients.isdisjoint(traffic.writes) or footprints.writes_indirectly)
 
     def backward(self) -> None:

@@ -16,6 +16,7 @@ from treadle.runtime.tape.copies import RecordedCopy, RecordedFill, window
 from treadle.runtime.tape.derivatives import Traffic, held_arrays
 from treadle.runtime.tape.history import Guard, History
 from treadle.runtime.tape.launches import RecordedLaunch, written_areas
+from treadle.settings import log
 from treadle.settings.scopes import global_values
 from treadle.types import layout
 from treadle.types.annotations import ArrayBase, describe_value
@@ -96,6 +97,10 @@ class Tape(observers.Observer):
         # A fill that comes before any use gives an input its value, and the input keeps its gradient.
         if not self._is_reversing and self._overwrite(dest) and dest.requires_grad:
             self.launches.append(RecordedFill(dest, 0, dest.size))
+
+    def before_graph(self, graph: Any, stream: Any) -> None:
+        if not self._is_reversing:
+            log.warn("a tape does not record the work in a graph; record the tape inside the capture instead")
 
     def run(self, command: Launch) -> None:
         """Run and record one launch that `record_cmd=True` made. The tape need not be recording."""
