@@ -20,7 +20,7 @@ from treadle.passes import simplify
 from treadle.passes.effects import Origin
 
 if TYPE_CHECKING:
-    from treadle.passes.blocks import BlockLayout
+    from treadle.cpu.blocks import BlockLayout, SingleLaneBlocks
 
 _HEADER = struct.Struct("5q")
 
@@ -93,11 +93,24 @@ class Planner:
         self.facts = self._fact_reader()
 
     def _updates_for(self, layout: BlockLayout | None) -> Updates:
-        if layout is None:
+        if not self.cooperates:
             return self.updates
         from treadle.cpu.blocks import split_blocks
 
+        if layout is None:
+            assert self._single_lanes.dissolved is not None
+            return Updates(self._single_lanes.dissolved, self.kernel.arrays)
         return Updates(split_blocks(self.kernel, layout).function, self.kernel.arrays)
+
+    @functools.cached_property
+    def _single_lanes(self) -> SingleLaneBlocks:
+        from treadle.cpu.blocks import SingleLaneBlocks
+
+        return SingleLaneBlocks(self.kernel.function)
+
+    def _needs_blocks(self, dim: Sequence[int]) -> bool:
+        may_dissolve = self.options["block_dim"] == 1 and self.options["cpu_vectorize"]
+        return self.cooperates and not (may_dissolve and self._single_lanes.should_dissolve(dim))
 
     def _fact_reader(self) -> struct.Struct:
         """Picks from an argument block all that `plan` looks at. Addresses matter only to atomics."""
@@ -138,7 +151,7 @@ class Planner:
 
     def _plan(self, dim: Sequence[int], layouts: Sequence[Layout]) -> Plan:
         threads, blocks, extents = math.prod(dim), None, list(dim)
-        if self.cooperates:
+        if self._needs_blocks(dim):
             from treadle.cpu.blocks import block_layout  # most kernels need none of the block passes
 
             blocks = block_layout(dim, self.options["block_dim"])

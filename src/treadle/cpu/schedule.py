@@ -38,6 +38,10 @@ def lane_axis(extents: Sequence[int]) -> int:
     return max(range(len(extents)), key=lambda axis: (min(extents[axis], _SHORTEST_ROW), axis))
 
 
+def parallel_axis(counts: Sequence[Value]) -> int:
+    return lane_axis([_SHORTEST_ROW if count.const is None else count.const for count in counts])
+
+
 class _Scheduler(Rewriter):
     def __init__(self, function: Function, variant: Variant, target: Target, vectorise: bool) -> None:
         super().__init__(function)
@@ -163,7 +167,7 @@ class _Scheduler(Rewriter):
 
     def parallel(self, node: Node, counts: list[Value]) -> list[Value]:
         b, body = self.b, node.regions[0]
-        axis = lane_axis([_SHORTEST_ROW if count.const is None else count.const for count in counts])
+        axis = parallel_axis(counts)
         length, width = counts[axis].const, cost.Width(1, "cpu_vectorize is off")
         if self.vectorise:
             width, time = cost.choose_width(body, [body.params[axis]], self.target)

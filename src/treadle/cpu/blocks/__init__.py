@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from treadle.cpu.blocks.choice import SingleLaneBlocks
 from treadle.cpu.blocks.splitting import split_lanes
 from treadle.ir import Kernel
 from treadle.ir.blocks import uses_blocks
 from treadle.passes import simplify
 from treadle.passes.blocks import BlockLayout, block_layout, fuse_parallel_loops, lockstep, reuse_shared_memory
 
-__all__ = ["BlockLayout", "block_layout", "split_blocks", "uses_blocks"]
+__all__ = ["BlockLayout", "SingleLaneBlocks", "block_layout", "split_blocks", "uses_blocks"]
 
 
 def split_blocks(kernel: Kernel, layout: BlockLayout) -> Kernel:

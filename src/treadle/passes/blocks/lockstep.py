@@ -32,12 +32,19 @@ def lockstep(function: Function, layout: BlockLayout) -> Function:
     return remove_dead_code((_SingleLane(function) if layout.width == 1 else _Lockstep(function, layout)).run())
 
 
+def with_one_lane(function: Function) -> Function:
+    """Like `lockstep` for a width of one, but `tid` stays."""
+    return _SingleLane(function).run()
+
+
 class _SingleLane(Rewriter):
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
         if node.op in ("converge", "retire") or (node.op == "barrier" and node.attr is None):
             return ()
         if node.op == "active_lanes":
             return [self.b.const(I32, 1)]
+        if node.op == "lane":
+            return [self.b.const(I32, 0)]
         results = super().rewrite(node, args)
         if node.op == "parallel":
             reductions = tuple("add" if kind == "own" else kind for kind in node.attr.reductions)
