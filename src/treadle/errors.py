@@ -42,4 +42,4 @@ class ArgumentValueError(ValueError, RuntimeError):
 
 
 # The mistakes that a user can make. Anything else is a fault of Treadle's, and keeps its traceback.
-USER_ERRORS = tuple(kind for kind in list(globals().values()) if isinstance(kind, type))
+USER_ERRORS: tuple[type[Exception], ...] = tuple(kind for kind in list(globals().values()) if isinstance(kind, type))

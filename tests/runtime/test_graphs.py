@@ -116,3 +116,22 @@ def test_mistakes_leave_no_capture_behind():
         wp.capture_if(wp.zeros(1), print)
     with pytest.raises(TypeError, match="Graph"):
         wp.capture_launch(None)
+
+
+def test_a_replay_on_the_cpu_runs_no_python_between_its_steps():
+    def python_calls(repeats):
+        with wp.ScopedCapture("cpu") as capture:
+            for _ in range(repeats):
+                a[::2].fill_(2.0)
+                wp.copy(a[1::2], a[::2])
+                wp.map(wp.neg, a, out=a)
+        wp.capture_launch(capture.graph)
+        events = []
+        sys.setprofile(lambda frame, event, argument: events.append(event))
+        wp.capture_launch(capture.graph)
+        sys.setprofile(None)
+        return events.count("call")
+
+    a = wp.zeros(6, device="cpu")
+    assert python_calls(1) == python_calls(20)
+    assert a.list() == [-2] * 6

@@ -139,7 +139,7 @@ def test_numpy_vectors_and_sequences_are_checked_at_every_launch():
         wp.launch(shift, 2, [points[::-2, 3:], by, is_on], device="cpu")
     assert points.tolist() == [[0] * 6, [0, 0, 0, 2, 4, 6]] * 2
     for wrong in ([points[:, ::2], (1, 2, 3)], [points[:, :2], (1, 2, 3)], [None, (1, 2)], [None, ("1", 2, 3)]):
-        with pytest.raises(RuntimeError, match="argument '(points|by)'"):
+        with pytest.raises(RuntimeError, match=r"argument '(points|by)'"):
             wp.launch(shift, 2, [*wrong, True], device="cpu")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -47,7 +48,7 @@ class CpuDevice(Device):
 
     def copy(self, dest: Span, src: Span, stream: Any = None) -> None:
         if not (dest.is_dense and src.is_dense):
-            self.call(functools.partial(np.copyto, memory.host_view(dest), memory.host_view(src)))
+            self._assign(memory.host_view(dest), memory.host_view(src))
         elif self.recording is not None:
             self.recording.add_copy(dest, src)
         else:
@@ -56,7 +57,7 @@ class CpuDevice(Device):
     def fill(self, dest: Span, element: bytes) -> None:
         if not dest.is_dense:
             view = memory.host_view(dest)
-            self.call(functools.partial(np.copyto, view, np.frombuffer(element, view.dtype)))
+            self._assign(view, np.frombuffer(element, view.dtype))
         elif self.recording is not None:
             self.recording.add_fill(dest, element)
         elif element.count(element[0]) == len(element):
@@ -67,6 +68,9 @@ class CpuDevice(Device):
             end = dest.ptr + dest.shape[0] * len(element)
             for start in range(dest.ptr, end, len(run)):
                 ctypes.memmove(start, run, min(len(run), end - start))
+
+    def _assign(self, dest: np.ndarray, src: np.ndarray) -> None:
+        self.call(functools.partial(operator.setitem, dest, ..., src))  # Unlike `np.copyto`, it runs no Python code.
 
     def call(self, action: Body) -> None:
         """Do some host work now, or during a capture, at this point of each replay."""

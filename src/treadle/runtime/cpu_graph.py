@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,8 @@ class CpuGraph:
             self._steps = outer
 
     def add_call(self, action: Callable[[], None]) -> None:
-        self._add([replay.Call(lambda _: action())])
+        """`action` must return None."""
+        self._add([replay.Call(operator.call, action)])
 
     def add_copy(self, dest: Span, src: Span) -> None:
         self._add([replay.Copy(dest.ptr, src.ptr, dest.shape[0] * dest.element_size)], dest, src)

@@ -211,6 +211,12 @@ def _check_config(config: Any, block_dim: int | None, max_blocks: int) -> int:
     return config.block_threads
 
 
+def _device_of(stream: Any, otherwise: DeviceLike) -> DeviceLike:
+    """Another library's stream may have a device of its own kind, which says nothing here."""
+    device = getattr(stream, "device", None)
+    return device if isinstance(device, Device) else otherwise
+
+
 def _joined(inputs: Any, outputs: Any) -> list[Any]:
     for what, given in (("inputs", inputs), ("outputs", outputs)):
         if given is not None and (not hasattr(given, "__iter__") or hasattr(given, "shape")):
@@ -251,7 +257,7 @@ def launch(
             if shortcut(dim, [*inputs, *outputs] if outputs else inputs):
                 return None
 
-    device = getattr(getattr(config, "stream", None) if stream is None else stream, "device", device)
+    device = _device_of(getattr(config, "stream", None) if stream is None else stream, device)
     settings = {"max_blocks": max_blocks, "block_dim": block_dim, "adjoint": adjoint, "config": config}
     adjoints = _joined(adj_inputs, adj_outputs)
     try:
@@ -337,8 +343,9 @@ def launch_tiled(
         raise ArgumentValueError(f"dim has at most 3 dimensions in a tiled launch, got {blocks}")
     device = get_device(getattr(kwargs.get("stream"), "device", args[4] if len(args) > 4 else kwargs.get("device")))
     width = device.block_width(_check_block_dim(block_dim), kernel.option("block_dim"))
+    kwargs["block_dim"] = width
     try:
-        return launch(kernel, (*blocks, width), *args, **kwargs | {"block_dim": width})
+        return launch(kernel, (*blocks, width), *args, **kwargs)
     except USER_ERRORS as error:
         del kernel
         raise _without_frames(error)  # noqa: B904 (it is the same error)

@@ -156,7 +156,7 @@ def select(shape: Shape, strides: Shape, key: Any) -> tuple[int, Shape, Shape]:
             offset += chosen.start * stride
             new_shape.append(len(chosen))
             new_strides.append(chosen.step * stride)
-        elif not hasattr(k, "__index__") or getattr(k, "ndim", 0):
+        elif not hasattr(k, "__index__") or getattr(k, "ndim", 0) > 0:
             raise ArgumentTypeError(f"an array is indexed by integers, slices and wp.arrays, got {type(k).__name__}")
         elif -extent <= operator.index(k) < extent:
             offset += operator.index(k) % extent * stride
