@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    from treadle.cli.mandelbulb import Film
+    from treadle.cli import mandelbulb
 
     require_processor()
     folder = os.path.dirname(options.output) or "."
@@ -36,10 +36,10 @@ def execute(options: argparse.Namespace) -> None:
     print(f"Rendering a Mandelbulb at {width}x{height} on {describe_processor()}", flush=True)
 
     start = time.perf_counter()
-    Film(1, 1).add_sample()
+    mandelbulb.expose.module.load("cpu")
     print(f"Kernel ready in {time.perf_counter() - start:.2f} s", flush=True)
 
-    film = Film(width, height)
+    film = mandelbulb.Film(width, height)
     start = time.perf_counter()
     for done in range(1, options.samples + 1):
         film.add_sample()
