@@ -106,7 +106,7 @@ class Resolver(Rewriter):
         self.roots: dict[Node, Value] = {}  # for the sites that read a saved copy, its pointer
 
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
-        if node.op == "call":
+        if node.op == "call" and node.attr in self.analysis.stand_ins:
             return self.b.rebuild(self.analysis.stand_ins[node.attr], args)
         site = self.analysis.sites.get(node.attr.name) if node.op == "load" else None
         if site is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
@@ -21,6 +22,8 @@ _MOST_WORK = 1000  # NumPy's measure; beyond it, two areas count as overlapping
 
 T = TypeVar("T")
 
+_byte_range = functools.lru_cache(256)(memory.byte_range)
+
 
 class Area(NamedTuple):
     """Strided elements between the addresses `low` and `high`. Never empty."""
@@ -37,7 +40,7 @@ class Area(NamedTuple):
 
     @classmethod
     def of(cls, ptr: int, shape: Shape, strides: Shape, element_size: int) -> Area:
-        low, high = memory.byte_range(shape, strides, element_size)
+        low, high = _byte_range(shape, strides, element_size)
         return cls(ptr + low, ptr + high, ptr, shape, strides, element_size)
 
     @classmethod
@@ -104,7 +107,8 @@ class AreaIndex(Generic[T]):
     def __init__(self) -> None:
         self._lows: list[int] = []
         self._highs: list[int] = []
-        self._zones: list[dict[Area, list[T]]] = []
+        self._zones: list[dict[Area, None]] = []
+        self._items: dict[Area, list[T]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._zones)
@@ -113,11 +117,14 @@ class AreaIndex(Generic[T]):
         return slice(bisect.bisect_right(self._highs, area.low), bisect.bisect_left(self._lows, area.high))
 
     def add(self, area: Area, *items: T) -> None:
-        near = self._near(area)
+        if area in self._items:
+            self._items[area] += items
+            return
+        self._items[area], near = list(items), self._near(area)
         zone, *others = self._zones[near] or [{}]
         for other in others:
             zone.update(other)
-        zone.setdefault(area, []).extend(items)
+        zone[area] = None
         self._lows[near] = [min([area.low, *self._lows[near]])]
         self._highs[near] = [max([area.high, *self._highs[near]])]
         self._zones[near] = [zone]
@@ -130,7 +137,9 @@ class AreaIndex(Generic[T]):
         near, taken = self._near(area), []
         for position in reversed(range(near.start, near.stop)):
             zone = self._zones[position]
-            taken += [(other, zone.pop(other)) for other in list(zone) if area.overlaps(other)]
+            for other in [other for other in zone if area.overlaps(other)]:
+                del zone[other]
+                taken.append((other, self._items.pop(other)))
             if not zone:
                 del self._lows[position], self._highs[position], self._zones[position]
         return taken

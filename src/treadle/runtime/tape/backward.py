@@ -17,7 +17,7 @@ from treadle.runtime.tape.derivatives import (
     Traffic,
     indirect_arrays,
     named_arrays,
-    packed_arguments,
+    traffic_of,
 )
 from treadle.runtime.tape.journal import write_journal
 from treadle.runtime.tape.packing import Block, Saved, needed_from_before
@@ -31,31 +31,43 @@ if TYPE_CHECKING:
 def launch_backward(launch: Launch) -> None:
     if not launch.kernel.option("enable_backward"):
         raise RuntimeError(f"kernel '{launch.kernel.key}' has enable_backward=False, so it has no backward pass")
-    derivatives = Derivatives.of(launch.compiled)
-    offsets, packed = derivatives.kernel.offsets, bytearray(packed_arguments(launch))
+    traffic = traffic_of(launch)
+    if not launch.adj_args:
+        _run(launch, traffic, [])
+        return
+    derivatives, packed = traffic.derivatives, bytearray(traffic.packed)
     with ExitStack() as cleanup:
         gradients = {name: cleanup.enter_context(_laid_out(*pair)) for name, pair in _given_gradients(launch).items()}
         for name, gradient in gradients.items():
-            POINTER.pack_into(packed, offsets[derivatives.arrays[name].grad], gradient.ptr or 0)
-        saved = launch.saved or Saved(Traffic(launch).overlaps)
-        request = Request(derivatives.with_gradients(packed), saved.overlaps, _retained(launch, derivatives))
-        backward = derivatives.backward(request)
-        saved.check(backward)
-        for message in (*backward.warnings, *_unsaved(launch, backward, saved)):
-            log.warn(message)
-        if not backward.kernel.function.body.nodes:
-            return
-        for snapshot in saved.indirect if backward.reads_indirectly else ():
-            cleanup.callback(Snapshot(snapshot.area, snapshot.device).restore)
+            POINTER.pack_into(packed, derivatives.kernel.offsets[derivatives.arrays[name].grad], gradient.ptr or 0)
+        _run(launch, derivatives.traffic(launch.dim, bytes(packed)), [gradients])
+
+
+def _run(launch: Launch, traffic: Traffic, keep: list[Any]) -> None:
+    saved, derivatives = launch.saved or Saved(), traffic.derivatives
+    backward = derivatives.backward(Request(traffic.gradients, traffic.overlaps, _retained(launch, derivatives)))
+    saved.check(backward)
+    for message in (*backward.warnings, *_unsaved(launch, backward, saved)) if traffic.overlaps else backward.warnings:
+        log.warn(message)
+    if not backward.kernel.function.body.nodes:
+        return
+    block = Block(launch, traffic, backward.kernel, keep)
+    for name in backward.reads_before:
+        block.redirect(name + SAVED_SUFFIX, name, saved.before.get(name))
+    for name in backward.reads_after.intersection(saved.after):
+        block.redirect(name, name, saved.after[name])
+    # Memory that no argument names cannot be redirected, so it gets its old contents back for a moment.
+    older = saved.indirect if backward.reads_indirectly else []
+    present = [Snapshot(snapshot.area, snapshot.device) for snapshot in older]
+    try:
+        for snapshot in reversed(older):
             snapshot.restore()
-        block = Block(launch, backward.kernel, packed, keep=[gradients, saved])
-        for name in backward.reads_before:
-            block.redirect(name + SAVED_SUFFIX, name, saved.before.get(name))
-        for name in backward.reads_after.intersection(saved.after):
-            block.redirect(name, name, saved.after[name])
         if backward.recorder is not None:
-            block.set_array(JOURNAL, write_journal(launch, backward.recorder, packed, saved))
+            block.set_array(JOURNAL, write_journal(launch, traffic, backward.recorder, saved))
         block.launch()
+    finally:
+        for snapshot in present:
+            snapshot.restore()
 
 
 def _retained(launch: Launch, derivatives: Derivatives) -> frozenset[str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import struct
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle.passes.autodiff import Backward, Request, differentiate
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from treadle.runtime.launches import Launch
 
 POINTER = struct.Struct("=Q")
+_MOST_REMEMBERED = 4096
 
 
 class Derivatives:
@@ -34,6 +36,7 @@ class Derivatives:
         self._passes: dict[Request, Backward] = {}
         self._refused: set[Request] = set()
         self._programs: dict[Function, Program] = {}
+        self._traffic: dict[tuple[Any, ...], Traffic] = {}
         self.journal_rows: dict[Function, int] = {}  # for each recorder, the most that it has needed
 
     @classmethod
@@ -65,21 +68,34 @@ class Derivatives:
                 self._programs[kernel.function] = self.device.build(kernel, self.options)
         return self._programs[kernel.function]
 
-    def with_gradients(self, packed: bytes | bytearray) -> frozenset[str]:
-        """The names of the arrays that have a gradient in these packed arguments."""
-        offsets = self.kernel.offsets
-        return frozenset(name for name, at in self.arrays.items() if POINTER.unpack_from(packed, offsets[at.grad])[0])
+    def traffic(self, dim: tuple[int, ...], packed: bytes) -> Traffic:
+        """A training loop records the same launches again and again, so the results are kept."""
+        known = self._traffic.get((dim, packed))
+        if known is None:
+            if len(self._traffic) >= _MOST_REMEMBERED:
+                self._traffic.clear()
+            known = self._traffic[dim, packed] = Traffic(self, dim, packed)
+        return known
 
 
-def packed_arguments(launch: Launch) -> bytes:
+def traffic_of(launch: Launch) -> Traffic:
     """With the gradients that the arrays have now."""
-    return launch.compiled.pack(launch.dim, launch.args)[len(arguments.pack_dim(*launch.dim)) :]
+    compiled = launch.compiled
+    packed = compiled.pack_quickly(launch.args)
+    if packed is None:
+        packed = compiled.pack(launch.dim, launch.args)[len(arguments.pack_dim(*launch.dim)) :]
+    return Derivatives.of(compiled).traffic(launch.dim, packed)
 
 
-def named_arrays(launch: Launch, values: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+def named_arrays(launch: Launch, values: Sequence[Any]) -> list[tuple[str, Any]]:
     """The arrays in a launch's arguments, or in their adjoints."""
+    found = []
     for name, value in zip(launch.kernel.parameters, values, strict=False):
-        yield from arguments.arrays_by_path(value, name)
+        if type(value) is array:
+            found.append((name, value))
+        elif not isinstance(value, int | float):
+            found += arguments.arrays_by_path(value, name)
+    return found
 
 
 def held_arrays(launch: Launch) -> list[array]:
@@ -102,10 +118,10 @@ def indirect_arrays(launch: Launch) -> list[array]:
 class Traffic:
     """The memory that a launch may read and write, by the names of its arrays."""
 
-    def __init__(self, launch: Launch) -> None:
-        self.derivatives = Derivatives.of(launch.compiled)
-        self.packed = packed_arguments(launch)
-        self._dim = launch.dim
+    def __init__(self, derivatives: Derivatives, dim: tuple[int, ...], packed: bytes) -> None:
+        self.derivatives, self.dim, self.packed = derivatives, dim, packed
+        offsets, arrays = derivatives.kernel.offsets, derivatives.kernel.arrays
+        self.gradients = frozenset([at.name for at in arrays if POINTER.unpack_from(packed, offsets[at.grad])[0]])
         self.reads = self._areas(self.derivatives.footprints.reads)
         self.writes = self._areas(self.derivatives.footprints.writes)
         self.overlaps = frozenset(
@@ -114,6 +130,13 @@ class Traffic:
             for written, other in self.writes.items()
             if area.overlaps(other)
         )
+
+    @functools.cached_property
+    def expected(self) -> Backward | None:
+        """The backward pass, if the arrays keep their gradients. Outputs are often given theirs later."""
+        choices = self.gradients | (self.writes.keys() - self.reads.keys()), self.gradients
+        passes = (self.derivatives.backward_if_possible(Request(names, self.overlaps)) for names in choices)
+        return next(filter(None, passes), None)
 
     def hulls(self, names: Collection[str]) -> dict[str, Area]:
         """For each array, one run of bytes with all that is read and written of it and of those that it overlaps."""
@@ -130,12 +153,12 @@ class Traffic:
     def _areas(self, accesses: Mapping[ArrayParameter, Sequence[Indices]]) -> dict[str, Area]:
         areas, derivatives = {}, self.derivatives
         for parameter, indices in accesses.items():
-            ptr, _, *sizes = layout.DESCRIPTOR.unpack_from(self.packed, derivatives.kernel.offsets[parameter.data])
+            fields = layout.DESCRIPTOR.unpack_from(self.packed, derivatives.kernel.offsets[parameter.data])
             ndim = len(parameter.shape)
-            shape, strides = tuple(sizes[:ndim]), tuple(sizes[4 : 4 + ndim])
+            ptr, shape, strides = fields[0], fields[2 : 2 + ndim], fields[6 : 6 + ndim]
             if ptr and 0 not in shape:
                 area = Area.of(ptr, shape, strides, parameter.element_size)
                 if all(map(any, indices)):
-                    area = area.part(derivatives.footprints.box(indices, shape, self._dim, self.packed))
+                    area = area.part(derivatives.footprints.box(indices, shape, self.dim, self.packed))
                 areas[parameter.name] = area
         return areas

@@ -10,7 +10,7 @@ from treadle.runtime import observers
 from treadle.runtime.device import Device
 from treadle.runtime.tape.areas import Area, AreaIndex, Snapshot, snapshots_of
 from treadle.runtime.tape.copies import window
-from treadle.runtime.tape.derivatives import Traffic
+from treadle.runtime.tape.derivatives import traffic_of
 from treadle.runtime.tape.launches import Inputs, written_areas
 
 if TYPE_CHECKING:
@@ -21,19 +21,22 @@ if TYPE_CHECKING:
 class History:
     def __init__(self) -> None:
         self.unchanged: AreaIndex[tuple[Inputs, str]] = AreaIndex()  # what was read and is still there
-        self.used: AreaIndex[None] = AreaIndex()  # all that recorded work has read or written
-        self._known: set[Area] = set()
+        self._used: AreaIndex[None] = AreaIndex()
+        self._newly_used: list[Area] = []  # Most tapes never ask, so these are indexed on demand.
 
     def note_use(self, areas: Iterable[Area]) -> None:
-        for area in areas:
-            if area not in self._known:
-                self._known.add(area)
-                self.used.add(area)
+        self._newly_used += areas
+
+    def was_used(self, area: Area) -> bool:
+        """Whether recorded work has read or written any of it."""
+        while self._newly_used:
+            self._used.add(self._newly_used.pop())
+        return self._used.touches(area)
 
     def save(self, written: Iterable[Area], stream: Any = None) -> dict[Area, Snapshot]:
         """Copy what a gradient needs of memory that is about to be overwritten."""
         snapshots: dict[Area, Snapshot] = {}
-        for area, readers in (hit for target in written for hit in self.unchanged.take(target)):
+        for area, readers in [hit for target in written for hit in self.unchanged.take(target)]:
             for inputs, name in readers:
                 if not inputs.needs(name):
                     inputs.lost.add(name)
@@ -45,20 +48,20 @@ class History:
 
     def add_launch(self, launch: Launch) -> Inputs:
         """Call it just before the launch runs."""
-        traffic, stream = Traffic(launch), launch.settings.stream
+        traffic, stream = traffic_of(launch), launch.settings.stream
         inputs, written = Inputs(launch, traffic), written_areas(launch, traffic)
         snapshots = self.save(written, stream)
-        backward = inputs.expected() if traffic.overlaps else None
+        backward = inputs.expected if traffic.overlaps else None
         if backward is not None and backward.recorder is not None:
             inputs.before = snapshots_of(traffic.hulls(backward.recorder.copied), launch.device, stream, {})
         for name in backward.reads_before - inputs.before.keys() if backward else ():
             area = traffic.reads[name]
             inputs.before[name] = snapshots.get(area) or Snapshot(area, launch.device, stream)
         if not inputs.is_enabled:
-            inputs.replaced = {name for name, area in traffic.writes.items() if self.used.touches(area)}
+            inputs.replaced = {name for name, area in traffic.writes.items() if self.was_used(area)}
         for name, area in inputs.areas:
             self.unchanged.add(area, (inputs, name))
-        self.note_use([*traffic.reads.values(), *written, *(area for _, area in inputs.areas)])
+        self.note_use([*written, *[area for _, area in inputs.areas]])
         return inputs
 
     def spoil(self, written: Iterable[Area], device: Device, culprit: str) -> None:
@@ -90,7 +93,7 @@ class Guard(observers.Observer):
 
     def before_launch(self, launch: Launch) -> None:
         if not launch.adjoint:
-            self._note(written_areas(launch, Traffic(launch)), launch.device, f"kernel '{launch.kernel.key}'")
+            self._note(written_areas(launch, traffic_of(launch)), launch.device, f"kernel '{launch.kernel.key}'")
 
     def before_copy(self, dest: array, src: array, dest_offset: int, src_offset: int, count: int) -> None:
         self._note([Area.of_array(window(dest, dest_offset, count))], dest.device, "a copy")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from treadle.passes.autodiff import JOURNAL, ROWS, Recorder
 from treadle.runtime.arrays import array
 from treadle.runtime.tape.areas import snapshots_of
-from treadle.runtime.tape.derivatives import Derivatives, Traffic
+from treadle.runtime.tape.derivatives import Traffic
 from treadle.runtime.tape.packing import Block, Saved
 from treadle.types import scalars
 
@@ -19,16 +19,16 @@ _CELLS = {1: scalars.uint8, 2: scalars.uint16, 4: scalars.uint32, 8: scalars.uin
 _ROWS_IN_A_GRAPH = 64  # when no earlier pass has shown how many are needed
 
 
-def write_journal(launch: Launch, recorder: Recorder, packed: bytearray, saved: Saved) -> array:
+def write_journal(launch: Launch, traffic: Traffic, recorder: Recorder, saved: Saved) -> array:
     """It starts with the rows that the last pass needed, and runs again if they are too few."""
-    device, known = launch.device, Derivatives.of(launch.compiled).journal_rows
+    device, known = launch.device, traffic.derivatives.journal_rows
     rows = known.get(recorder.kernel.function, _ROWS_IN_A_GRAPH if device.is_capturing else 1)
-    areas = Traffic(launch).hulls(recorder.copied)
+    areas = traffic.hulls(recorder.copied)
     while True:
         journal = array(None, _CELLS[recorder.cell_size], (rows, math.prod(launch.dim)), device=device)
         needed = array(None, scalars.int32, 1, device=device)
         device.fill(needed.span(), bytes(4))
-        block = Block(launch, recorder.kernel, packed, keep=[])
+        block = Block(launch, traffic, recorder.kernel, keep=[])
         block.set_array(JOURNAL, journal)
         block.set_array(ROWS, needed)
         for name, copy in snapshots_of(areas, device, launch.settings.stream, saved.before).items():

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from treadle.passes.autodiff import INDIRECT, Backward, Request
+from treadle.passes.autodiff import INDIRECT, Backward
 from treadle.runtime.tape.areas import Area, Snapshot
-from treadle.runtime.tape.derivatives import Traffic, indirect_arrays, packed_arguments
+from treadle.runtime.tape.derivatives import Traffic, indirect_arrays, traffic_of
 from treadle.runtime.tape.packing import Saved, needed_from_before
 from treadle.settings import log
 
@@ -23,7 +23,7 @@ class Inputs(Saved):
     """The fate of the memory that a recorded launch read."""
 
     def __init__(self, launch: Launch, traffic: Traffic) -> None:
-        super().__init__(traffic.overlaps)
+        super().__init__()
         self.traffic, self.key, self.device = traffic, launch.kernel.key, launch.device
         self.is_enabled = launch.kernel.option("enable_backward")
         self.was_captured = launch.device.is_capturing
@@ -38,21 +38,15 @@ class Inputs(Saved):
         self.replaced: set[str] = set()  # written arrays that earlier work has used; only if it is not enabled
         self.number = 0  # its position on the tape
 
+    @property
     def expected(self) -> Backward | None:
-        """The backward pass, if the arrays keep their gradients. Outputs are often given theirs later."""
-        traffic = self.traffic
-        gradients = traffic.derivatives.with_gradients(traffic.packed)
-        if not self.is_enabled or not (gradients or self.held):
-            return None
-        choices = gradients | (traffic.writes.keys() - traffic.reads.keys()), gradients
-        passes = (traffic.derivatives.backward_if_possible(Request(names, self.overlaps)) for names in choices)
-        return next(filter(None, passes), None)
+        return self.traffic.expected if self.is_enabled and (self.traffic.gradients or self.held) else None
 
     def needs(self, name: str) -> bool:
-        backward = self.expected()
-        return backward is not None and (
-            backward.reads_indirectly if name == INDIRECT else name in backward.reads_after
-        )
+        backward = self.expected
+        if backward is None:
+            return False
+        return backward.reads_indirectly if name == INDIRECT else name in backward.reads_after
 
     def keep(self, name: str, snapshot: Snapshot) -> None:
         if name == INDIRECT:
@@ -64,6 +58,8 @@ class Inputs(Saved):
         self.checksums = {name: area.checksum(self.device) for name, area in self.traffic.reads.items()}
 
     def check(self, backward: Backward) -> None:
+        if not (self.lost or self.spoiled or self.checksums or needed_from_before(backward)):
+            return
         needed = backward.reads_after | ({INDIRECT} if backward.reads_indirectly else set())
         unsaved = needed_from_before(backward) - self.before.keys()
         for name in sorted(needed & self.lost | unsaved):
@@ -91,7 +87,10 @@ class RecordedLaunch(list[Any]):
     """As in Warp, it is the list `[kernel, dim, max_blocks, inputs, outputs, device, block_dim, metadata]`."""
 
     def __init__(self, launch: Launch, inputs: Inputs) -> None:
-        self.launch, self.inputs = launch.copy(), inputs
+        self.launch, self.inputs = launch.copy(), inputs  # The copy is the backward launch.
+        self.launch.adjoint, self.launch.adj_args, self.launch.saved = True, [], inputs
+        if launch.settings.stream is not None:
+            self.launch.settings = launch.settings._replace(stream=None)
         # A struct's adjoint is found by the user's own object, and a launch has copies.
         self.given = [*launch.given, *launch.args[len(launch.given) :]]
         count, width = launch.input_count, inputs.traffic.derivatives.options["block_dim"]
@@ -102,17 +101,14 @@ class RecordedLaunch(list[Any]):
     def passes_gradient(self) -> bool:
         """Whether leaving it out of the backward pass can change a gradient."""
         traffic, footprints = self.inputs.traffic, self.inputs.traffic.derivatives.footprints
-        gradients = traffic.derivatives.with_gradients(packed_arguments(self.launch))
+        gradients = traffic_of(self.launch).gradients
         holds_gradient = any(held.requires_grad for held in self.inputs.held)
         reads = holds_gradient or not gradients.isdisjoint(traffic.reads.keys() | self.inputs.replaced)
         return reads and (not gradients.isdisjoint(traffic.writes) or footprints.writes_indirectly)
 
     def backward(self) -> None:
         if self.launch.kernel.option("enable_backward"):
-            launch = self.launch.copy()
-            launch.adjoint, launch.adj_args, launch.saved = True, [], self.inputs
-            launch.settings = launch.settings._replace(stream=None)
-            launch.launch()
+            self.launch.launch()
         elif self.passes_gradient:
             log.warn(
                 f"the gradient leaves out kernel '{self.inputs.key}' (launch {self.inputs.number} on the tape), "

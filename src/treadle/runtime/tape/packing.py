@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from treadle.runtime import arguments
-from treadle.runtime.tape.derivatives import POINTER, Derivatives
+from treadle.runtime.tape.derivatives import POINTER, Traffic
 
 if TYPE_CHECKING:
     from treadle import ir
@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 class Saved:
     """What a tape keeps for the backward pass of a launch, apart from its arguments."""
 
-    def __init__(self, overlaps: frozenset[tuple[str, str]]) -> None:
-        self.overlaps = overlaps
+    def __init__(self) -> None:
         self.before: dict[str, Snapshot] = {}  # arrays as the launch found them
         self.after: dict[str, Snapshot] = {}  # arrays as it left them, where that has changed since
         self.indirect: list[Snapshot] = []  # the same for memory that no argument names
@@ -33,27 +32,31 @@ def needed_from_before(backward: Backward) -> frozenset[str]:
 
 
 class Block:
-    """The launch block of `kernel`, which starts as the `packed` arguments of the forward launch."""
+    """The launch block of `kernel`, which starts with the arguments of the forward launch."""
 
-    def __init__(self, forward: Launch, kernel: ir.Kernel, packed: bytearray, keep: list[Any]) -> None:
-        self._forward, self._kernel, self._original = forward, kernel, packed
-        self._packed = packed.ljust(kernel.argument_bytes, b"\0")
-        self._offsets = {parameter.name: kernel.offsets[parameter.data] for parameter in kernel.arrays}
-        self._keep = keep  # what a graph that captures the launch must keep alive
+    def __init__(self, forward: Launch, traffic: Traffic, kernel: ir.Kernel, keep: list[Any]) -> None:
+        """`keep` is what a graph that captures the launch must keep alive, besides the arguments."""
+        self._forward, self._traffic, self._kernel, self._keep = forward, traffic, kernel, keep
+        self._packed = bytearray(traffic.packed)
+        if len(kernel.offsets) > len(traffic.derivatives.kernel.offsets):
+            self._packed = self._packed.ljust(kernel.argument_bytes, b"\0")
+
+    def _offset(self, name: str) -> int:
+        return next(self._kernel.offsets[at.data] for at in self._kernel.arrays if at.name == name)
 
     def redirect(self, name: str, original: str, snapshot: Snapshot | None) -> None:
         """Let an array be the snapshot of the forward argument `original`, or without one, that argument."""
-        (pointer,) = POINTER.unpack_from(self._original, self._offsets[original])
-        POINTER.pack_into(self._packed, self._offsets[name], (pointer + (snapshot.shift if snapshot else 0)) % 2**64)
+        (pointer,) = POINTER.unpack_from(self._traffic.packed, self._offset(original))
+        POINTER.pack_into(self._packed, self._offset(name), (pointer + (snapshot.shift if snapshot else 0)) % 2**64)
         self._keep.append(snapshot)
 
     def set_array(self, name: str, value: array) -> None:
-        self._packed[self._offsets[name] : self._offsets[name] + len(value.descriptor)] = value.descriptor
+        self._packed[self._offset(name) : self._offset(name) + len(value.descriptor)] = value.descriptor
         self._keep.append(value)
 
     def launch(self) -> None:
-        forward, config = self._forward, self._forward.settings.config
-        settings = forward.settings._replace(config=config and config.for_backward_pass())
-        program = Derivatives.of(forward.compiled).program(self._kernel)
-        block = arguments.pack_dim(*forward.dim) + self._packed
-        forward.device.launch(program, block, settings, (forward.args, self._keep))
+        forward, settings = self._forward, self._forward.settings
+        if settings.config is not None:
+            settings = settings._replace(config=settings.config.for_backward_pass())
+        program, block = self._traffic.derivatives.program(self._kernel), arguments.pack_dim(*forward.dim)
+        forward.device.launch(program, block + self._packed, settings, (forward.args, self._keep))

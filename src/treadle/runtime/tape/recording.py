@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from treadle.errors import ArgumentTypeError, ArgumentValueError
-from treadle.runtime import arguments, copying, observers
+from treadle.runtime import copying, observers
 from treadle.runtime.arrays import array
 from treadle.runtime.devices import DeviceLike
 from treadle.runtime.kernels import Kernel
 from treadle.runtime.launches import Launch, launch
 from treadle.runtime.tape.areas import Area
 from treadle.runtime.tape.copies import RecordedCopy, RecordedFill, window
-from treadle.runtime.tape.derivatives import Traffic, held_arrays
+from treadle.runtime.tape.derivatives import held_arrays, named_arrays, traffic_of
 from treadle.runtime.tape.history import Guard, History
 from treadle.runtime.tape.launches import RecordedLaunch, written_areas
 from treadle.settings import log
@@ -64,7 +64,7 @@ class Tape(observers.Observer):
         if launch.record_tape:
             self._record(launch)
         else:
-            self._history.save(written_areas(launch, Traffic(launch)), launch.settings.stream)
+            self._history.save(written_areas(launch, traffic_of(launch)), launch.settings.stream)
 
     def after_launch(self, launch: Launch) -> None:
         verifies = global_values["verify_autograd_array_access"] and not launch.device.is_capturing
@@ -81,7 +81,7 @@ class Tape(observers.Observer):
         """Save what is needed of an array. Tells whether recorded work has used it."""
         area = Area.of_array(dest)
         self._history.save([area])
-        return self._history.used.touches(area)
+        return self._history.was_used(area)
 
     def before_copy(self, dest: array, src: array, dest_offset: int, src_offset: int, count: int) -> bool:
         if self._is_reversing:
@@ -173,16 +173,16 @@ class Tape(observers.Observer):
 
     def _reverse(self, step: Any) -> None:
         if isinstance(step, RecordedLaunch):
-            # A struct may have been given other arrays since it was recorded.
-            recorded = [held for value in step.launch.args for _, held in arguments.arrays_by_path(value)]
-            self._track(*step.given, *recorded, *(held_arrays(step.launch) if step.inputs.held else ()))
+            arrays = [held for _, held in named_arrays(step.launch, step.launch.args)]
+            self._track(arrays + held_arrays(step.launch) if step.inputs.held else arrays)
+            self._track([value for value in step.given if isinstance(value, StructInstance)])
             step.backward()
             return
         if isinstance(step, RecordedFill):
-            self._track(step.dest, getattr(step, "src", None))
+            self._track([step.dest, getattr(step, "src", None)])
         step()
 
-    def _track(self, *values: Any) -> None:
+    def _track(self, values: Sequence[Any]) -> None:
         for value in values:
             self.get_adjoint(value)
 
