@@ -29,7 +29,7 @@ from treadle.frontend.conversions import (
 )
 from treadle.frontend.joins import UNSET, Arrival, Join, is_same_term, with_open_type
 from treadle.frontend.ranges import RangeTerm
-from treadle.frontend.terms import ScalarTerm, Term
+from treadle.frontend.terms import Runs, ScalarTerm, Term
 from treadle.frontend.variables import Bindings, Conflict
 
 if TYPE_CHECKING:
@@ -79,6 +79,9 @@ def lower_for(code: Statements, node: ast.For) -> bool:
     if not isinstance(items, Term):
         raise WarpCodegenTypeError(f"cannot loop over {describe(items)}; use range(...)")
 
+    if (runs := items.runs()) is not None and not code.definition.liveness.facts(node).breaks:
+        return _over_runs(code, node, items, runs)
+
     def advance(state: Term) -> _Step:
         has_item, item, following = state.advance()
         return truth(has_item), lambda: item, lambda: following
@@ -109,6 +112,23 @@ def _over_range(code: Statements, node: ast.For, items: RangeTerm) -> bool:
     return _run_time_loop(code, node, ScalarTerm(start), advance)
 
 
+def _over_runs(code: Statements, node: ast.For, items: Term, runs: Runs) -> bool:
+    """A counted loop inside a loop over the runs."""
+    bounds: list[ScalarTerm] = []
+
+    def next_run(state: Term) -> _Step:
+        start, stop, following = runs.advance(state)
+        bounds[:] = start, stop
+        return truth(start < stop), tuple, lambda: following
+
+    def next_item(position: ScalarTerm) -> _Step:
+        return truth(position < bounds[1]), lambda: runs.item(items, position), lambda: position + 1
+
+    return _run_time_loop(
+        code, node, items, next_run, lambda: _run_time_loop(code, node, bounds[0], next_item, is_inner=True)
+    )
+
+
 def _one_pass(code: Statements, node: ast.For | ast.While, on_break: Join | None) -> bool:
     """Lower the body once."""
 
@@ -134,7 +154,15 @@ def _unrolled(code: Statements, node: ast.For, items: Sequence[Any]) -> bool:
     return code.scope(node, liveness.after[node], lower) if liveness.facts(node).breaks else lower(None)
 
 
-def _run_time_loop(code: Statements, node: ast.For | ast.While, state: Any, advance: _Advance) -> bool:
+def _run_time_loop(
+    code: Statements,
+    node: ast.For | ast.While,
+    state: Any,
+    advance: _Advance,
+    inner: Callable[[], bool] | None = None,
+    is_inner: bool = False,
+) -> bool:
+    """`inner` lowers a second loop for the same statement, in place of the body."""
     liveness, before = code.definition.liveness, code.variables.snapshot()
     live = code.with_hidden(liveness.at_head[node] | code.outputs, before)
     assigned = code.with_hidden(liveness.facts(node).assigned, before)
@@ -146,10 +174,10 @@ def _run_time_loop(code: Statements, node: ast.For | ast.While, state: Any, adva
         loop = _Loop(
             code, node, {name: before.get(name, UNSET) for name in sorted(guessed | (found.keys() & live))}, state
         )
-        loop.lower(advance)
+        loop.lower(advance, inner)
         missed = loop.missed(live)
         if not missed:
-            return loop.finish()
+            return loop.finish((liveness.at_head if is_inner else liveness.after)[node])
         found |= missed
         undo()
 
@@ -196,7 +224,7 @@ class _Loop:
         self.body.params += parameters
         return rebuilt(value, iter(parameters)) if origin is None else ScalarTerm(parameters[0], origin)
 
-    def lower(self, advance: _Advance) -> None:
+    def lower(self, advance: _Advance, inner: Callable[[], bool] | None) -> None:
         code, b = self.code, self.code.builder
         code.variables.restore(self.head)
         with b.inside(self.body):
@@ -205,9 +233,9 @@ class _Loop:
                 b.break_if(b.op("not", goes_on), ())
                 self.test = self.body.nodes[-1]
                 self.exit.arrivals.append(Arrival(ir.Region(), code.variables.snapshot()))
-            if isinstance(self.node, ast.For):
+            if isinstance(self.node, ast.For) and inner is None:
                 code.assign(self.node.target, item())
-            if _one_pass(code, self.node, self.exit):
+            if inner() if inner else _one_pass(code, self.node, self.exit):
                 code.locate(self.node)
                 self.end, self.next_state = code.variables.snapshot(), following()
 
@@ -221,7 +249,7 @@ class _Loop:
             if type(end[name]) is not Conflict and not _is_unchanged(self.head.get(name, UNSET), end[name])
         }
 
-    def finish(self) -> bool:
+    def finish(self, live_after: frozenset[str]) -> bool:
         code, body = self.code, self.body
         with code.builder.inside(body):
             if self.end is not None:
@@ -235,7 +263,7 @@ class _Loop:
         if self.end is not None:
             self._drop_invariants()
         code.locate(self.node)
-        return code.close(self.exit, code.definition.liveness.after[self.node], self._make_node)
+        return code.close(self.exit, live_after, self._make_node)
 
     def _drop_invariants(self) -> None:
         """A part that no pass changes, such as an array in a struct, stays the value that it was before the loop."""

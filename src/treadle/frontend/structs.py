@@ -10,7 +10,7 @@ from treadle import ir
 from treadle.errors import WarpCodegenAttributeError, WarpCodegenError
 from treadle.frontend import conversions
 from treadle.frontend.conversions import assemble, coerce, part_types
-from treadle.frontend.terms import ScalarTerm, Term
+from treadle.frontend.terms import Runs, ScalarTerm, Term
 from treadle.settings.option import suggestion
 from treadle.types.annotations import ArrayBase, StructValue
 from treadle.types.structs import Struct
@@ -67,6 +67,9 @@ class StructTerm(Term):
     def advance(self) -> tuple[ScalarTerm, Any, Term]:
         step = getattr(self.type.cls, "_advance_", None)
         return super().advance() if step is None else step(self)
+
+    def runs(self) -> Runs | None:
+        return getattr(self.type.cls, "_runs_", None)
 
 
 def construct_struct(t: Struct, args: Sequence[Any], keywords: dict[str, Any]) -> Term:

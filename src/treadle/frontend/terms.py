@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from treadle import ir
 from treadle.errors import WarpCodegenAttributeError, WarpCodegenError, WarpCodegenTypeError
@@ -22,6 +22,11 @@ from treadle.types.annotations import type_repr
 
 IR_TYPES: dict[Any, ir.ScalarType] = {t: ir.scalar_type(t.__name__) for t in scalars.SCALAR_TYPES}
 USER_TYPES: dict[ir.ScalarType, Any] = {low: high for high, low in IR_TYPES.items()} | {ir.PTR: scalars.uint64}
+
+
+class Runs(NamedTuple):
+    advance: Callable[[Any], Any]  # The start and stop of the next run, equal if there is none; and the term after it.
+    item: Callable[[Any, Any], Any]  # From the term and a position in a run.
 
 
 class Term:
@@ -102,6 +107,10 @@ class Term:
     def advance(self) -> tuple[ScalarTerm, Any, Term]:
         """One step of `for item in x`: whether there is an item, the item, and `x` for the next step."""
         raise WarpCodegenTypeError(f"cannot loop over a value of type {type_repr(self.type)}")
+
+    def runs(self) -> Runs | None:
+        """A quicker way to the items of `advance`, if they lie in runs."""
+        return None
 
     def printed(self) -> tuple[str, Sequence[ir.Value]]:
         """A %-format and its arguments. A kind that prints in several steps emits them, and gives the last."""

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from treadle import ir
 from treadle.errors import ArgumentTypeError
-from treadle.frontend import compose
+from treadle.frontend import ScalarTerm, builder, compose
+from treadle.frontend.terms import Runs
+from treadle.ir.runs import SharedRun
 from treadle.library.define import Float, builtin, intrinsic, ref, wp
 from treadle.library.geometry.records import GridRecord, record_of
-from treadle.library.geometry.support import Fields, helper, intrinsic_helper, peek, require, step_query
+from treadle.library.geometry.support import Fields, helper, intrinsic_helper, peek, require, step_query, table_view
 from treadle.library.precision import widened
 from treadle.types import layout, type_repr, vector
 from treadle.types.structs import Struct
@@ -60,7 +63,8 @@ def _group_boundary(groups: wp.uint64, start: int, end: int, group: int, is_afte
 
 
 @helper
-def _next_point(block: _Block, cursor: _Cursor) -> tuple[bool, int, _Cursor]:
+def _refilled(block: _Block, cursor: _Cursor) -> _Cursor:
+    """The cursor as it is if its run has points left, and otherwise at the next run that has some."""
     grid, step, position, end = block.grid, cursor.step, cursor.position, cursor.end
     while position == end and step[2] < block.spans[2]:
         cell = block.corner + step
@@ -79,9 +83,28 @@ def _next_point(block: _Block, cursor: _Cursor) -> tuple[bool, int, _Cursor]:
             is_full = step[axis] == block.spans[axis]
             step[axis] = wp.where(is_full, 0, step[axis])
             step[axis + 1] += int(is_full)
-    if position == end:
-        return False, 0, _Cursor(step, position, end)
-    return True, peek(grid.points, int, position), _Cursor(step, position + 1, end)
+    return _Cursor(step, position, end)
+
+
+@helper
+def _next_point(block: _Block, cursor: _Cursor) -> tuple[bool, int, _Cursor]:
+    cursor = _refilled(block, cursor)
+    if cursor.position == cursor.end:
+        return False, 0, cursor
+    return True, peek(block.grid.points, int, cursor.position), _Cursor(cursor.step, cursor.position + 1, cursor.end)
+
+
+@helper
+def _next_run(query: Any) -> Any:
+    run = _refilled(query.block, query.cursor)
+    query.cursor = _Cursor(run.step, 0, 0)
+    return run.position, run.end, query
+
+
+def _point_at(query: Any, position: Any) -> ScalarTerm:
+    points = table_view(query.attribute("block").attribute("grid").attribute("points"), wp.int32)
+    b, access = builder(), SharedRun("geometry", 1, ir.I32, 1, checked=False)
+    return ScalarTerm(*b.access("load", access, ir.AccessOperands(points, b.const(ir.I32, 0), position.parts, ())))
 
 
 class _OfAnyPrecision(Struct):
@@ -97,6 +120,8 @@ class HashGridQuery(Fields):
 
     block: _Block
     cursor: _Cursor
+
+    _runs_ = Runs(_next_run, _point_at)
 
     @staticmethod
     def _advance_(query: Any) -> Any:

@@ -45,13 +45,16 @@ class Fields:
         def __getattr__(self, name: str) -> Any: ...
 
 
+def table_view(address: Any, element: Any) -> ir.ArrayView:
+    b = builder()
+    extent, stride = b.const(ir.I32, 2**31 - 1), b.const(ir.I64, layout.size_of(element))
+    return ir.ArrayView(b.bitcast(address.value, ir.PTR), b.const(ir.PTR, 0), (extent,), (stride,))
+
+
 @intrinsic_helper
 def peek(address: wp.uint64, element: Constant, index: Any, offset: int = 0, part: Constant = None) -> Any:
     """An element of the table at `address`; or with `part`, the value of that type `offset` bytes into the element."""
-    b, element = builder(), canonical_type(element)
-    extent, stride = b.const(ir.I32, 2**31 - 1), b.const(ir.I64, layout.size_of(element))
-    view = ir.ArrayView(b.bitcast(address.value, ir.PTR), b.const(ir.PTR, 0), (extent,), (stride,))
-    wanted = element if part is None else canonical_type(part)
+    view, wanted = table_view(address, element), canonical_type(element if part is None else part)
     return Memory(view, [index_value(index)], wanted, "geometry", index_value(offset), checked=False).read()
 
 
