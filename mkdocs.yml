@@ -24,6 +24,8 @@ nav:
       - utilities.md
       - interop.md
       - cuda.md
+      - launch-config.md
+      - export.md
       - performance.md
       - debugging.md
   - Reference:

@@ -472,6 +472,9 @@ def block_dim() -> int:
 def block_idx() -> vec3i:
     """The position of this thread's block in the grid."""
 
+def breakpoint() -> None:
+    """Accepted, and does nothing: kernels have no debugger to stop in."""
+
 def bvh_get_group_root(id: int, group: int) -> int:
     """The `root` that confines a query to a group. It is -1, which means the whole tree, if there is no such group."""
 
@@ -622,6 +625,9 @@ def expect_near(a: Any, b: Any, tolerance: Any = 1e-06) -> None:
 
 def expect_neq(a: Any, b: Any) -> None:
     """Print the value if both are equal."""
+
+def extract(a: Any, i: Any, j: Any = None) -> Any:
+    """`a[i]` or `a[i, j]`."""
 
 def floor(x: _AnyFloat) -> _AnyFloat:
     """The largest whole number that is not above `x`."""
@@ -1155,6 +1161,14 @@ def quaternion(*args: Any, dtype: Any = None) -> Any:
 def quaternion(x: Any, y: Any, z: Any, w: Any, dtype: Any = None) -> Any:
     """A quaternion of its components."""
 
+@typing.overload
+def quaternion(ijk: Any, real: Any, dtype: Any = None) -> Any:
+    """A quaternion of its imaginary and real parts."""
+
+@typing.overload
+def quaternion(quat: Any, dtype: Any = None) -> Any:
+    """A quaternion with another scalar type."""
+
 def radians(x: _AnyFloat) -> _AnyFloat:
     """An angle in degrees, in radians."""
 
@@ -1193,7 +1207,7 @@ def randu(state: int) -> uint32:
 def randu(state: int, low: int, high: int) -> uint32:
     """A uint32 in [low, high)."""
 
-def range(start: Any, end: Any = None, step: Any = 1) -> Any:
+def range(start: Any = 0, end: Any = None, step: Any = 1) -> Any:
     """The integers from `start` up to `end`, for a loop. With one argument, those from 0 up to it."""
 
 def reversed(range: Any) -> Any:

@@ -51,3 +51,14 @@ def device(request):
         pytest.skip("needs a GPU")
     with wp.ScopedDevice("cuda:0") as chosen:
         yield chosen
+
+
+@pytest.fixture(params=["cpu", "double", pytest.param("hardware", marks=pytest.mark.gpu)])
+def anywhere(request):
+    """As `device`, and once the CPU."""
+    if request.param == "double":
+        request.getfixturevalue("double")
+    elif request.param == "hardware" and not wp.is_cuda_available():
+        pytest.skip("needs a GPU")
+    with wp.ScopedDevice("cpu" if request.param == "cpu" else "cuda:0") as device:
+        yield device

@@ -6,16 +6,6 @@ import pytest
 import treadle as wp
 
 
-@pytest.fixture(params=["cpu", "double", pytest.param("hardware", marks=pytest.mark.gpu)])
-def anywhere(request):
-    if request.param == "double":
-        request.getfixturevalue("double")
-    elif request.param == "hardware" and not wp.is_cuda_available():
-        pytest.skip("needs a GPU")
-    with wp.ScopedDevice("cpu" if request.param == "cpu" else "cuda:0") as device:
-        yield device
-
-
 def together(grid, block):
     return wp.LaunchConfig(grid, block, cooperative=True)
 

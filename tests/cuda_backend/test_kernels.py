@@ -70,7 +70,7 @@ def test_printing(device, capfd):
     wp.launch(speak, 1, [2**63])
     wp.synchronize()
     ctypes.CDLL(None).fflush(None)
-    assert capfd.readouterr().out == f'"-3" ??  1.50% {2**63}\n1 2.5\n'
+    assert capfd.readouterr().out == f'"-3" ??  1.50% {2**63}\n1 2.5 \n'
 
 
 @wp.kernel(module="unique", module_options={"check_bounds": True})

@@ -18,13 +18,14 @@ from treadle.cuda.target import Target
 _OPERATORS = {
     "cublasdx": {
         **{"function": 0, "size": 1, "type": 2, "precision": 3, "sm": 4, "execution": 5, "block_dim": 6},
-        **{"leading_dimension": 7, "api": 9, "arrangement": 10},
+        **{"leading_dimension": 7, "api": 9, "arrangement": 10, "static_block_dim": 12},
     },
     "cusolverdx": {
         **{"size": 0, "type": 1, "precision": 2, "sm": 3, "execution": 4, "block_dim": 5, "api": 6, "function": 7},
         **{"arrangement": 8, "fill_mode": 9, "side": 10, "diag": 11, "leading_dimension": 13},
     },
 }
+_LISTS = ("arrangement", "leading_dimension")
 _REAL, _IN_SHARED_MEMORY, _BY_THE_BLOCK, _SYMBOL_NAME = 0, 0, 1, 0
 
 
@@ -68,6 +69,7 @@ def _fetch(getter: str, size_getter: str, handle: Any) -> bytes:
     return contents.raw
 
 
+@functools.lru_cache(maxsize=32)  # It takes seconds, and each variant of a kernel asks again.
 def _generate(function: DeviceFunction, arch: int) -> list[tuple[str, bytes]]:
     """The inputs of the linker, each with its kind."""
     prefix, handle = function.library, ctypes.c_longlong()
@@ -76,7 +78,7 @@ def _generate(function: DeviceFunction, arch: int) -> list[tuple[str, bytes]]:
     try:
         for name, values in (*common.items(), *function.operators):
             operator, numbers = _OPERATORS[prefix][name], (ctypes.c_longlong * len(values))(*values)
-            if len(values) == 1:
+            if len(values) == 1 and name not in _LISTS:
                 _call(f"{prefix}SetOperatorInt64", handle, operator, ctypes.c_longlong(values[0]))
             else:
                 _call(f"{prefix}SetOperatorInt64s", handle, operator, ctypes.c_size_t(len(values)), numbers)
@@ -95,7 +97,12 @@ def link(kernel: bytes, functions: Sequence[DeviceFunction], target: Target, fla
     """`kernel` is what NVRTC makes for link-time optimisation with `flags`. Raises CudaError."""
     linker = bindings("nvjitlink")
     inputs = dict.fromkeys([("LTOIR", kernel), *(each for f in functions for each in _generate(f, target.arch))])
-    options = ["-lto", flags[0].replace("--gpu-architecture", "-arch"), *["-ptx"] * (target.output == "ptx")]
+    options = [
+        "-lto",
+        "-optimize-unused-variables",
+        flags[0].replace("--gpu-architecture", "-arch"),
+        *["-ptx"] * (target.output == "ptx"),
+    ]
     options += [option for flag in flags for option in _LINK_OPTIONS.get(flag, ())]
     with contextlib.ExitStack() as cleanup:
         handle = linker.create(len(options), options)

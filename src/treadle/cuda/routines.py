@@ -80,6 +80,7 @@ def _describe(routine: Any, width: int) -> DeviceFunction | None:
     operators = {"arrangement": arrangements, "leading_dimension": leading, "block_dim": (width, 1, 1)}
     if routine.name == "tile_matmul":
         operators |= {"function": (_PRODUCT,), "size": (*tiles[2].shape, tiles[0].shape[1]), "precision": precisions}
+        operators["static_block_dim"] = (1,)
         return DeviceFunction("cublasdx", tuple(operators.items()))
     operators |= {"size": tiles[-1].shape, "precision": precisions[:1]}
     operators["fill_mode"] = (_UPPER if routine.name == "upper_solve" else _LOWER,)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.ir import ACCESSES, AccessOperands, Function, Node, Region, ScalarType, Value
+from treadle.ir import ACCESSES, I32, AccessOperands, Function, Node, Region, ScalarType, Value
 from treadle.ir.blocks import shared_root
 from treadle.passes.blocks import reuse_shared_memory
 from treadle.passes.blocks.footprint import escaped_roots
@@ -64,7 +64,9 @@ def _operands(node: Node) -> list[Value]:
 
 def _as_register_tile(tile: Node, users: Sequence[Node], loop_of: dict[Node, Node], width: int) -> RegisterTile | None:
     """A tile can stay in registers if run k of every parallel loop touches only its element k."""
-    layouts, components = set(), set()
+    layouts = set()
+    components: set[tuple[int, ScalarType]] = set()
+    cleared: set[tuple[int, ScalarType]] = set()
     for node in users:
         is_access = node.op in ACCESSES and node.args[0].node is tile
         layout = _own_element(node, loop_of[node]) if is_access and node in loop_of else None
@@ -72,7 +74,12 @@ def _as_register_tile(tile: Node, users: Sequence[Node], loop_of: dict[Node, Nod
             return None
         layouts.add(layout)
         type, offset = node.attr.type, node.args[2].const
-        components |= {(offset + k * type.size, type) for k in range(node.attr.count)}
+        places = {(offset + k * type.size, type) for k in range(node.attr.count)}
+        # Lockstep clears memory by the word, whatever it will hold.
+        is_clearing = node.op == "store" and type is I32 and all(v.const == 0 for v in AccessOperands.of(node).values)
+        (cleared if is_clearing else components).update(places)
+    words = {offset for offset, type in components if type.size == I32.size}
+    components |= {(offset, type) for offset, type in cleared if offset not in words}
     if len({size for _, size in layouts} - {None}) > 1 or not layouts:
         return None
     ordered = sorted(components, key=lambda component: component[0])

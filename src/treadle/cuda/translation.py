@@ -25,7 +25,7 @@ from treadle.passes.blocks import BlockLayout, fuse_parallel_loops, lockstep
 from treadle.passes.effects import count_uses
 from treadle.passes.finite import report_non_finite
 
-BACKWARD_SUFFIX = "_backward"  # of the name of a backward kernel's function
+_BACKWARD_SUFFIX = "_backward"  # of the name of a backward kernel's function
 
 # The optional files of prelude/, and a pattern that shows that generated code needs each.
 _HELPERS = {
@@ -90,7 +90,7 @@ def translate(kernel: Kernel, options: Mapping[str, Any], target: Target, layout
     lines = _thread_loop(statements.lines, options, cooperates, is_external)
     body = "\n".join([*[_SPILLING] * spills, *lines, *["    __syncthreads();\n    grid_barrier(FINISHED);"] * syncs])
     head = "\n\n".join([_declare_arguments(fields, function, is_external), *code.definitions])
-    entry = _entry_name(name, None if options["strip_hash"] else "".join([*snippets, head, words, body]))
+    entry = _entry_name(kernel, None if options["strip_hash"] else "".join([*snippets, head, words, body]))
     signature = f'extern "C" __global__ void {words}{entry}({"" if is_external else "const Arguments params"})'
     interface = Interface(
         name,
@@ -202,8 +202,10 @@ def read_source(path: str) -> str:
         return file.read()
 
 
-def _entry_name(name: str, contents: str | None) -> str:
+def _entry_name(kernel: Kernel, contents: str | None) -> str:
     """Spelt as Warp spells it, for programs that look the symbol up."""
     digest = "" if contents is None else "_" + hashlib.sha256(contents.encode(errors="replace")).hexdigest()[:8]
-    direction = "backward" if name.endswith(BACKWARD_SUFFIX) else "forward"
-    return f"{identifier(name.removesuffix(BACKWARD_SUFFIX))}{digest}_cuda_kernel_{direction}"
+    name, has_gradients = kernel.function.name, any(array.data == array.grad for array in kernel.arrays)
+    if has_gradients and name.endswith(_BACKWARD_SUFFIX):
+        return f"{identifier(name.removesuffix(_BACKWARD_SUFFIX))}{digest}_cuda_kernel_backward"
+    return f"{identifier(name)}{digest}_cuda_kernel_forward"

@@ -162,6 +162,12 @@ class CudaDevice(Device):
 
     # Kernels
 
+    def get_cuda_compile_arch(self) -> int:
+        """The architecture that kernels are compiled for, under the global options."""
+        from treadle.cuda.target import choose_target
+
+        return choose_target(scopes.global_values, self.arch).arch
+
     def block_width(self, requested: int | None, module_default: int) -> int:
         return requested or module_default
 
