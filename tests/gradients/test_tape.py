@@ -282,6 +282,26 @@ def test_arrays_in_structs_and_in_arrays_of_structs_are_saved_too():
 
 
 @wp.kernel
+def through_struct(bodies: wp.array[Body], y: wp.array[real]):
+    i = wp.tid()
+    y[i] = wp.sin(bodies[0].x[i])
+    bodies[0].x[i] = y[i]
+
+
+def test_overwriting_an_array_that_is_no_argument_is_reported():
+    x, y = differentiable(X), differentiable(X)
+    bodies = wp.array([Body(x), Body(x)], dtype=Body)
+    with wp.Tape() as tape:
+        wp.launch(through_struct, 8, [bodies, y])
+    with pytest.raises(wp.WarpCodegenError, match=r"(?s)overwritten at line.*local variable.*wp.sin"):
+        tape.backward(grads=seed(y))
+    with wp.Tape() as tape:
+        wp.launch(from_struct, 8, [Body(y, 1.0), bodies, x])
+    with pytest.warns(UserWarning, match="the same launch, through 'y'"):
+        tape.backward(grads=seed(x))
+
+
+@wp.kernel
 def gather(x: wp.indexedarray[real], y: wp.array[real]):
     i = wp.tid()
     y[i] += x[i] * x[i]

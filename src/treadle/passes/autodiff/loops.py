@@ -132,7 +132,7 @@ class _Reversal:
         self.count = _count(sweep, loop, self.counter)
         self.steps: dict[Value, Value] = {}  # of the state that moves by the same integer in every iteration
         for param, following in zip(body.params, body.yields, strict=True):
-            added = made_by(following, "add") or ()
+            added = made_by(following, "add") or []
             if param in added and param.type.is_int:
                 step = added[1] if added[0] is param else added[0]
                 if step.const is not None or step in self.captured:

@@ -170,7 +170,7 @@ class Sweep(Rewriter):
         self.adjoints = before
         for number, value in enumerate(changed):
             is_masked = any(arm.yields[2 * number + 1].const is not True for arm in arms)
-            before[value] = self.unflatten(*results[2 * number : 2 * number + 2], is_masked)
+            before[value] = self.unflatten(results[2 * number], results[2 * number + 1], is_masked)
 
     def flatten(self, adjoint: Adjoint | None, of: Value) -> tuple[Value, Value]:
         """An adjoint as two values that can leave a region: itself with the mask applied, and the mask."""

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 
-from treadle.ir import Function, Node
+from treadle.ir import Function, Node, Value
 from treadle.passes.autodiff.analysis import WAY_OUT, Analysis
 from treadle.passes.autodiff.preparation import pointer_root
 
 Overlaps = Collection[tuple[str, str]]
 """The names of an array that is read and of one that is written, where the two share memory. They may be the same."""
+
+
+def _source(pointer: Value) -> Hashable:
+    """The same for two pointers into one array, also if each was read from memory on its own."""
+    root = pointer_root(pointer)
+    if root.node is None or root.node.op != "load":
+        return root
+    load = root.node
+    return load.results.index(root), *(arg if arg.const is None else arg.const for arg in load.args)
 
 
 class Versions:
@@ -36,12 +45,12 @@ class Versions:
     def _rivals(self, site: Node) -> list[Node]:
         """The writes of the forward pass to the memory of a read."""
         analysis = self.analysis
-        root = pointer_root(site.args[0]) if None in analysis.origins[site] else None
+        source = _source(site.args[0]) if None in analysis.origins[site] else None
         written = {written for read, written in self.overlaps if read in analysis.names(site)}
         return [
             write
             for write in analysis.ordering.writes
-            if pointer_root(write.args[0]) is root or not written.isdisjoint(analysis.names(write))
+            if _source(write.args[0]) == source or not written.isdisjoint(analysis.names(write))
         ]
 
     def follows_write(self, site: Node) -> bool:

@@ -64,8 +64,8 @@ class Area(NamedTuple):
         if self.base and self.base == other.base and self.strides == other.strides:
             return all(a <= d and c <= b for (a, b), (c, d) in zip(self.box, other.box, strict=True))
         # NumPy only does arithmetic on these views, so the memory may be a GPU's.
-        views = (memory.host_view(area.span(CPU)) for area in (self, other))
-        return np.may_share_memory(*views, max_work=_MOST_WORK)  # type: ignore[call-arg]
+        mine, theirs = (memory.host_view(area.span(CPU)) for area in (self, other))
+        return np.may_share_memory(mine, theirs, max_work=_MOST_WORK)  # type: ignore[arg-type]
 
     def checksum(self, device: Device, shift: int = 0) -> int:
         """Of the elements, or of those `shift` bytes further on."""

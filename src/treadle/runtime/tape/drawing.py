@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -52,10 +51,8 @@ def _repetition(titles: Sequence[str], start: int, stop: int) -> tuple[int, int]
     """The period and the count of the repetition from `start` that covers the most steps."""
     best = (1, 1)
     for period in range(1, min(_LONGEST_PERIOD, (stop - start) // 2) + 1):
-        matching = itertools.takewhile(
-            lambda at, period=period: titles[at] == titles[at - period], range(start + period, stop)
-        )  # type: ignore[misc]
-        count = 1 + sum(1 for _ in matching) // period
+        end = next((at for at in range(start + period, stop) if titles[at] != titles[at - period]), stop)
+        count = (end - start) // period
         if count > 1 and count * period > best[0] * best[1]:
             best = period, count
     return best

@@ -11,7 +11,7 @@ from treadle.runtime.device import Device
 from treadle.runtime.tape.areas import Area, AreaIndex, Snapshot, snapshots_of
 from treadle.runtime.tape.copies import window
 from treadle.runtime.tape.derivatives import traffic_of
-from treadle.runtime.tape.launches import Inputs, written_areas
+from treadle.runtime.tape.launches import FROM_OUTSIDE, Inputs, written_areas
 
 if TYPE_CHECKING:
     from treadle.runtime.arrays import array
@@ -68,7 +68,7 @@ class History:
         for area, readers in [hit for target in written for hit in self.unchanged.take(target)]:
             for inputs, name in readers:
                 if inputs.was_captured == device.is_capturing:
-                    inputs.spoiled[name] = culprit
+                    inputs.spoiled[name] = culprit + FROM_OUTSIDE
                 else:  # One of the two runs when its graph is launched, so the order is not known.
                     self.unchanged.add(area, (inputs, name))
 

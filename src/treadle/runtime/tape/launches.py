@@ -13,6 +13,8 @@ from treadle.settings import log
 if TYPE_CHECKING:
     from treadle.runtime.launches import Launch
 
+FROM_OUTSIDE = ", from outside the tape. Make the change inside the tape's `with` block, or after backward()"
+
 
 def written_areas(launch: Launch, traffic: Traffic) -> list[Area]:
     indirect = indirect_arrays(launch) if traffic.derivatives.footprints.writes_indirectly else ()
@@ -33,7 +35,10 @@ class Inputs(Saved):
             self.held = indirect_arrays(launch)
             self.areas += [(INDIRECT, Area.of_array(held)) for held in self.held]
         self.lost: set[str] = set()  # overwritten, and not saved since no gradient seemed to need it
-        self.spoiled: dict[str, str] = {}  # overwritten from outside the tape, and by what
+        self.spoiled: dict[str, str] = {}  # overwritten where the tape could not save it, and by what
+        for name, written in traffic.writes.items() if self.held else ():
+            if any(key == INDIRECT and written.overlaps(area) for key, area in self.areas):
+                self.spoiled[INDIRECT] = f"the same launch, through '{name}'. Let it write to another array"
         self.checksums: dict[str, int] = {}
         self.replaced: set[str] = set()  # written arrays that earlier work has used; only if it is not enabled
         self.number = 0  # its position on the tape
@@ -71,11 +76,10 @@ class Inputs(Saved):
             for name in needed.intersection(self.checksums):
                 shift = self.after[name].shift if name in self.after else 0
                 if self.traffic.reads[name].checksum(self.device, shift) != self.checksums[name]:
-                    self.spoiled.setdefault(name, "a write through NumPy or another library")
+                    self.spoiled.setdefault(name, f"NumPy or another library{FROM_OUTSIDE}")
         for name in sorted(needed.intersection(self.spoiled)):
             log.warn(
-                f"the gradient may be wrong: it needs {self._describe(name)}, which {self.spoiled[name]} changed from "
-                "outside the tape. Make the change inside the tape's `with` block, or after backward()"
+                f"the gradient may be wrong: it needs {self._describe(name)}, which was changed by {self.spoiled[name]}"
             )
 
     def _describe(self, name: str) -> str:

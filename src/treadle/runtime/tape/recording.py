@@ -203,7 +203,7 @@ class Tape(observers.Observer):
         was_reversing, self._is_reversing = self._is_reversing, True
         try:
             for gradient in self.gradients.values():
-                if isinstance(gradient, ArrayBase):
+                if not isinstance(gradient, StructInstance):
                     getattr(gradient, "data", gradient).zero_()
         finally:
             self._is_reversing = was_reversing
