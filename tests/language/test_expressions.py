@@ -22,6 +22,7 @@ import treadle as wp
         ("2**three", 8),
         ("int(-2.7) + int(three > 2)", -1),
         ("2147483647 + three", -2147483646),
+        ("int(0.3 / 0.1) + int(0.1 + 0.2 == 0.3)", 4),
         ("int(1 < three < 4) + int(1 < three < 3)", 1),
         ("int(three in (1, 3)) + 2 * int(three not in (1, 3))", 1),
         ("(10, 20, 30, 40)[three]", 40),

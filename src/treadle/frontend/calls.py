@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from treadle import ir
 from treadle.errors import WarpCodegenError, WarpCodegenTypeError
 from treadle.frontend import local_arrays, registry
@@ -20,9 +22,12 @@ from treadle.frontend.variables import Variable
 from treadle.ir.derivative import declares_derivative
 from treadle.types.annotations import RefType, canonical_type
 from treadle.types.missing import Missing
+from treadle.types.scalars import dtype_from_numpy
 
 # The functions of these modules stand for the built-ins of the same name.
 _STANDARD_MODULES = ("builtins", "math", "numpy")
+_OTHER_NAMES = {"fabs": "abs", "absolute": "abs", "minimum": "min", "maximum": "max", "power": "pow", "fmod": "mod"}
+_OTHER_NAMES |= {f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2")}
 _OPERATORS = frozenset(("add", "sub", "mul", "div", "mod", "neg", "pos", "bit_and", "bit_or", "bit_xor", "invert"))
 
 
@@ -55,14 +60,25 @@ def call(callee: Any, /, *args: Any, **keywords: Any) -> Any:
         return type_of_value(args[0])
     if callee is builtins.slice and 1 <= len(args) <= 3:
         return slice(*args)
+    if isinstance(callee, type) and issubclass(callee, np.number | np.bool_):
+        callee = dtype_from_numpy(callee)
     if is_constructible(canonical_type(callee)):
         return construct(canonical_type(callee), args, keywords)
     return call(_standing_for(callee), *args, **keywords)
 
 
+def builtin_for(callee: Any) -> Function | None:
+    """The built-in that a callee is, or that a function such as `math.sqrt` stands for."""
+    if isinstance(callee, Function):
+        return callee if callee.is_builtin() else None
+    module = str(getattr(callee, "__module__", type(callee).__module__)).partition(".")[0]
+    name = getattr(callee, "__name__", "") if module in (*_STANDARD_MODULES, "treadle") else ""
+    return registry.find(_OTHER_NAMES.get(name, name))
+
+
 def _standing_for(callee: Any) -> Function:
-    name, module = getattr(callee, "__name__", ""), getattr(callee, "__module__", type(callee).__module__)
-    if str(module).partition(".")[0] in (*_STANDARD_MODULES, "treadle") and (found := registry.find(name)):
+    name, module = getattr(callee, "__name__", ""), getattr(callee, "__module__", "")
+    if found := builtin_for(callee):
         return found
     if hasattr(callee, "definition"):
         raise WarpCodegenError(f"'{name}' is a kernel, and kernels cannot call kernels; declare it with @wp.func")

@@ -7,15 +7,18 @@ from typing import Any
 
 from treadle.errors import WarpCodegenError
 from treadle.frontend.composites import CompositeTerm, compose, map_components, tabulate_flat
-from treadle.frontend.context import builder
-from treadle.frontend.conversions import LITERALS, coerce, describe, known, zero
+from treadle.frontend.conversions import LITERALS, coerce, describe, known, literal_as, zero
 from treadle.frontend.structs import construct_struct
 from treadle.frontend.terms import IR_TYPES, ScalarTerm
 from treadle.types.annotations import canonical_type, is_composite_type, is_generic, type_repr
 from treadle.types.composites import quaternion, vector
 from treadle.types.structs import Struct
 
-_KEYWORDS = {"transformation": ("p", "q"), "quaternion": ("x", "y", "z", "w"), "vector": ("x", "y", "z", "w")}
+_KEYWORDS: dict[str, list[tuple[str, ...]]] = {
+    "transformation": [("p", "q")],
+    "quaternion": [("x", "y", "z", "w"), ("ijk", "real"), ("quat",)],
+    "vector": [("x", "y", "z", "w"), ("w", "v")],  # The second is for spatial vectors.
+}
 
 
 def is_constructible(t: Any) -> bool:
@@ -29,15 +32,18 @@ def construct(t: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
         raise WarpCodegenError(f"{type_repr(t)} is generic, so it has no values")
     if is_composite_type(t):
         return _composite(t, _by_position(t, args, keywords))
-    if keywords or len(args) > 1:
+    args = (*args, *keywords.values())
+    if keywords.keys() - {"a"} or len(args) > 1:
         raise WarpCodegenError(f"{type_repr(t)}() takes one number")
     return convert(args[0], t) if args else zero(t)
 
 
 def convert(value: Any, t: Any) -> ScalarTerm:
     """A number as another scalar type. A literal goes there directly, without being rounded on the way."""
+    if isinstance(value, str) and value.lower().lstrip("+-") in ("inf", "nan") and IR_TYPES[t].is_float:
+        value = float(value)
     if type(value) in LITERALS:
-        return ScalarTerm(builder().const(IR_TYPES[t], value))
+        return literal_as(IR_TYPES[t], value)
     if not isinstance(value, ScalarTerm):
         raise WarpCodegenError(f"cannot convert {describe(value)} to {type_repr(t)}")
     return value.cast(t)
@@ -50,7 +56,8 @@ def _by_position(t: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Seque
             raise WarpCodegenError(f"the {name} of {type_repr(t)} is {type_repr(own[name])}, and cannot be another")
     if not keywords:
         return args
-    names = _KEYWORDS.get(t._kind_, ())[len(args) : t._length_]
+    forms = [form[len(args) : t._length_] for form in _KEYWORDS.get(t._kind_, [])] or [()]
+    names = next((form for form in forms if keywords.keys() <= set(form)), forms[0])
     for name in keywords.keys() - names:
         raise WarpCodegenError(f"{type_repr(t)}() has no further parameter '{name}'")
     if t._kind_ == "transformation":

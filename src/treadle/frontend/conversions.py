@@ -19,7 +19,18 @@ from treadle.types.annotations import ArrayBase, StructValue, canonical_type, ma
 from treadle.types.composites import Composite
 from treadle.types.missing import Missing
 
-LITERALS = (bool, int, float)
+
+class Folded(float):
+    """The result of arithmetic on float literals. `single` is the result in float32 arithmetic.
+
+    It is itself as a float64 and `single` as anything else, so `int(0.3 / 0.1)` is 3, as in Warp.
+    """
+
+    single: float
+
+
+_USUAL_TYPES: dict[type, Any] = scalars.PYTHON_SCALARS | {Folded: scalars.float32}
+LITERALS = tuple(_USUAL_TYPES)
 
 _PartTypes = Callable[[Any], Sequence[Any]]
 _Assemble = Callable[[Any, Sequence[ir.Value]], Term]
@@ -91,6 +102,8 @@ def describe(value: Any) -> str:
         return f"the type {type_repr(value)}"
     if isinstance(value, ArrayBase | np.ndarray):
         return "an array from outside the kernel (pass it as an argument)"
+    if type(value).__name__ == "Function":
+        return f"the function {value.__name__}"
     return "None" if value is None else f"a Python {type(value).__name__}"
 
 
@@ -100,7 +113,11 @@ def type_of_value(value: Any) -> Any:
         return value.type
     if isinstance(value, tuple):
         return tuple[*map(type_of_value, value)]  # type: ignore[misc]
-    return scalars.PYTHON_SCALARS.get(type(value), type(value))
+    return _USUAL_TYPES.get(type(value), type(value))
+
+
+def literal_as(t: ir.ScalarType, literal: Any) -> ScalarTerm:
+    return ScalarTerm(builder().const(t, literal if t is ir.F64 else getattr(literal, "single", literal)))
 
 
 def as_term(value: Any) -> Any:
@@ -108,7 +125,7 @@ def as_term(value: Any) -> Any:
     if isinstance(value, Term):
         return value
     if type(value) in LITERALS:
-        return ScalarTerm(builder().const(IR_TYPES[scalars.PYTHON_SCALARS[type(value)]], value))
+        return literal_as(IR_TYPES[_USUAL_TYPES[type(value)]], value)
     converted = from_python(value)
     if isinstance(converted, Term) or type(converted) in LITERALS:
         return as_term(converted)
@@ -124,7 +141,7 @@ def settled(value: Any) -> Any:
 
 def is_open(value: Any) -> bool:
     """Whether this is a number whose type may yet follow its context."""
-    return type(value) in (int, float) or (type(value) is ScalarTerm and value.origin is not None)
+    return type(value) in (int, float, Folded) or (type(value) is ScalarTerm and value.origin is not None)
 
 
 def adapts(value: Any, t: Any) -> bool:
@@ -147,7 +164,7 @@ def try_coerce(value: Any, t: Any) -> Any:
         return value.converted(t)
     if type(value) in LITERALS:
         if adapts(value, t):
-            return ScalarTerm(builder().const(IR_TYPES[t], value))
+            return literal_as(IR_TYPES[t], value)
         if t is scalars.Float and type(value) is int:
             value = float(value)
         return as_term(value) if matches(t, type_of_value(value)) else None
@@ -296,8 +313,10 @@ def primitive(name: str, *operands: Any) -> ScalarTerm:
 
 def index_value(index: Any) -> ir.Value:
     """An integer of any type, as the IR value to index with."""
-    if type(index) is int:
+    if type(index) in (int, bool):
         return builder().const(ir.I32 if -(2**31) <= index < 2**31 else ir.I64, index)
     if isinstance(index, ScalarTerm) and index.value.type.is_int:
         return index.value
+    if isinstance(index, ScalarTerm) and index.value.type is ir.BOOL:
+        return builder().cast(index.value, ir.I32)
     raise WarpCodegenTypeError(f"an index must be an integer, but this is {describe(index)}")

@@ -11,7 +11,7 @@ from treadle import ir
 from treadle.errors import WarpCodegenError, WarpCodegenKeyError, WarpCodegenTypeError, WarpCodegenValueError
 from treadle.frontend import registry
 from treadle.frontend.arrays import ArrayLikeTerm
-from treadle.frontend.calls import call, call_overload
+from treadle.frontend.calls import builtin_for, call, call_overload
 from treadle.frontend.context import Context
 from treadle.frontend.conversions import describe, from_python, is_open, known, terms_in, truth
 from treadle.frontend.definition import UNDEFINED, Definition
@@ -263,10 +263,10 @@ class Expressions:
                 raise WarpCodegenError("a kernel cannot pass arguments with '**'; name each one")
             keywords[keyword.arg] = self._argument(keyword.value)
         self.context.wanted_results = wanted
-        follows_context = isinstance(callee, Function) and callee.is_builtin() and not keywords
-        first = int(follows_context and callee.key == "where")  # Its condition has no say in the type.
-        if follows_context and args[first:] and all(is_open(value_of(arg)) for arg in args[first:]):
-            result = _call_on_literals(node, callee, args[:first], [value_of(arg) for arg in args[first:]])
+        first = int(getattr(callee, "key", "") == "where")  # Its condition has no say in the type.
+        are_literals = args[first:] and not keywords and all(is_open(value_of(arg)) for arg in args[first:])
+        if are_literals and not isinstance(callee, type) and (builtin := builtin_for(callee)):
+            result = _call_on_literals(node, builtin, args[:first], [value_of(arg) for arg in args[first:]])
         else:
             result = call(callee, *args, **keywords)
         self.context.wanted_results = 1
@@ -289,6 +289,8 @@ class Expressions:
         value = joined.pop(_RESULT)
         if type(value) is Conflict:
             first, second = (describe(arrival.bindings[_RESULT]) for arrival in join.arrivals)
+            if first == second:
+                raise WarpCodegenTypeError(f"the choice between these two ({first}) cannot be made at run time")
             raise WarpCodegenTypeError(f"the two sides of this choice must have one type, but are {first} and {second}")
         for name, variable in joined.items():
             self.variables.bind(name, variable)

@@ -67,7 +67,7 @@ class Join:
                 plans[name] = conflict or self._plan(values, self.before.get(name), (self.key, name))
             except Unjoinable as error:
                 first, *others = dict.fromkeys(map(describe, error.args))
-                other = others[0] if others else "another"
+                other = others[0] if others else "a different one"
                 plans[name] = Conflict(f"'{name}' is {first} on one path to here and {other} on another")
         for region in self.dead_ends:
             region.yields = [builder().undefined(t) for t in self._types]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from treadle import ir
@@ -12,7 +12,7 @@ from treadle.frontend import registry
 from treadle.frontend.calls import call_overload
 from treadle.frontend.composites import CompositeTerm, fold
 from treadle.frontend.context import builder
-from treadle.frontend.conversions import LITERALS, adapts, as_term, describe, unified
+from treadle.frontend.conversions import LITERALS, Folded, adapts, as_term, describe, literal_as, unified
 from treadle.frontend.overloads import Choice, find_overload
 from treadle.frontend.terms import IR_TYPES, ScalarTerm, Term
 from treadle.types import scalars
@@ -46,6 +46,8 @@ _ON_INTEGER_LITERALS: dict[str, Callable[..., Any]] = {
 
 def operate(name: str, *operands: Any) -> Any:
     """Apply an operator, which is named as its built-in is."""
+    if name == "matmul" and all(map(_is_numeric, operands)):
+        name = "mul"
     if all(type(x) is ScalarTerm or type(x) in LITERALS for x in operands):
         return _compare(name, *operands) if name in _COMPARISONS else _on_scalars(name, operands)
     for operand in operands:
@@ -58,9 +60,7 @@ def operate(name: str, *operands: Any) -> Any:
             return getattr(operator, name)(*operands)
         except TypeError:
             raise _undefined(name, operands) from None
-    function = registry.find(name) if name != "matmul" else registry.find("mul")
-    if name == "matmul" and not all(isinstance(x, CompositeTerm) for x in operands):
-        function = None
+    function = registry.find(name)
     choice = function and find_overload(function, operands, {})
     if not isinstance(choice, Choice):
         raise _undefined(name, operands)
@@ -70,7 +70,7 @@ def operate(name: str, *operands: Any) -> Any:
 def _undefined(name: str, operands: tuple[Any, ...]) -> Exception:
     symbol, hint = _COMPARISONS.get(name) or _OPERATORS[name][0], ""
     dtypes = {x.dtype if isinstance(x, CompositeTerm) else as_term(x).type for x in operands if _is_numeric(x)}
-    if len(dtypes) > 1:
+    if len(dtypes) > 1 and not (name == "pow" and isinstance(operands[0], CompositeTerm)):
         wider = max(dtypes, key=lambda t: (IR_TYPES[t].is_float, IR_TYPES[t].bits, t.__name__))
         hint = f"; convert one side, as with wp.{wider.__name__}(...)"
     elif name in ("mul", "div") and all(isinstance(x, CompositeTerm) for x in operands):
@@ -83,17 +83,29 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _fold(name: str, operands: tuple[Any, ...]) -> Any:
-    """An operator on literals alone gives a literal, computed without the rounding of any particular type."""
+    """An operator on literals alone gives a literal, whose type is still open."""
     kinds, op = set(map(type, operands)), _OPERATORS[name][1]
     if bool in kinds or not op:
         return None
-    if float in kinds:
-        if name == "floordiv":
-            return _evaluate("floor", ir.F64, _evaluate("div", ir.F64, *map(float, operands)))
-        return _evaluate(op, ir.F64, *map(float, operands)) if ir.PRIMITIVES[op].takes(ir.F64) else None
+    if kinds != {int}:
+        if name != "floordiv" and not ir.PRIMITIVES[op].takes(ir.F64):
+            return None
+        folded = Folded(_on_floats(op, ir.F64, map(float, operands)))
+        folded.single = _on_floats(op, ir.F32, map(_single, operands))
+        return folded
     if name in _ON_INTEGER_LITERALS:
         return _ON_INTEGER_LITERALS[name](*operands)
     return None if op in ("div", "floordiv", "rem") and operands[1] == 0 else _evaluate(op, ir.I64, *operands)
+
+
+def _single(literal: Any) -> float:
+    return ir.F32.convert(getattr(literal, "single", literal))
+
+
+def _on_floats(op: str, t: ir.ScalarType, numbers: Iterable[float]) -> float:
+    if op == "floordiv":
+        return _evaluate("floor", t, _on_floats("div", t, numbers))
+    return t.convert(_evaluate(op, t, *numbers))
 
 
 def _evaluate(op: str, t: ir.ScalarType, *numbers: Any) -> Any:
@@ -156,12 +168,13 @@ def _are_alike(operands: tuple[Any, ...]) -> bool:
 def _compare(name: str, left: Any, right: Any) -> Any:
     """Numbers of different types are compared as in C."""
     if type(left) in LITERALS and type(right) in LITERALS:
-        return getattr(operator, name)(left, right)
+        has_float = isinstance(left, float) or isinstance(right, float)
+        return getattr(operator, name)(*(map(_single, (left, right)) if has_float else (left, right)))
     if not _are_alike((left, right)):
         t = _common_type(left, right)
         b = builder()
         left, right = (
-            ScalarTerm(b.cast(x.value, t) if type(x) is ScalarTerm else b.const(t, x)) for x in (left, right)
+            ScalarTerm(b.cast(x.value, t)) if type(x) is ScalarTerm else literal_as(t, x) for x in (left, right)
         )
     return ScalarTerm(builder().op(name, left.value, right.value))
 

@@ -10,6 +10,8 @@ from typing import Any
 from treadle import ir
 from treadle.errors import WarpCodegenError, WarpCodegenTypeError
 from treadle.frontend import loops
+from treadle.frontend.calls import call
+from treadle.frontend.composites import CompositeTerm
 from treadle.frontend.context import Context, Retype
 from treadle.frontend.conversions import describe, try_coerce
 from treadle.frontend.definition import Definition
@@ -20,7 +22,7 @@ from treadle.frontend.liveness import assigned_in
 from treadle.frontend.local_arrays import storages_in
 from treadle.frontend.static import is_static_call
 from treadle.frontend.terms import Place, Term
-from treadle.frontend.variables import Bindings, Conflict
+from treadle.frontend.variables import Bindings, Conflict, Item
 from treadle.types.annotations import canonical_type, type_repr
 from treadle.types.scalars import is_number
 
@@ -125,6 +127,8 @@ class Statements(Expressions):
             self.variables.assign(target.id, value.named(target.id) if isinstance(value, Term) else value)
         elif isinstance(target, ast.Tuple | ast.List):
             self._assign_each(target.elts, value)
+        elif isinstance(target, ast.Name):
+            raise WarpCodegenError(f"a kernel cannot assign to the global '{target.id}'; write to an array")
         else:
             self._place(target).write(value)
 
@@ -169,6 +173,13 @@ class Statements(Expressions):
         if place.update(name, value):
             return
         old = place.read()
+        if (
+            isinstance(old, CompositeTerm)
+            and isinstance(place, Item)
+            and name in ("add", "sub")
+            and not isinstance(value, CompositeTerm)
+        ):
+            value = call(old.type, value)  # A number goes to each component of a row or slice.
         new = old.operate_in_place(name, value) if isinstance(old, Term) else NotImplemented
         place.write(self.operator(name, old, value) if new is NotImplemented else new)
 

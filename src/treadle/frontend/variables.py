@@ -124,7 +124,9 @@ def item_of(owner: Any, indices: tuple[Any, ...]) -> Any:
     if isinstance(owner, tuple) and isinstance(key, Term) and owner:
         return _chosen_member(owner, key)
     if isinstance(owner, list | dict):
-        raise WarpCodegenTypeError(f"a kernel cannot index {describe(owner)}; make it a tuple, or use wp.static(...)")
+        raise WarpCodegenTypeError(
+            f"a kernel cannot index {describe(owner)}; put the whole expression in wp.static(...)"
+        )
     try:
         return from_python(owner[constant_of(key, f"an index into {describe(owner)}")])
     except LookupError:

@@ -73,6 +73,18 @@ def quaternion__named(x: Any, y: Any, z: Any, w: Any, dtype: Constant = None) ->
 
 
 @intrinsic(python=False)
+def quaternion__parts(ijk: CompositeTerm, real: Any, dtype: Constant = None) -> Any:
+    """A quaternion of its imaginary and real parts."""
+    return call(composites.quaternion(_float_type("quaternion", (ijk, real), dtype)), ijk, real)
+
+
+@intrinsic(python=False)
+def quaternion__converted(quat: CompositeTerm, dtype: Constant = None) -> Any:
+    """A quaternion with another scalar type."""
+    return call(composites.quaternion(_float_type("quaternion", (quat,), dtype)), quat)
+
+
+@intrinsic(python=False)
 def transformation(*args: Any, dtype: Constant = None) -> Any:
     """A transform of seven numbers, or the one that changes nothing."""
     return call(composites.transformation(_float_type("transformation", args, dtype)), *args)

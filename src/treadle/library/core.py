@@ -35,7 +35,7 @@ def static(expr: Any) -> Any:
 
 
 @intrinsic(python=False)
-def range(start: Any, end: Any = None, step: Any = 1) -> Any:
+def range(start: Any = 0, end: Any = None, step: Any = 1) -> Any:
     """The integers from `start` up to `end`, for a loop. With one argument, those from 0 up to it."""
     return RangeTerm.of(0, start, step) if end is None else RangeTerm.of(start, end, step)
 
@@ -56,6 +56,17 @@ def len(a: Any) -> Any:
     if isinstance(a, list | dict):
         raise WarpCodegenTypeError(f"a kernel cannot use {describe(a)}; write wp.static(len(...))")
     return as_term(a).length()
+
+
+@intrinsic
+def extract(a: Term, i: Any, j: Any = None) -> Any:
+    """`a[i]` or `a[i, j]`."""
+    return a[i] if j is None else a[i, j]
+
+
+@intrinsic(python=False)
+def breakpoint() -> None:
+    """Accepted, and does nothing: kernels have no debugger to stop in."""
 
 
 @intrinsic

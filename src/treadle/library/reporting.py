@@ -91,7 +91,7 @@ def printf(fmt: str, *args: Any) -> None:
 def _printf_value(code: str, argument: Any) -> ir.Value:
     b = builder()
     if not isinstance(argument, ScalarTerm):
-        argument = coerce(argument, {float: wp.float64, int: wp.int64, bool: wp.bool}[type(argument)])
+        argument = coerce(argument, wp.int64) if type(argument) is int else as_term(argument)
     value, t = argument.value, argument.value.type
     if code in "eEfFgG":
         return value if t.is_float else b.cast(value, ir.F64)

@@ -79,7 +79,7 @@ def tile_full(shape: Any, value: Any, dtype: Constant = None, storage: Any = "re
 def _range_bound(name: str, given: Any, dtype: Any) -> Any:
     """The argument as `dtype` holds it."""
     number, scalar = known(given), IR_TYPES[dtype]
-    if type(number) not in (int, float):
+    if not isinstance(number, int | float) or isinstance(number, bool):
         raise TileTypeError(f"the {name} of tile_arange() must be a number that is a compile-time constant")
     if type(number) is int and not -(2**63) <= number < 2**64:
         raise TileValueError(f"the {name} {number} is beyond 64-bit integers; write it as a float")
