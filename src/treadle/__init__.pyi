@@ -1022,17 +1022,37 @@ def noise(state: int, xyzt: vec4) -> float:
 def nonzero(x: _AnyScalar) -> _AnyScalar:
     """0 for zero, and 1 for any other number."""
 
+@typing.overload
 def norm_huber(v: _Vector, delta: float = 1.0) -> _AnyFloat:
     """Half the squared length up to a length of `delta`; beyond that it goes on as a straight line."""
 
+@typing.overload
+def norm_huber(v: _Quaternion, delta: float = 1.0) -> _AnyFloat:
+    """The same for a quaternion."""
+
+@typing.overload
 def norm_l1(v: _Vector) -> Any:
     """The sum of the absolute values of the components."""
 
+@typing.overload
+def norm_l1(v: _Quaternion) -> Any:
+    """The same for a quaternion."""
+
+@typing.overload
 def norm_l2(v: _Vector) -> Any:
     """The Euclidean length."""
 
+@typing.overload
+def norm_l2(v: _Quaternion) -> Any:
+    """The same for a quaternion."""
+
+@typing.overload
 def norm_pseudo_huber(v: _Vector, delta: float = 1.0) -> _AnyFloat:
     """`delta * sqrt(1 + length_sq(v) / delta**2)`: a length that is smooth at zero."""
+
+@typing.overload
+def norm_pseudo_huber(v: _Quaternion, delta: float = 1.0) -> _AnyFloat:
+    """The same for a quaternion."""
 
 @typing.overload
 def normalize(a: _AnyVector) -> _AnyVector:
@@ -1272,8 +1292,13 @@ def sinh(x: _AnyFloat) -> _AnyFloat:
 def skew(vec: _Vector) -> Any:
     """The matrix that does `cross(vec, x)` when it multiplies `x`."""
 
+@typing.overload
 def smooth_normalize(v: _AnyVector, delta: float = 1.0) -> _AnyVector:
     """`v / norm_pseudo_huber(v, delta)`: like `normalize` for long vectors, but smooth at zero."""
+
+@typing.overload
+def smooth_normalize(v: _AnyQuaternion, delta: float = 1.0) -> _AnyQuaternion:
+    """The same for a quaternion."""
 
 def smoothstep(a: _AnyFloat, b: _AnyFloat, x: _AnyFloat) -> _AnyFloat:
     """A cubic that goes from 0 at `x = a` to 1 at `x = b`, and is level beyond them."""

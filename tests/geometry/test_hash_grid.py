@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 
@@ -130,3 +132,61 @@ def test_a_query_of_another_precision_is_refused():
 def test_bad_arguments_are_named(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+@wp.func
+def mixed(digest: int, j: int) -> int:
+    return digest * 31 + j + 1
+
+
+@wp.func
+def first_above(query: wp.HashGridQuery, limit: int) -> int:
+    for j in query:
+        if j > limit:
+            return j
+    return -1
+
+
+@wp.kernel
+def digest_in_every_way(grid: wp.uint64, points: wp.array[wp.vec3], digests: wp.array2d[int]):
+    i = wp.hash_grid_point_id(grid, wp.tid())
+    fresh = wp.hash_grid_query(grid, points[i], 0.5)
+    digest, j = int(0), int(-1)
+    for j in fresh:
+        if j % 3 == i % 3:
+            continue
+        digest = mixed(digest, j)
+    digests[0, i], digests[1, i] = digest, j
+
+    query, digest, k = fresh, 0, -1
+    while wp.hash_grid_query_next(query, k):
+        if k % 3 != i % 3:
+            digest = mixed(digest, k)
+    digests[2, i], digests[3, i] = digest, k
+
+    query, digest = fresh, 0
+    while wp.hash_grid_query_next(query, k):
+        if k == i:
+            break
+    for j in query:
+        digest = mixed(digest, j)
+    digests[4, i], digests[5, i] = digest, first_above(fresh, i)
+
+
+@pytest.mark.parametrize("vectorize", [False, True])
+def test_every_form_of_loop_gives_each_thread_its_points_in_the_order_of_the_cells(vectorize, monkeypatch):
+    monkeypatch.setattr(wp.config, "cpu_vectorize", vectorize)
+    points, dims = on_lattice(np.random.default_rng(5), 501) / 4, (6, 5, 4)
+    grid, given, digests = wp.HashGrid(*dims), wp.array(points, dtype=wp.vec3), wp.zeros((6, 501), dtype=int)
+    grid.build(given, 0.5)
+    wp.launch(digest_in_every_way, 501, [grid.id, given, digests])
+
+    def digest(indices):
+        return functools.reduce(lambda total, j: (total * 31 + int(j) + 1) % 2**32, indices, 0)
+
+    cells = np.floor(points / 0.5)
+    for i, is_candidate in enumerate(candidates(points, points, 0.5, 0.5, dims)):
+        order = [j for j in np.lexsort(((cells - cells[i] + 1) % dims).T) if is_candidate[j]]
+        whole = [digest(j for j in order if j % 3 != i % 3), order[-1]]
+        rest, above = digest(order[order.index(i) + 1 :]), next((j for j in order if j > i), 2**32 - 1)
+        assert digests.numpy()[:, i].view(np.uint32).tolist() == [*whole, *whole, rest, above]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle import ir
 from treadle.errors import WarpCodegenError, WarpCodegenTypeError
+from treadle.frontend import registry
 from treadle.frontend.arrays import ArrayLikeTerm
 from treadle.frontend.composites import CompositeTerm, is_buffered
 from treadle.frontend.context import builder
@@ -25,12 +26,14 @@ from treadle.frontend.conversions import (
     signature_of,
     terms_in,
     truth,
+    type_of_value,
     unified,
 )
 from treadle.frontend.joins import UNSET, Arrival, Join, is_same_term, with_open_type
 from treadle.frontend.ranges import RangeTerm
 from treadle.frontend.terms import Runs, ScalarTerm, Term
 from treadle.frontend.variables import Bindings, Conflict
+from treadle.types import scalars
 
 if TYPE_CHECKING:
     from treadle.frontend.statements import Statements
@@ -59,7 +62,27 @@ def zero_like(value: Any) -> Any:
 
 def lower_while(code: Statements, node: ast.While) -> bool:
     _refuse_else(node)
+    if stepped := _stepped_by(code, node):
+        return _over_runs(code, node, *stepped)
     return _run_time_loop(code, node, (), lambda _: (code.condition(node.test), tuple, tuple))
+
+
+def _stepped_by(code: Statements, node: ast.While) -> tuple[Term, Runs, ast.Name] | None:
+    """The query and the index of `while next(query, index):`, if that loop does what `for index in query:` does."""
+    liveness = code.definition.liveness
+    match node.test:
+        case ast.Call(func=ast.Attribute() | ast.Name() as func, args=[ast.Name(name), ast.Name(index)], keywords=[]):
+            bindings = code.variables.snapshot()
+        case _:
+            return None
+    query = bindings.get(name)
+    runs = query.runs() if isinstance(query, Term) else None
+    if runs is None or code.value(func) is not registry.find(runs.stepper) or liveness.facts(node).breaks:
+        return None
+    used = {inner.id for statement in node.body for inner in ast.walk(statement) if isinstance(inner, ast.Name)}
+    if name in used | liveness.after[node] | code.outputs or type_of_value(bindings.get(index)) is not scalars.int32:
+        return None
+    return query, runs, ast.copy_location(ast.Name(index, ast.Store()), node.test)
 
 
 def lower_for(code: Statements, node: ast.For) -> bool:
@@ -80,7 +103,7 @@ def lower_for(code: Statements, node: ast.For) -> bool:
         raise WarpCodegenTypeError(f"cannot loop over {describe(items)}; use range(...)")
 
     if (runs := items.runs()) is not None and not code.definition.liveness.facts(node).breaks:
-        return _over_runs(code, node, items, runs)
+        return _over_runs(code, node, items, runs, node.target)
 
     def advance(state: Term) -> _Step:
         has_item, item, following = state.advance()
@@ -112,7 +135,7 @@ def _over_range(code: Statements, node: ast.For, items: RangeTerm) -> bool:
     return _run_time_loop(code, node, ScalarTerm(start), advance)
 
 
-def _over_runs(code: Statements, node: ast.For, items: Term, runs: Runs) -> bool:
+def _over_runs(code: Statements, node: ast.For | ast.While, items: Term, runs: Runs, target: ast.expr) -> bool:
     """A counted loop inside a loop over the runs."""
     bounds: list[ScalarTerm] = []
 
@@ -125,7 +148,7 @@ def _over_runs(code: Statements, node: ast.For, items: Term, runs: Runs) -> bool
         return truth(position < bounds[1]), lambda: runs.item(items, position), lambda: position + 1
 
     return _run_time_loop(
-        code, node, items, next_run, lambda: _run_time_loop(code, node, bounds[0], next_item, is_inner=True)
+        code, node, items, next_run, lambda: _run_time_loop(code, node, bounds[0], next_item, target=target)
     )
 
 
@@ -160,9 +183,9 @@ def _run_time_loop(
     state: Any,
     advance: _Advance,
     inner: Callable[[], bool] | None = None,
-    is_inner: bool = False,
+    target: ast.expr | None = None,
 ) -> bool:
-    """`inner` lowers a second loop for the same statement, in place of the body."""
+    """`inner` lowers a second loop for the same statement, in place of the body. That one is given the `target`."""
     liveness, before = code.definition.liveness, code.variables.snapshot()
     live = code.with_hidden(liveness.at_head[node] | code.outputs, before)
     assigned = code.with_hidden(liveness.facts(node).assigned, before)
@@ -174,10 +197,10 @@ def _run_time_loop(
         loop = _Loop(
             code, node, {name: before.get(name, UNSET) for name in sorted(guessed | (found.keys() & live))}, state
         )
-        loop.lower(advance, inner)
+        loop.lower(advance, inner, target or getattr(node, "target", None))
         missed = loop.missed(live)
         if not missed:
-            return loop.finish((liveness.at_head if is_inner else liveness.after)[node])
+            return loop.finish((liveness.at_head if target else liveness.after)[node])
         found |= missed
         undo()
 
@@ -224,7 +247,7 @@ class _Loop:
         self.body.params += parameters
         return rebuilt(value, iter(parameters)) if origin is None else ScalarTerm(parameters[0], origin)
 
-    def lower(self, advance: _Advance, inner: Callable[[], bool] | None) -> None:
+    def lower(self, advance: _Advance, inner: Callable[[], bool] | None, target: ast.expr | None) -> None:
         code, b = self.code, self.code.builder
         code.variables.restore(self.head)
         with b.inside(self.body):
@@ -233,8 +256,8 @@ class _Loop:
                 b.break_if(b.op("not", goes_on), ())
                 self.test = self.body.nodes[-1]
                 self.exit.arrivals.append(Arrival(ir.Region(), code.variables.snapshot()))
-            if isinstance(self.node, ast.For) and inner is None:
-                code.assign(self.node.target, item())
+            if target is not None and inner is None:
+                code.assign(target, item())
             if inner() if inner else _one_pass(code, self.node, self.exit):
                 code.locate(self.node)
                 self.end, self.next_state = code.variables.snapshot(), following()

@@ -55,6 +55,36 @@ def length_sq__quaternion(a: Quaternion) -> Float:
 
 
 @intrinsic
+def norm_l1__quaternion(v: Quaternion) -> Float:
+    """The same for a quaternion."""
+    return wp.norm_l1(_vector(*v))
+
+
+@intrinsic
+def norm_l2__quaternion(v: Quaternion) -> Float:
+    """The same for a quaternion."""
+    return wp.length(v)
+
+
+@intrinsic
+def norm_huber__quaternion(v: Quaternion, delta: Float = 1.0) -> Float:
+    """The same for a quaternion."""
+    return wp.norm_huber(_vector(*v), delta)
+
+
+@intrinsic
+def norm_pseudo_huber__quaternion(v: Quaternion, delta: Float = 1.0) -> Float:
+    """The same for a quaternion."""
+    return wp.norm_pseudo_huber(_vector(*v), delta)
+
+
+@intrinsic
+def smooth_normalize__quaternion(v: Quaternion, delta: Float = 1.0) -> Quaternion:
+    """The same for a quaternion."""
+    return v / wp.norm_pseudo_huber(v, delta)
+
+
+@intrinsic
 def normalize__quaternion(a: Quaternion) -> Quaternion:
     """The quaternion scaled to length 1. A zero quaternion gives the identity."""
     wide = widened(a)

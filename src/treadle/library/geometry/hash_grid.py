@@ -121,7 +121,7 @@ class HashGridQuery(Fields):
     block: _Block
     cursor: _Cursor
 
-    _runs_ = Runs(_next_run, _point_at)
+    _runs_ = Runs(_next_run, _point_at, "hash_grid_query_next")
 
     @staticmethod
     def _advance_(query: Any) -> Any:
