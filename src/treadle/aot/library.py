@@ -131,7 +131,7 @@ def _configs(config: Any, names: Iterable[str]) -> dict[str, LaunchConfig | None
 def _wrap(prefix: str, name: str, kernel: Kernel, config: LaunchConfig | None, embedder: Embedder) -> tuple[str, str]:
     """The declaration of a kernel's C function, and all that defines it."""
     parameters = flatten(kernel.key, kernel.parameters)
-    lowered, options = kernel.lower(embedder.target, config and config.block_threads, config)
+    lowered, options = kernel.lower(embedder.target, config.block_threads if config else None, config)
     axes = (node.attr for node in lowered.function.body.walk() if node.op == "tid")
     thread_axes = 0 if uses_blocks(lowered.function) else max(axes, default=0) + 1
     code, argument_bytes = embedder.add(name, lowered, options, thread_axes)

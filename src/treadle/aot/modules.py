@@ -148,9 +148,11 @@ def _signature(kernel: Kernel) -> str:
 
 
 def _job(kernel: Kernel | None, lowered: ir.Kernel, options: Mapping[str, Any]) -> _Job:
-    names = (None, "") if kernel is None else (kernel.key, _signature(kernel))
+    key, signature = (None, "") if kernel is None else (kernel.key, _signature(kernel))
     plain = lowered._replace(function=simplify(lowered.function))
-    return _Job(Entry(*names, build_identity(lowered, options), options["block_dim"], plain, None), lowered, options)
+    return _Job(
+        Entry(key, signature, build_identity(lowered, options), options["block_dim"], plain, None), lowered, options
+    )
 
 
 def _is_current(path: Path, jobs: list[_Job]) -> bool:

@@ -10,7 +10,7 @@ from treadle.errors import USER_ERRORS
 
 SUMMARY = "Write kernels as a C library that needs neither Python nor Treadle."
 
-_REFUSALS = (*USER_ERRORS, RuntimeError, ValueError, OSError)
+_REFUSALS: tuple[type[Exception], ...] = (*USER_ERRORS, RuntimeError, ValueError, OSError)
 
 
 def _extents(text: str) -> tuple[int, ...]:

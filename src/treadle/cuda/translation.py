@@ -135,7 +135,7 @@ def _refuse_unordered_sums(function: Function) -> None:
 
 def _arguments(kernel: Kernel, function: Function) -> tuple[str, dict[Value, str]]:
     """The fields of the struct of arguments, and the expression for each parameter."""
-    names = {}
+    names: dict[int, str] = {}
     for array in kernel.arrays:
         stem = identifier(array.name)
         names |= {array.data: f"{stem}_data", array.grad: f"{stem}_grad"}

@@ -23,6 +23,7 @@ from treadle.ir import (
     ArrayView,
     BufferType,
     Function,
+    Location,
     Node,
     Region,
     ScalarType,
@@ -56,19 +57,21 @@ def split_into_phases(function: Function, width: int, state: Value, capacity: Va
     return Phased(splitter.run(), splitter.state_bytes)
 
 
+def _kept_tile(kernel: str, sync: Location | None, use: Location | None) -> WarpCodegenError:
+    lines = f" (lines {sync.line} and {use.line} of {use.file})" if sync and use else ""
+    return WarpCodegenError(
+        f"kernel '{kernel}' uses a tile from before wp.grid_sync() after it{lines}, which the CPU cannot do; "
+        "store the tile in an array and load it again"
+    )
+
+
 def _refuse_kept_tiles(function: Function) -> None:
     def visit(region: Region, lost: dict[Node, Node], made: list[Node]) -> dict[Node, Node]:
         """`lost` has the tiles that a `grid_sync` may have come after, with that node."""
         for node in region.nodes:
-            for tile in filter(lost.__contains__, map(shared_root, node.args)):
-                where = (lost[tile].location, node.location)  # type: ignore[index]
-                lines = (
-                    " (lines {} and {} of {})".format(*(at.line for at in where), where[0].file) if all(where) else ""
-                )  # type: ignore[union-attr]
-                raise WarpCodegenError(
-                    f"kernel '{function.name}' uses a tile from before wp.grid_sync() after it{lines}, which the CPU "
-                    "cannot do; store the tile in an array and load it again"
-                )
+            for tile in map(shared_root, node.args):
+                if tile is not None and tile in lost:
+                    raise _kept_tile(function.name, lost[tile].location, node.location)
             if is_grid_sync(node):
                 lost = dict.fromkeys(made, node)
             elif node.op == "shared":

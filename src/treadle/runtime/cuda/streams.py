@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import numbers
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.runtime.cuda.lookup import cuda_device
 from treadle.runtime.devices import DeviceLike, ScopedDevice, get_device
+
+if TYPE_CHECKING:
+    from treadle.runtime.cuda.device import CudaDevice
 
 _DISABLE_TIMING, _INTERPROCESS = 2, 4
 _NON_BLOCKING = 1
@@ -19,6 +22,10 @@ class Event:
 
     With `cuda_event`, this wraps another library's handle and does not destroy it.
     """
+
+    device: CudaDevice
+    cuda_event: int
+    owner: bool
 
     def __init__(
         self,
@@ -55,6 +62,10 @@ class Stream:
 
     With `cuda_stream`, this wraps another library's handle and does not destroy it. None and 0 are the null stream.
     """
+
+    device: CudaDevice
+    cuda_stream: int
+    owner: bool
 
     def __init__(self, device: DeviceLike = None, priority: int = 0, *, cuda_stream: Any = ...) -> None:
         if not isinstance(priority, numbers.Integral):
