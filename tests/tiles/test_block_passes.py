@@ -11,6 +11,8 @@ from treadle.cpu.blocks import block_layout, split_blocks
 from treadle.cpu.blocks.dissolving import dissolve_blocks
 from treadle.ir.interpreter import run_kernel
 from treadle.ir.verifier import verify
+from treadle.passes import simplify
+from treadle.passes.blocks import with_one_lane
 from treadle.runtime.cache import kernel_cache
 from treadle.settings import scopes
 

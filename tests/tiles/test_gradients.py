@@ -5,6 +5,7 @@ import pytest
 from tiles.launching import check_gradient, uniform
 
 import treadle as wp
+from treadle.cpu.pool import usable_cores
 
 SOURCE = """
 @wp.func
@@ -80,3 +81,18 @@ def test_gradient_in_a_partial_block_with_lanes_that_return():
         out[i] = weight / wp.tile_sum(wp.tile(weight))[0]
 
     check_gradient(normalise, uniform(13, dtype=np.float64), output_shape=(13,), width=8, threads=13)
+
+
+@pytest.mark.parametrize(("step", "is_private"), [(32, True), (31, False)])
+def test_blocks_that_store_to_their_own_elements_need_no_locks(step, is_private):
+    @wp.kernel
+    def add(x: wp.array[float], out: wp.array3d[float]):
+        i, j = wp.tid()
+        wp.tile_atomic_add(out[i], wp.tile_reshape(wp.tile_load(x, 32 * 300), (300, 32)), (0, j * step))
+
+    out = wp.zeros((20, 300, 64 * 32))
+    wp.launch_tiled(add, (20, 64), [wp.ones(32 * 300), out], block_dim=4)
+    assert (out.numpy() == np.bincount((np.arange(64)[:, None] * step + np.arange(32)).flat, minlength=64 * 32)).all()
+    assert (
+        "all cores" in (text := wp.explain(add, block_dim=4)) and "no lock" in text
+    ) is is_private or usable_cores() == 1

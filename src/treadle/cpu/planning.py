@@ -95,12 +95,11 @@ class Planner:
     def _updates_for(self, layout: BlockLayout | None) -> Updates:
         if not self.cooperates:
             return self.updates
-        from treadle.cpu.blocks import split_blocks
+        from treadle.cpu.blocks import dissolved_updates, split_updates
 
         if layout is None:
-            assert self._single_lanes.dissolved is not None
-            return Updates(self._single_lanes.dissolved, self.kernel.arrays)
-        return Updates(split_blocks(self.kernel, layout).function, self.kernel.arrays)
+            return dissolved_updates(self.updates, self._single_lanes)
+        return split_updates(self.updates, self.kernel, layout)
 
     @functools.cached_property
     def _single_lanes(self) -> SingleLaneBlocks:
@@ -186,6 +185,10 @@ class Planner:
         for node, weight in cost.weighted_nodes(updates.function.body):
             if kinds.get(node) is Update.CONTENDED:
                 locked[updates.origins[node]] += weight * node.attr.count
+        if variant.layout is not None:
+            from treadle.cpu.blocks import time_within
+
+            return time_within(updates.function.body), locked
         return cost.scalar_time(updates.function.body) / _VECTOR_GAIN, locked
 
     def _plan_atomics(self, plan: Plan, layouts: Sequence[Layout]) -> Plan:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from treadle.ir import PRIMITIVES, AccessOperands, ArrayParameter, BufferType, Function, Node, Value
 from treadle.ir.folding import made_by
@@ -59,6 +59,7 @@ class Updates:
     def __init__(self, function: Function, arrays: Sequence[ArrayParameter]) -> None:
         self.function = function
         self.arrays = arrays
+        self.telling_axes: Mapping[ArrayParameter, frozenset[int]] = {}  # known from before blocks were rewritten
         self.origins = access_origins(function, arrays)
         self.atomics = [node for node in self.origins if node.op == "atomic"]
         self.accesses: dict[Origin, list[Node]] = defaultdict(list)
@@ -90,7 +91,11 @@ class Updates:
     def _is_owned(self, array: ArrayParameter, atomics: Sequence[Node], ndim: int) -> bool:
         """Whether the indices of all its atomics tell which thread they belong to."""
         data = self.function.body.params[array.data]
-        if any(node.op != "load" for node in self.accesses[None]) or any(node.args[0] is not data for node in atomics):
+        if any(node.op != "load" for node in self.accesses[None]):
+            return False
+        if self.telling_axes.get(array, frozenset()).issuperset(range(ndim)):
+            return True
+        if any(node.args[0] is not data for node in atomics):
             return False
         claims = ({(k, _claim(index)) for k, index in enumerate(AccessOperands.of(node).indices)} for node in atomics)
         return {claim[0] for _, claim in set.intersection(*claims) if claim is not None}.issuperset(range(ndim))

@@ -47,10 +47,10 @@ class SingleLaneBlocks:
         if any(node.op == "buffer_insert" and not uniformity.uniform(node.args[1]) for node in body.walk()):
             return False  # such as a histogram, which each lane would have to update on its own
         width, time = cost.choose_width(body, tids, host_target())
-        return width.lanes > 1 and _CLEAR_GAIN * time < _time_within(self._fused.body)
+        return width.lanes > 1 and _CLEAR_GAIN * time < time_within(self._fused.body)
 
 
-def _time_within(region: Region) -> float:
+def time_within(region: Region) -> float:
     """Nanoseconds for one block, if its `parallel` loops are vectorised."""
     plain = Region()
     plain.nodes = [node for node in region.nodes if not node.regions]
@@ -59,7 +59,7 @@ def _time_within(region: Region) -> float:
         if node.op == "parallel":
             total += _LOOP_START + _time_of_loop(node)
         else:
-            total += cost.trips(node) * sum(map(_time_within, node.regions))
+            total += cost.trips(node) * sum(map(time_within, node.regions))
     return total
 
 

@@ -31,7 +31,7 @@ from treadle.passes.blocks.footprint import escaped_roots
 from treadle.passes.blocks.variance import nodes_within
 from treadle.passes.rewriter import Rewriter
 
-MOST_BYTES = 4096  # of one block's tiles; those of a whole vector of blocks have to stay in the cache
+MOST_BYTES = 16 << 10  # of one block's tiles; those of a whole vector of blocks have to stay in the cache
 _MOST_SEPARATE_SCALARS = 4
 _MOST_AXES = 4
 

@@ -1,7 +1,7 @@
-"""Fourier transforms of any length, by Stockham's algorithm, which needs no reordering pass.
+"""Fourier transforms of any length.
 
-Before a stage, slot `k * count + m` holds bin k of the transform of `x[m::count]`. A stage of radix r divides
-`count` by r.
+A row is folded into a matrix. Its columns are transformed side by side; it is transposed, with a phase for each entry;
+and its columns are transformed again. So all but one of the passes go along contiguous memory.
 """
 
 import math
@@ -15,6 +15,8 @@ from treadle.library.tiles.arguments import TileTypeError
 from treadle.library.tiles.routines import run_routine
 from treadle.library.tiles.term import TileTerm, new_tile
 from treadle.types.annotations import type_repr
+
+_SHORTEST_FOLDED = 64
 
 
 def _prime_powers(number: int) -> dict[int, int]:
@@ -32,68 +34,101 @@ def _times(x: Any, y: Any) -> Any:
     return compose(x.type, [x[0] * y[0] - x[1] * y[1], x[0] * y[1] + x[1] * y[0]])
 
 
-class _Transform:
-    def __init__(self, tile: TileTerm, sign: int) -> None:
-        self.length, self.dtype = tile.shape[-1], tile.dtype
-        self.rows = tile.size // self.length
-        self.sides = new_tile(tile.dtype, (2, self.rows, self.length))  # a stage reads one and writes the other
-        self.roots = new_tile(tile.dtype, (self.length,)).fill(lambda k: self._root(k, sign))
+def _root(dtype: Any, sign: int, k: Any, order: int) -> Any:
+    """The k-th power of a root of unity, for k in [0, order)."""
+    nearest = k - (2 * k > order).cast(wp.int32) * order  # a small angle has a small error
+    angle = nearest.cast(dtype._wp_scalar_type_) * (sign * math.tau / order)
+    return compose(dtype, [wp.cos(angle), wp.sin(angle)])
 
-    def _root(self, k: Any, sign: int) -> Any:
-        nearest = k - (2 * k > self.length).cast(wp.int32) * self.length  # a small angle has a small error
-        angle = nearest.cast(self.dtype._wp_scalar_type_) * (sign * math.tau / self.length)
-        return compose(self.dtype, [wp.cos(angle), wp.sin(angle)])
 
-    def halve(self, side: Any, count: Any) -> Any:
+class _Columns:
+    """Stockham's algorithm, which needs no reordering. Each stage reads one side of the memory and writes the other.
+
+    Before a stage, slot `k * count + m` of a column holds bin k of the transform of `column[m::count]`. A stage of
+    radix r divides `count` by r. Real and imaginary parts lie apart.
+    """
+
+    def __init__(self, memory: TileTerm, dtype: Any, length: int) -> None:
+        _, self.rows, size = memory.shape
+        self.dtype, self.length, self.width = dtype, length, size // length
+        self.planes = memory.reshaped(4, self.rows, length, self.width)
+
+    def get(self, side: Any, *index: Any) -> Any:
+        return compose(self.dtype, [self.planes.get(2 * side + part, *index) for part in (0, 1)])
+
+    def put(self, value: Any, side: Any, *index: Any) -> None:
+        for part in (0, 1):
+            self.planes.at(2 * side + part, *index).write(value[part])
+
+    def transform(self, side: int, sign: int) -> int:
+        """Gives the side that has the result."""
+        roots = new_tile(self.dtype, (self.length,)).fill(lambda k: _root(self.dtype, sign, k, self.length))
+        count = self.length
+        for radix, power in sorted(_prime_powers(count).items(), reverse=True):
+
+            def stage(count: Any, number: Any, radix: int = radix, first: int = side) -> Any:
+                count /= radix
+                if radix == 2:
+                    self._butterflies((first + number) & 1, count, roots)
+                else:
+                    self._sums((first + number) & 1, count, roots, radix)
+                return count
+
+            repeat(power, as_term(count), stage)
+            side, count = (side + power) & 1, count // radix**power
+        return side
+
+    def _butterflies(self, side: Any, count: Any, roots: TileTerm) -> None:
         """`count` is a power of two."""
-        count, half = count >> 1, self.length // 2
+        half = self.length // 2
 
-        def butterfly(row: Any, slot: Any) -> None:
+        def butterfly(row: Any, slot: Any, column: Any) -> None:
             turn = slot & -count
-            even = self.sides.get(side, row, slot + turn)
-            odd = _times(self.sides.get(side, row, slot + turn + count), self.roots.get(turn))
-            self.sides.at(1 - side, row, slot).write(even + odd)
-            self.sides.at(1 - side, row, slot + half).write(even - odd)
+            even = self.get(side, row, slot + turn, column)
+            odd = _times(self.get(side, row, slot + turn + count, column), roots.get(turn))
+            self.put(even + odd, 1 - side, row, slot, column)
+            self.put(even - odd, 1 - side, row, slot + half, column)
 
-        loops.each([self.rows, half], butterfly)
-        return count
+        loops.each([self.rows, half, self.width], butterfly)
 
-    def divide(self, side: Any, count: Any, radix: int) -> Any:
-        count, length = count / radix, self.length
-
-        def output(row: Any, slot: Any) -> None:
+    def _sums(self, side: Any, count: Any, roots: TileTerm, radix: int) -> None:
+        def output(row: Any, slot: Any, column: Any) -> None:
             m = slot % count
             turn = slot - m
-            first = turn % (length // radix) * radix + m
+            first = turn % (self.length // radix) * radix + m
 
             def step(state: Any, q: Any) -> Any:
                 total, root = state
-                total += _times(self.sides.get(side, row, first + q * count), self.roots.get(root))
-                return total, (root + turn) % length
+                total += _times(self.get(side, row, first + q * count, column), roots.get(root))
+                return total, (root + turn) % self.length
 
-            self.sides.at(1 - side, row, slot).write(repeat(radix, (zero(self.dtype), 0), step)[0])
+            self.put(repeat(radix, (zero(self.dtype), 0), step)[0], 1 - side, row, slot, column)
 
-        loops.each([self.rows, length], output)
-        return count
+        loops.each([self.rows, self.length, self.width], output)
 
 
 def _transform(tile: TileTerm, sign: int) -> None:
-    transform, leading = _Transform(tile, sign), tile.shape[:-1]
+    *leading, length = tile.shape
+    rows, dtype = math.prod(leading), tile.dtype
+    divisors = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]
+    width = divisors[-1] if length >= _SHORTEST_FOLDED else 1
+    memory = new_tile(dtype._wp_scalar_type_, (4, rows, length))
+    first, second = _Columns(memory, dtype, length // width), _Columns(memory, dtype, width)
 
-    def slot(side: Any, index: tuple[Any, ...]) -> Any:
-        return transform.sides.at(side, loops.linear_index(index[:-1], leading) if leading else 0, index[-1])
+    def element(row: Any, position: Any) -> Any:
+        return tile.at(*(loops.unravel(row, leading) if leading else ()), position)
 
-    loops.each(tile.shape, lambda *index: slot(0, index).write(tile.get(*index)))
-    stages, count = 0, transform.length
-    for radix, power in sorted(_prime_powers(count).items(), reverse=True):
+    whole = _Columns(memory, dtype, 1)
+    loops.each([rows, length], lambda row, k: whole.put(element(row, k).read(), 0, row, 0, k))
+    side = first.transform(0, sign)
+    if width > 1:
 
-        def stage(count: Any, number: Any, radix: int = radix, earlier: int = stages) -> Any:
-            side = (number + earlier) & 1
-            return transform.halve(side, count) if radix == 2 else transform.divide(side, count, radix)
+        def transpose(row: Any, j: Any, k: Any) -> None:
+            second.put(_times(first.get(side, row, k, j), _root(dtype, sign, j * k, length)), 1 - side, row, j, k)
 
-        repeat(power, as_term(count), stage)
-        stages, count = stages + power, count // radix**power
-    tile.fill(lambda *index: slot(stages & 1, index).read())
+        loops.each([rows, width, first.length], transpose)
+        side = second.transform(1 - side, sign)
+    loops.each([rows, length], lambda row, k: element(row, k).write(whole.get(side, row, 0, k)))
 
 
 def _run(operation: str, inout: TileTerm, sign: int) -> None:

@@ -1,8 +1,10 @@
 """Sorts the positions of the keys with a bitonic network, and then moves keys and values once."""
 
+from collections.abc import Callable
 from typing import Any
 
 from treadle import ir
+from treadle.frontend.constructors import convert
 from treadle.frontend.context import builder
 from treadle.frontend.conversions import select
 from treadle.frontend.terms import IR_TYPES, ScalarTerm
@@ -23,36 +25,51 @@ def _rank(key: ScalarTerm) -> Any:
     return bits if value.type.signed else bits ^ ~largest
 
 
+Entry = tuple[Any, ...]
+
+
 class _Entries:
-    """A rank and a position for each key. The position breaks ties, which makes the sort stable."""
+    """Room for ranks with their positions, in one int64 where they fit. Positions break ties, so the sort is stable."""
 
-    def __init__(self, keys: TileTerm) -> None:
-        self.is_packed = IR_TYPES[keys.dtype].size <= 4
-        self.columns = [new_tile(t, (keys.size,)) for t in ([wp.int64] if self.is_packed else [wp.int64, wp.int32])]
+    def __init__(self, keys: TileTerm, slots: int) -> None:
+        self.keys, self.is_packed = keys, IR_TYPES[keys.dtype].size <= 4
+        self.columns = [new_tile(t, (slots,)) for t in ([wp.int64] if self.is_packed else [wp.int64, wp.int32])]
 
-        def start(position: Any) -> None:
-            rank = _rank(keys.get(*loops.unravel(position, keys.shape))).cast(wp.int64)
-            self.put(position, (rank << 32 | position.cast(wp.int64),) if self.is_packed else (rank, position))
+    def of_key(self, position: Any) -> Entry:
+        rank = _rank(self.keys.get(*loops.unravel(position, self.keys.shape))).cast(wp.int64)
+        return (rank << 32 | position.cast(wp.int64),) if self.is_packed else (rank, position)
 
-        loops.each([keys.size], start)
+    def after_all(self) -> Entry:
+        return (convert(2**63 - 1, wp.int64), convert(2**31 - 1, wp.int32))[: len(self.columns)]
 
-    def put(self, slot: Any, entry: tuple[Any, ...]) -> None:
+    def get(self, slot: Any) -> Entry:
+        return tuple(column.get(slot) for column in self.columns)
+
+    def put(self, slot: Any, entry: Entry) -> None:
         for column, value in zip(self.columns, entry, strict=True):
             column.at(slot).write(value)
 
-    def order(self, low: Any, high: Any) -> None:
-        x, y = (tuple(column.get(slot) for column in self.columns) for slot in (low, high))
-        is_sorted = x[0] < y[0] if self.is_packed else (x[0] < y[0]) | ((x[0] == y[0]) & (x[1] < y[1]))
-        self.put(low, select(is_sorted, x, y))
-        self.put(high, select(is_sorted, y, x))
+    def precedes(self, x: Entry, y: Entry) -> Any:
+        return x[0] < y[0] if self.is_packed else (x[0] < y[0]) | ((x[0] == y[0]) & (x[1] < y[1]))
 
     def position(self, slot: Any) -> Any:
         return self.columns[-1].get(slot).cast(wp.int32)
 
 
-def _sort(entries: _Entries, size: int) -> None:
-    """Every comparison puts the smaller first, so no entries are needed to pad `size` to a power of two."""
-    levels = (size - 1).bit_length()
+def _each_step(levels: int, step: Callable[[Any, Any], None]) -> None:
+    """`step(level, turn)`: level n merges runs of 2^n entries, by comparing at the distance 2^(n - turn)."""
+    loops.in_turn(levels, lambda level: loops.in_turn(level + 1, lambda turn: step(level, turn)))
+
+
+def _sort_in_place(keys: TileTerm) -> Callable[[Any], Any]:
+    """Gives the position of the n-th key. Each comparison puts the smaller first, so no padding is needed."""
+    size, levels, entries = keys.size, (keys.size - 1).bit_length(), _Entries(keys, keys.size)
+    loops.each([size], lambda slot: entries.put(slot, entries.of_key(slot)))
+
+    def order(low: Any, high: Any) -> None:
+        x, y = entries.get(low), entries.get(high)
+        entries.put(low, select(entries.precedes(x, y), x, y))
+        entries.put(high, select(entries.precedes(x, y), y, x))
 
     def step(level: Any, turn: Any) -> None:
         distance = 1 << (level - turn)
@@ -60,11 +77,41 @@ def _sort(entries: _Entries, size: int) -> None:
 
         def compare(pair: Any) -> None:
             low = pair + (pair & -distance)
-            loops.when(low ^ flipped < size, lambda: entries.order(low, low ^ flipped))
+            loops.when(low ^ flipped < size, lambda: order(low, low ^ flipped))
 
         loops.each([1 << levels >> 1], compare)
 
-    loops.in_turn(levels, lambda level: loops.in_turn(level + 1, lambda turn: step(level, turn)))
+    _each_step(levels, step)
+    return entries.position
+
+
+def _sort_with_vectors(keys: TileTerm) -> Callable[[Any], Any]:
+    """The same for more memory. Each slot reads both that may be its partner, so no step has to gather."""
+    levels = (keys.size - 1).bit_length()
+    padded = 1 << levels
+    entries, margin = _Entries(keys, 3 * padded + padded // 2), padded // 2
+
+    def start_after(steps: Any) -> Any:
+        return margin + (steps & 1) * (padded + margin)
+
+    def first(slot: Any) -> None:
+        entries.put(margin + slot, loops.either(slot < keys.size, lambda: entries.of_key(slot), entries.after_all))
+
+    def step(level: Any, turn: Any) -> None:
+        distance, done = 1 << (level - turn), level * (level + 1) / 2 + turn
+        source, target = start_after(done), start_after(done + 1)
+
+        def exchange(slot: Any) -> None:
+            is_low, own = slot & distance == 0, entries.get(source + slot)
+            other = select(is_low, entries.get(source + distance + slot), entries.get(source - distance + slot))
+            wants_smaller = is_low == (slot & (2 << level) == 0)
+            entries.put(target + slot, select(entries.precedes(own, other) == wants_smaller, own, other))
+
+        loops.each([padded], exchange)
+
+    loops.each([padded], first)
+    _each_step(levels, step)
+    return lambda n: entries.position(start_after(levels * (levels + 1) // 2) + n)
 
 
 @intrinsic(python=False)
@@ -73,12 +120,11 @@ def tile_sort(keys: TileTerm, values: TileTerm) -> None:
     require_numbers("tile_sort()", keys.dtype)
     require_same_shape("tile_sort()", keys, values)
     loops.converge("tile_sort")
-    entries, shape = _Entries(keys), keys.shape
-    _sort(entries, keys.size)
+    position, shape = (_sort_with_vectors if loops.runs_on_cpu() else _sort_in_place)(keys), keys.shape
 
     def moved(tile: TileTerm) -> TileTerm:
         def element(*index: Any) -> Any:
-            return tile.get(*loops.unravel(entries.position(loops.linear_index(index, shape)), shape))
+            return tile.get(*loops.unravel(position(loops.linear_index(index, shape)), shape))
 
         return tabulate(shape, element, owned=False)
 
