@@ -141,3 +141,40 @@ def test_verify_fp_prints_where_a_value_stops_being_finite(monkeypatch, capsys):
     assert "exp gives" in first
     assert first.endswith("inf")
     assert "'x' holds" in second
+
+
+@wp.kernel
+def flat_coordinates(width: int, height: int, start: int, out: wp.array[wp.vec4i]):
+    i = wp.tid() + start
+    x = i % width
+    on_edge = x == 0 or x >= width - 1
+    out[wp.tid()] = wp.vec4i(x, i // width % height, i / width / height, int(on_edge))
+
+
+@pytest.mark.parametrize("start", [0, -1000, 2**31 - 2000])
+@pytest.mark.parametrize(("width", "height"), [(3, 5), (32, 2), (33, 7), (100, -3), (-100, 3), (2**31 - 1, 1)])
+def test_coordinates_found_by_division(width, height, start):
+    out, i = wp.zeros(3001, dtype=wp.vec4i), (np.arange(3001) + start).astype(np.int32).astype(np.int64)
+    wp.launch(flat_coordinates, 3001, [width, height, start, out])
+    x, layer = np.fmod(i, width), np.trunc(np.trunc(i / width) / height)
+    expected = [x, np.fmod(i // width, height), layer, (x == 0) | (x >= width - 1)]
+    np.testing.assert_array_equal(out.numpy(), np.stack(expected, -1))
+
+
+@wp.kernel
+def guarded_window(x: wp.array[int], radius: int, out: wp.array[int]):
+    i = wp.tid()
+    total = int(0)
+    for k in range(i - radius, i + radius + 1):
+        if 0 <= k and k < x.shape[0]:
+            total += x[k]
+    for k in range(wp.min(i + radius, x.shape[0] - 1), wp.max(i - radius, 0) - 1, -1):
+        total += x[k]
+    out[i] = total
+
+
+@pytest.mark.parametrize("radius", [0, 1, 16, 17, 60])
+def test_loops_whose_bounds_move_with_the_thread(radius):
+    x, out = np.arange(128, dtype=np.int32) ** 2, np.zeros(128, np.int32)
+    wp.launch(guarded_window, 128, [x, radius, out])
+    np.testing.assert_array_equal(out, 2 * np.convolve(x, np.ones(2 * radius + 1), "same"))

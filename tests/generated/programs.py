@@ -29,7 +29,9 @@ class _Generator:
         self.routines, self.faults = routines, faults
         self.types = list(dict.fromkeys(["int32", "float32", r.choice(FLOATS + INTEGERS)]))
         self.other = self.types[-1]
-        self.dim = r.choice([(r.randint(2, 19),), (r.randint(17, 41),), (r.randint(2, 3), r.randint(8, 21)), (9, 3)])
+        self.dim = r.choice(
+            [(r.randint(2, 19),), (r.randint(17, 41),), (r.randint(33, 41),), (2, r.randint(8, 35)), (9, 3)]
+        )
         self.tids = ["i", "j"][: len(self.dim)]
         self.indices = list(self.tids)  # the thread's own, and the counters of the loops that are open
         self.lines = []
@@ -67,6 +69,7 @@ class _Generator:
             lambda: f"wp.clamp({near}, 0, {extent} - 1)",
             lambda: f"wp.min(wp.max({near}, {r.randint(-3, 5)}), {r.randint(0, 40)})",
             lambda: f"({near}) % {extent}",
+            lambda: f"({near} + {r.randint(0, 80)}) {r.choice(['%', '//', '/'])} (count + {r.choice([3, 32, 40])})",
             lambda: f"{r.choice(self.tids)} + {r.randint(-3, 3)}",
             lambda: f"{self.expression('int32', 1)} % {extent}",
             lambda: r.choice(["count", "0", "-1"]),
@@ -127,7 +130,9 @@ class _Generator:
         if depth and self.chance(0.25):
             return f"({self.condition(depth - 1)} {r.choice(['and', 'or', 'and not'])} {self.condition(depth - 1)})"
         if self.chance(0.3):
-            return f"{r.choice([*self.indices, 'count'])} {r.choice(['<', '>', '% 3 ==', '!='])} {r.randint(0, 4)}"
+            test = r.choice(["<", "<=", ">", ">=", "==", "!=", "% 3 =="])
+            edge = r.choice([r.randint(0, 4), r.randint(14, 18), r.randint(30, 33), "count + 14", "count + 30"])
+            return f"{r.choice([*self.indices, 'count'])} {test} {edge}"
         comparison = r.choice(["<", "<=", ">", ">=", "==", "!="])
         return f"{self.expression(type, depth)} {comparison} {self.variable(type)}"
 
@@ -181,13 +186,14 @@ class _Generator:
     def loop(self, level):
         r, name = self.random, f"k{self.names}"
         self.names += 1
+        own = r.choice(self.indices)
         stop = r.choice(["count", "2", f"{r.choice(self.indices)} % 4", f"({self.expression('int32', 1)} & 3)"])
         if self.chance(0.3):
             self.emit(level, f"{name} = int(0)")
             self.emit(level, f"while {name} < {stop}:")
             self.emit(level + 1, f"{name} += 1")
         else:
-            bounds = r.choice([stop, stop, f"-1, {stop}, 2", f"{stop}, 0, -1"])
+            bounds = r.choice([stop, stop, f"-1, {stop}, 2", f"{stop}, 0, -1", f"{own} - 1, {own} + {stop}"])
             self.emit(level, f"for {name} in range({bounds}):")
         self.indices.append(name)
         self.loops += 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from treadle.cpu.convoys import Convoy
 from treadle.cpu.expansion import needs_expansion
 from treadle.cpu.target import Target
 from treadle.ir import ACCESSES, AccessOperands, BufferType, Node, Region, Value
@@ -37,6 +38,8 @@ class Width(NamedTuple):
 
 def trips(node: Node) -> float:
     """How often a node runs its regions, on average."""
+    if isinstance(node.attr, Convoy):
+        return 1.0
     if node.op == "loop":
         counter = find_counter(node)
         return _GUESSED_TRIPS if counter is None or counter.trips is None else counter.trips
@@ -170,7 +173,7 @@ def choose_width(body: Region, indices: Sequence[Value], target: Target) -> tupl
         return Width(
             2 * lanes, "two registers for each value hide the latency of a small kernel", (lanes, *rivals)
         ), vector
-    waits = any(node.op == "loop" or needs_expansion(node) for node in nodes)  # on long chains of results
+    waits = scatters or any(node.op == "loop" or needs_expansion(node) for node in nodes)  # on chains of results
     if waits and len(nodes) <= _MOST_NODES_TO_TRY_TWO_REGISTERS:
         rivals.insert(len(rivals) * scatters, 2 * lanes)
     return Width(lanes, "one register for each 32-bit value", tuple(rivals)), vector

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.cpu.planning import launch_extents
+from treadle.cpu.layouts import launch_extents
 from treadle.cpu.pool import replay
 from treadle.cpu.pool.native import Cache
 from treadle.cpu.program import Program

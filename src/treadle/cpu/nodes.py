@@ -5,6 +5,7 @@
     accumulator()                A running total in registers. attr: `Accumulator`.
     accumulate(total, value)     Each running lane adds its value to one.
     total(total)                 Its value so far.
+    lowest_lane(value)           The lowest int32 among the running lanes. See `convoys.py`.
 
 Code outside `lanes` is scalar.
 """

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-import struct
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.cpu import copies, cost
+from treadle.cpu.layouts import BlockReader, Layout, Overlaps, launch_extents
 from treadle.cpu.pool import usable_cores
 from treadle.cpu.schedule import lane_axis
 from treadle.cpu.updates import Update, Updates
@@ -21,8 +21,6 @@ from treadle.passes.effects import Origin
 
 if TYPE_CHECKING:
     from treadle.cpu.blocks import BlockLayout, SingleLaneBlocks
-
-_HEADER = struct.Struct("5q")
 
 # Short rows make wide loads and shuffles possible, but a variant for each length pays only in a large launch.
 _MOST_FIXED_ROW_BYTES = 64
@@ -36,35 +34,7 @@ _SHARING_OVERHEAD = 10_000
 _VECTOR_GAIN = 3.0  # what vectors usually make of a kernel that scatters
 
 _TYPICAL_EXTENT = 1024
-
-
-class Layout(NamedTuple):
-    """Where an array is."""
-
-    address: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    element_size: int
-
-    @property
-    def bounds(self) -> tuple[int, int]:
-        reaches = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
-        below, above = sum(min(x, 0) for x in reaches), sum(max(x, 0) for x in reaches)
-        return (0, 0) if 0 in self.shape else (self.address + below, self.address + above + self.element_size)
-
-    @property
-    def overlaps_itself(self) -> bool:
-        covered = self.element_size
-        for stride, extent in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
-            if extent > 1 and stride < covered:
-                return True
-            covered += stride * (extent - 1)
-        return False
-
-    @property
-    def dense_bytes(self) -> int | None:
-        size = math.prod(self.shape) * self.element_size
-        return size if self.address and self.bounds == (self.address, self.address + size) else None
+_MOST_REMEMBERED = 256
 
 
 class Plan(NamedTuple):
@@ -73,6 +43,14 @@ class Plan(NamedTuple):
     inner_threads: int  # in each of those
     workers: int | None  # None for as many as there are cores
     copied: tuple[copies.Copied, ...] = ()
+
+
+class _Known(NamedTuple):
+    """About launches with the same extents and strides."""
+
+    layouts: list[Layout]
+    overlaps: Overlaps
+    plans: dict[tuple[int, ...], Plan]  # by the arrays that are aliased
 
 
 class Planner:
@@ -90,7 +68,12 @@ class Planner:
         self.is_reproducible = options["deterministic"].name != "NOT_GUARANTEED" and bool(self.updates.atomics)
         self.updates_for = functools.cache(self._updates_for)
         self._contention = functools.cache(self._measure_contention)
-        self.facts = self._fact_reader()
+        self._reader = BlockReader(kernel, with_addresses=bool(self.updates.atomics))
+        self.facts = self._reader.facts
+        accesses = [self.updates.accesses[array] for array in kernel.arrays]
+        self._accessed = [position for position, nodes in enumerate(accesses) if nodes]
+        self._updated = [at for at, nodes in enumerate(accesses) if any(node.op == "atomic" for node in nodes)]
+        self._known: dict[tuple[bytes, ...], _Known] = {}
 
     def _updates_for(self, layout: BlockLayout | None) -> Updates:
         if not self.cooperates:
@@ -111,30 +94,19 @@ class Planner:
         may_dissolve = self.options["block_dim"] == 1 and self.options["cpu_vectorize"]
         return self.cooperates and not (may_dissolve and self._single_lanes.should_dissolve(dim))
 
-    def _fact_reader(self) -> struct.Struct:
-        """Picks from an argument block all that `plan` looks at. Addresses matter only to atomics."""
-        offsets, fields = self.kernel.offsets, {}
-        for array in self.kernel.arrays:
-            fields.update({offsets[position]: 8 for position in array.strides})
-            if self.updates.atomics:
-                fields.update({offsets[array.data]: 8, **{offsets[position]: 4 for position in array.shape}})
-        stretches = [[-HEADER_BYTES, 0]]
-        for offset, size in sorted(fields.items()):
-            if offset > stretches[-1][1]:
-                stretches.append([offset, offset])
-            stretches[-1][1] = offset + size
-        ends = [-HEADER_BYTES, *(end for _, end in stretches)]
-        return struct.Struct("".join(f"{a - end}x{b - a}s" for end, (a, b) in zip(ends, stretches, strict=False)))
-
-    def _read_layout(self, block: bytes, array: ArrayParameter) -> Layout:
-        def read(code: str, position: int) -> int:
-            return struct.unpack_from(code, block, HEADER_BYTES + self.kernel.offsets[position])[0]
-
-        shape, strides = tuple(read("i", x) for x in array.shape), tuple(read("q", x) for x in array.strides)
-        return Layout(read("Q", array.data), shape, strides, array.element_size)
-
     def plan(self, block: bytes) -> Plan:
-        return self._plan(launch_extents(block), [self._read_layout(block, array) for array in self.kernel.arrays])
+        """Simulations launch on new arrays of the same shapes at every step, so that case is quick."""
+        shapes = self._reader.shapes(block)
+        known = self._known.get(shapes)
+        if known is None:
+            if len(self._known) > _MOST_REMEMBERED:
+                self._known.clear()
+            layouts = self._reader.layouts(block)
+            known = self._known[shapes] = _Known(layouts, Overlaps(layouts, self._updated, self._accessed), {})
+        aliased = known.overlaps.among(self._reader.addresses(block)) if self.updates.atomics else ()
+        if aliased not in known.plans:
+            known.plans[aliased] = self._plan(launch_extents(block), known.layouts, aliased)
+        return known.plans[aliased]
 
     def typical_plan(self) -> Plan:
         """For a large launch on contiguous arrays that do not overlap."""
@@ -142,13 +114,13 @@ class Planner:
         dim, layouts = [_TYPICAL_EXTENT] * (max(axes, default=0) + 1), []
         if self.cooperates:
             dim = [*dim[:3], self.options["block_dim"]]
-        for position, array in enumerate(self.kernel.arrays, 1):
+        for array in self.kernel.arrays:
             ndim, size = len(array.shape), array.element_size
             strides = tuple(size * _TYPICAL_EXTENT**k for k in reversed(range(ndim)))
-            layouts.append(Layout(position << 56, (_TYPICAL_EXTENT,) * ndim, strides, size))
-        return self._plan(dim, layouts)
+            layouts.append(Layout((_TYPICAL_EXTENT,) * ndim, strides, size))
+        return self._plan(dim, layouts, ())
 
-    def _plan(self, dim: Sequence[int], layouts: Sequence[Layout]) -> Plan:
+    def _plan(self, dim: Sequence[int], layouts: Sequence[Layout], aliased: tuple[int, ...]) -> Plan:
         threads, blocks, extents = math.prod(dim), None, list(dim)
         if self._needs_blocks(dim):
             from treadle.cpu.blocks import block_layout  # most kernels need none of the block passes
@@ -162,21 +134,10 @@ class Planner:
         axis = len(extents) - 1 if self.prints or not self.options["cpu_vectorize"] else lane_axis(extents)
         strides = tuple(_fixed_strides(layout, threads) for layout in layouts)
         most_threads = None if blocks or threads > FEW_THREADS else 1 if threads == 1 else FEW_THREADS
-        variant = Variant(len(extents), axis, blocks, most_threads, strides)
+        variant = Variant(len(extents), axis, blocks, most_threads, strides, aliased)
         workers = 1 if self.prints or self.is_reproducible else self.options["cpu_threads"]
         plan = Plan(variant, math.prod(extents[: axis + 1]), math.prod(extents[axis + 1 :]), workers)
         return self._plan_atomics(plan, layouts) if self.updates.atomics else plan
-
-    def _aliased(self, layouts: Sequence[Layout]) -> tuple[int, ...]:
-        """Of the arrays that have atomics."""
-        accesses, aliased = [self.updates.accesses[array] for array in self.kernel.arrays], []
-        bounds = {position: layout.bounds for position, layout in enumerate(layouts) if accesses[position]}
-        for position, (start, end) in bounds.items():
-            if any(node.op == "atomic" for node in accesses[position]):
-                others = (x for other, x in bounds.items() if other != position)
-                if layouts[position].overlaps_itself or any(a < end and start < b for a, b in others):
-                    aliased.append(position)
-        return tuple(aliased)
 
     def _measure_contention(self, variant: Variant) -> tuple[float, dict[frozenset[Origin], float]]:
         """For one thread: its time without locks, and how many scalars of each array it has to lock."""
@@ -193,10 +154,10 @@ class Planner:
 
     def _plan_atomics(self, plan: Plan, layouts: Sequence[Layout]) -> Plan:
         """One worker without locks, all workers with locks, or several with their own copies: whichever is fastest."""
-        variant = plan.variant._replace(aliased=self._aliased(layouts))
+        variant = plan.variant
         each, locked = self._contention(variant._replace(strides=()))
         if not locked:
-            return plan._replace(variant=variant)
+            return plan
         cores, threads = min(plan.workers or usable_cores(), plan.total), plan.total * plan.inner_threads
         alone = plan._replace(variant=variant._replace(serial=True), workers=1)
         if cores == 1:
@@ -204,7 +165,7 @@ class Planner:
         # Loops of unknown length may hide a lot of work, and the pool finds out if they do not.
         overhead = _SHARING_OVERHEAD if cost.is_predictable(self.kernel.function.body) else 0
         with_locks = threads * (each + _LOCKED_UPDATE * sum(locked.values())) / cores + overhead
-        choices = [(threads * each, alone), (with_locks, plan._replace(variant=variant))]
+        choices = [(threads * each, alone), (with_locks, plan)]
         copied = self._copyable(variant, layouts, locked)
         for _, array in copied:
             locked = {origins: count for origins, count in locked.items() if origins != {array}}
@@ -214,7 +175,7 @@ class Planner:
             workers = min(cores, 1 + copies.MOST_BYTES // size, round(math.sqrt(work / (size * _COPIED_BYTE))))
             if workers > 1:
                 time = work / workers + (workers - 1) * size * _COPIED_BYTE + _COPY_OVERHEAD + overhead
-                choices.append((time, self._with_copies(plan._replace(variant=variant), workers, copied, layouts)))
+                choices.append((time, self._with_copies(plan, workers, copied, layouts)))
         return min(choices, key=lambda choice: choice[0])[1]
 
     def _copyable(
@@ -242,11 +203,6 @@ class Planner:
         )
         variant = plan.variant._replace(copied=tuple(position for position, _ in arrays))
         return plan._replace(variant=variant, workers=workers, copied=copied)
-
-
-def launch_extents(block: bytes) -> list[int]:
-    ndim, *extents = _HEADER.unpack_from(block)
-    return extents[:ndim]
 
 
 def _fixed_strides(layout: Layout, threads: int) -> tuple[int | None, ...]:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 from treadle.cpu import compiler, copies, cost, jit
 from treadle.cpu.emit import ENTRY
 from treadle.cpu.emit.frame import Site
-from treadle.cpu.planning import Plan, Planner, launch_extents
+from treadle.cpu.layouts import launch_extents
+from treadle.cpu.planning import Plan, Planner
 from treadle.cpu.pool import Fault, Task, replay, usable_cores
 from treadle.cpu.pool.native import Cache
 from treadle.cpu.target import Target, host_target
@@ -43,7 +44,7 @@ class Program:
         self._options = options
         self._cache = cache
         self._planner = planner = Planner(kernel, options)
-        self._facts = planner.facts.unpack_from
+        self._facts = planner.facts
         self._loaded: dict[Variant, _Loaded] = {}
         self._runners: dict[Any, _Runner] = {}  # by the facts of a launch, and by its plan and width
         self._tuners: dict[Variant, Tuner] = {}

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from treadle.cpu import cost
-from treadle.cpu.nodes import Accumulated, Accumulator, Exclusive, Lanes
+from treadle.cpu.convoys import form_convoys
+from treadle.cpu.nodes import Accumulated, Accumulator, Exclusive, Lanes, ScheduleRewriter
 from treadle.cpu.target import Target
 from treadle.cpu.updates import ThreadAxes, address_operands, is_movable
 from treadle.cpu.variant import Variant
 from treadle.ir import I32, I64, PTR, Access, AccessOperands, Function, Location, Node, Region, Value
-from treadle.passes.rewriter import Rewriter
 
 _MOST_AXES = 4
 _SHORTEST_ROW = 8
@@ -30,6 +30,8 @@ class Schedule(NamedTuple):
 
 
 def schedule(function: Function, variant: Variant, target: Target, vectorise: bool) -> Schedule:
+    if vectorise and variant.width != 1:
+        function = form_convoys(function)
     return _Scheduler(function, variant, target, vectorise).schedule()
 
 
@@ -42,7 +44,7 @@ def parallel_axis(counts: Sequence[Value]) -> int:
     return lane_axis([_SHORTEST_ROW if count.const is None else count.const for count in counts])
 
 
-class _Scheduler(Rewriter):
+class _Scheduler(ScheduleRewriter):
     def __init__(self, function: Function, variant: Variant, target: Target, vectorise: bool) -> None:
         super().__init__(function)
         self.variant, self.target, self.vectorise = variant, target, vectorise
@@ -149,7 +151,7 @@ class _Scheduler(Rewriter):
         with b.inside(Region([I32])) as body:
             step(body.params[0])
         b.location = location
-        b.region.nodes += _take_invariants(body, set())
+        b.region.nodes += take_invariants(body)
         b.append("lanes", (start, stop), (), attr, (body,))
 
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
@@ -252,8 +254,12 @@ def _describe(width: cost.Width, direction: str) -> str:
     return f"vectorised{direction} at width {width.lanes}: {width.reason}"
 
 
+def take_invariants(body: Region) -> list[Node]:
+    """Remove and give the nodes of a loop's body that do not depend on anything in it."""
+    return _take_invariants(body, set())
+
+
 def _take_invariants(region: Region, inner: set[Value]) -> list[Node]:
-    """Remove and give the nodes that do not depend on anything in a loop. `inner` collects the values that do."""
     inner.update(region.params)
     taken, kept = [], []
     for node in region.nodes:

@@ -52,6 +52,8 @@ class Uniformity:
 
     def derive(self, node: Node, args: list[Stride]) -> Stride:
         op = node.op
+        if op == "lowest_lane":  # the CPU's own
+            return 0
         if (
             None in args
             or op in ("buffer_new", "buffer_insert", "atomic", "native")

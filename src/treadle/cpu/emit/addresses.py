@@ -28,13 +28,6 @@ class Addressing:
         self.descriptor_is_uniform = f.uniform(array.data, *array.shape, *array.strides)
         self.is_uniform = self.descriptor_is_uniform and f.uniform(operands.offset, *operands.indices)
 
-    def first_index(self, index: Value, extent: Value) -> str:
-        """Lane 0's. A negative constant is wrapped here, or `a[-1]` would always take the slow path."""
-        f = self.f
-        if index.const is None or index.const >= 0 or not self.descriptor_is_uniform:
-            return f.get(index)
-        return f.scalar.op("add", index.type, f.scalar.cast(f.get(extent), I32, index.type), f.get(index))
-
     def _in_range(self, arithmetic: Arithmetic, index: Value, text: str, extent: Value) -> str:
         if not self.f.module.check_bounds:
             return arithmetic.op("le", index.type, ZERO, text)
@@ -53,7 +46,7 @@ class Addressing:
         for index, extent, _ in self.axes if self.access.checked else ():
             stride = f.stride(index)
             if f.uniform(index, extent):
-                scalars.append(self._in_range(f.scalar, index, self.first_index(index, extent), extent))
+                scalars.append(self._in_range(f.scalar, index, f.get(index), extent))
             elif stride is not None and f.mask is None and f.uniform(extent):
                 last = f.scalar.op("add", I32, f.get(index), str(stride * (f.width - 1)))
                 scalars += [self._in_range(f.scalar, index, end, extent) for end in (f.get(index), last)]
@@ -86,19 +79,14 @@ class Addressing:
             lane = "0" if f.mask is None else f.code.intrinsic("cttz", "i64", f.bits(f.mask), flag=True)
             return [f.code.load("i64", f.code.pure(f"getelementptr i64, ptr {row}, i64 {lane}"))]
 
-        direct = self._first_address([self.first_index(index, extent) for index, extent, _ in self.axes])
+        direct = self._first_address([f.get(index) for index in self.operands.indices])
         return self.pointer(f.code.choose(self.valid(), ["i64"], lambda: [direct], slowly, likely=True)[0])
 
     def split(self) -> tuple[str, list[tuple[Value, Value]]]:
         """The part of the address that all lanes share, and the other terms as (value, factor)."""
         f, one = self.f, Value(I64, const=1)
         terms = [(self.operands.array.data, one), (self.operands.offset, one), *((i, s) for i, _, s in self.axes)]
-        extents = [one, one, *self.operands.array.shape]
-        shared = [
-            (value, self.first_index(value, extent), f.get(factor))
-            for (value, factor), extent in zip(terms, extents, strict=True)
-            if f.uniform(value, factor)
-        ]
+        shared = [(value, f.get(value), f.get(factor)) for value, factor in terms if f.uniform(value, factor)]
         return self._sum(f.scalar, "0", shared), [term for term in terms if not f.uniform(*term)]
 
     def direct_vector(self) -> str:
@@ -147,9 +135,9 @@ class Addressing:
         """Whether the running lanes are valid and at the likely pitch, and if so, lane 0's pointer."""
         f, firsts, matches = self.f, [], []
         assert f.uniformity is not None
-        for index, extent, _ in self.axes:
+        for index in self.operands.indices:
             if f.stride(index) is not None:
-                firsts.append(self.first_index(index, extent))
+                firsts.append(f.get(index))
                 continue
             firsts.append(f.code.pure(f"extractelement {f.type_of(index)} {f.get(index)}, i32 0"))
             expected = f.spread(index.type, firsts[-1], f.uniformity.likely(index) or 0)

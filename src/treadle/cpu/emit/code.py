@@ -118,6 +118,12 @@ class Code:
     def load(self, type: str, pointer: str) -> str:
         return self.emit(f"load {type}, ptr {pointer}, align 1")
 
+    def masked_load(self, element: str, length: int, pointer: str, mask: str) -> str:
+        """Frozen, or LLVM would fold a later select on the mask into a new load there, after any stores between."""
+        type = f"<{length} x {element}>"
+        args = [("ptr", pointer), (f"<{length} x i1>", mask), (type, ZERO)]
+        return self.emit(f"freeze {type} {self.call(type, f'llvm.masked.load.{overload_suffix(type)}.p0', args)}")
+
     def store(self, type: str, value: str, pointer: str) -> None:
         self.do(f"store {type} {value}, ptr {pointer}, align 1")
 

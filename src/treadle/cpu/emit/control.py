@@ -283,5 +283,6 @@ EMITTERS: dict[str, Callable[[Frame, Node], None]] = {
     "native": operations.emit_native,
     "shared": operations.emit_shared,
     "running": operations.emit_running,
+    "lowest_lane": operations.emit_lowest_lane,
 }
 """Every other operation is one of `operations.emit_pure`'s."""

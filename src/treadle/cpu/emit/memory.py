@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from treadle.cpu.emit import support
+from treadle.cpu.emit import scattered, support
 from treadle.cpu.emit.addresses import Addressing
 from treadle.cpu.emit.code import ZERO, memory_element, overload_suffix, shaped, vector_literal
 from treadle.cpu.emit.frame import Frame
-from treadle.ir import I32, I64, Access, Node
-
-_LANE_CHUNK = 4  # scalars that one lane fetches with one instruction
+from treadle.ir import I64, Access, Node
 
 
 class WideAccess:
@@ -38,21 +36,13 @@ class WideAccess:
         lanes = [self.owners[at][0] if at in self.owners else f.width for at in positions]
         return f.code.shuffle("i1", f.width, f.mask, ZERO, lanes)
 
-    def _masked(
-        self, name: str, result: str, before: list[tuple[str, str]], mask: str, after: list[tuple[str, str]]
-    ) -> str:
-        args = [*before, ("ptr", self.pointer), (f"<{self.length} x i1>", mask), *after]
-        return self.f.code.call(result, f"llvm.masked.{name}.{overload_suffix(self.type)}.p0", args)
-
     def load(self) -> list[str]:
         code, lanes = self.f.code, range(self.f.width)
         mask = self._mask(lambda at: at < self.used)
         if mask is None:
             whole = code.load(self.type, self.pointer)
         else:
-            whole = self._masked("load", self.type, [], mask, [(self.type, ZERO)])
-            # LLVM would merge the load into a later `select` on the same mask, even past a store to that memory.
-            whole = code.pure(f"freeze {self.type} {whole}")
+            whole = code.masked_load(self.element, self.length, self.pointer, mask)
         picks = ([self.position(lane, k) for lane in lanes] for k in range(self.count))
         return [code.shuffle(self.element, self.length, whole, "poison", each) for each in picks]
 
@@ -69,7 +59,8 @@ class WideAccess:
 
         def partly() -> None:
             assert mask is not None
-            self._masked("store", "void", [(self.type, whole)], mask, [])
+            args = [(self.type, whole), ("ptr", self.pointer), (f"<{self.length} x i1>", mask)]
+            code.call("void", f"llvm.masked.store.{overload_suffix(self.type)}.p0", args)
 
         if mask is None:
             plainly()
@@ -83,21 +74,21 @@ def with_wide_path(
     addressing: Addressing,
     types: Sequence[str],
     wide: Callable[[WideAccess], Sequence[str] | None],
-    scattered: Callable[[], Sequence[str] | None],
+    apart: Callable[[], Sequence[str] | None],
     slow: Callable[[], Sequence[str] | None],
 ) -> tuple[list[str], str]:
     """Use `wide` where the lanes are evenly spaced. Gives the results, and for `explain`, how often that is."""
     f, exact = addressing.f, addressing.pitch()
     pitch = addressing.likely_pitch() if exact is None else exact
     if pitch is None:
-        return list(scattered() or ()), "never"
+        return list(apart() or ()), "never"
     spaced, pointer = addressing.evenly_spaced()
 
     def fast() -> Sequence[str] | None:
         return wide(WideAccess(f, addressing.access, pointer, pitch))
 
     if exact is None:
-        return f.code.choose(spaced, types, fast, scattered), "sometimes"
+        return f.code.choose(spaced, types, fast, apart), "sometimes"
     return f.code.choose(spaced, types, fast, slow, likely=True), "always"
 
 
@@ -120,7 +111,7 @@ def emit_load(f: Frame, node: Node) -> None:
             return support.transfer(f, node, ())
 
         def gather() -> list[str]:
-            return f.code.choose(addressing.valid(), types, lambda: _gather(addressing), slow, likely=True)
+            return f.code.choose(addressing.valid(), types, lambda: scattered.gather(addressing), slow, likely=True)
 
         loaded, wide = with_wide_path(addressing, types, WideAccess.load, gather, slow)
         f.bind(node.results, [f.wide.from_memory(access.type, value) for value in loaded])
@@ -132,74 +123,6 @@ _DESCRIPTIONS = {
     "sometimes": "vector {0} where the indices turn out to be evenly spaced, else {1}",
     "never": "{1}, because the lanes' elements are not known to be neighbours",
 }
-
-
-def _gather(addressing: Addressing) -> list[str]:
-    f, access = addressing.f, addressing.access
-    code, width, element = f.code, f.width, memory_element(access.type)
-    if access.count == 1 and access.type.size >= 4 and f.module.target.vector_bits == 512:
-        return [_hardware_gather(addressing)]
-    spare = f.spread(I64, support.spare_address(f, access.count * access.type.size), 0)
-    stage = code.area("stage", 8 * width)
-    code.store(shaped("i64", width), f.where_running(I64, addressing.direct_vector(), spare), stage)
-    # Volatile, or LLVM would extract each address from its register, which is slower than reading it back.
-    pointers = [code.emit(f"load volatile ptr, ptr {code.offset(stage, 8 * lane)}") for lane in range(width)]
-    results = []
-    for start in range(0, access.count, _LANE_CHUNK):
-        count = min(access.count - start, _LANE_CHUNK)
-        at = [code.offset(pointer, start * access.type.size) for pointer in pointers]
-        if count == 1:
-            vector = "poison"
-            for lane, pointer in enumerate(at):
-                scalar = code.load(element, pointer)
-                vector = code.pure(f"insertelement <{width} x {element}> {vector}, {element} {scalar}, i32 {lane}")
-            results.append(vector)
-            continue
-        padding = [*range(count), None][: count + count % 2]
-        parts = [code.shuffle(element, count, code.load(f"<{count} x {element}>", p), "poison", padding) for p in at]
-        joined, length = code.concatenate(element, len(padding), parts)
-        results += [
-            code.shuffle(element, length, joined, "poison", range(k, length, len(padding))) for k in range(count)
-        ]
-    return results
-
-
-def _hardware_gather(addressing: Addressing) -> str:
-    f, (shared, terms) = addressing.f, addressing.split()
-    pointers, result = shaped("ptr", f.width), shaped(memory_element(addressing.access.type), f.width)
-    index, factor = terms[0]
-    if len(terms) == 1 and index.type is I32 and (factor.const or 0) > 0:
-        base, indices = addressing.pointer(shared), f"{shaped('i32', f.width)} {f.vector(index)}"
-        addresses = f.code.pure(f"getelementptr [{factor.const} x i8], ptr {base}, {indices}")
-    else:
-        addresses = f.code.pure(f"inttoptr {shaped('i64', f.width)} {addressing.direct_vector()} to {pointers}")
-    name = f"llvm.masked.gather.{overload_suffix(result)}.{overload_suffix(pointers)}"
-    mask = (shaped("i1", f.width), f.mask or "splat (i1 true)")
-    return f.code.call(result, name, [(pointers, addresses), mask, (result, ZERO)])
-
-
-def each_element(addressing: Addressing, vectors: Sequence[str], write: Callable[[str, str, str], object]) -> None:
-    """For each running lane, `write(pointer, LLVM type, value)` with its scalars of `vectors`, a few at a time."""
-    f, type = addressing.f, addressing.access.type
-    code, width, element = f.code, f.width, memory_element(type)
-    addresses = addressing.vector()
-    stage = code.area("stage", width * (8 + type.size * (len(vectors) + 1)))
-    code.store(shaped("i64", width), addresses, stage)
-    chunks = []
-    for start in range(0, len(vectors), _LANE_CHUNK):
-        chunk, place = vectors[start : start + _LANE_CHUNK], code.offset(stage, width * (8 + start * type.size))
-        pitch = len(chunk) + (len(chunk) == 3)
-        joined, length = code.concatenate(element, width, chunk)
-        picks = [k * width + lane if k < len(chunk) else None for lane in range(width) for k in range(pitch)]
-        code.store(shaped(element, width * pitch), code.shuffle(element, length, joined, "poison", picks), place)
-        chunks.append((start, shaped(element, len(chunk)), f"getelementptr [{pitch} x {element}], ptr {place}"))
-
-    def visit(lane: str) -> None:
-        pointer = code.load("ptr", code.pure(f"getelementptr i64, ptr {stage}, i64 {lane}"))
-        for start, spelled, row in chunks:
-            write(code.offset(pointer, start * type.size), spelled, code.load(spelled, code.pure(f"{row}, i64 {lane}")))
-
-    f.visit_lanes(visit, unroll=4 if len(chunks) == 1 else 1)
 
 
 def emit_store(f: Frame, node: Node) -> None:
@@ -224,7 +147,9 @@ def emit_store(f: Frame, node: Node) -> None:
         return
 
     def scatter() -> None:
-        each_element(addressing, stored, lambda pointer, spelled, element: code.store(spelled, element, pointer))
+        scattered.each_element(
+            addressing, stored, lambda pointer, spelled, element: code.store(spelled, element, pointer)
+        )
 
     stored = [f.wide.to_memory(type, f.vector(value)) for value in values]
     wide = with_wide_path(

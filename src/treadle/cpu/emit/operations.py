@@ -90,6 +90,11 @@ def emit_shared(f: Frame, node: Node) -> None:
     f.values[node.results[0]] = f.code.pure(f"ptrtoint ptr {pointer} to {llvm_type(I64)}")
 
 
+def emit_lowest_lane(f: Frame, node: Node) -> None:
+    lanes = f.where_running(I32, f.at(node.args[0], f.width), f.wide.const(I32, 2**31 - 1))
+    f.values[node.results[0]] = f.wide.reduce("min", I32, lanes)
+
+
 def emit_running(f: Frame, node: Node) -> None:
     base, index, step = map(f.get, node.args)
     f.thread = (base, index, step)
