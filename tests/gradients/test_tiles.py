@@ -94,3 +94,39 @@ def _blocks(monkeypatch):
 @pytest.mark.parametrize("seed", range(12))
 def test_the_gradient_of_a_generated_tile_kernel_matches_finite_differences(seed):
     check_program(seed, (1, 6, 16)[seed % 3])
+
+
+@wp.kernel
+def update_in_place(x: wp.array2d[wp.float64], n: int):
+    block = wp.tid()
+    for k in range(n):
+        part = wp.tile_load(x[block], 7, offset=k)
+        wp.tile_store(x[block], wp.tile_map(wp.sin, part) * wp.tile_sum(part)[0], offset=k + 1)
+
+
+@pytest.mark.parametrize("width", [1, 4])
+def test_tiles_update_an_array_again_and_again(width):
+    def work(x):
+        wp.launch_tiled(update_in_place, 2, [x, 4], block_dim=width)
+        return [x]
+
+    assert_matches_differences(work, [np.random.default_rng(0).uniform(-1, 1, (2, 9))])
+
+
+@wp.kernel
+def normalise_blocks(x: wp.array[wp.float64], n: int, out: wp.array[wp.float64]):
+    i = wp.tid()
+    if i >= n:
+        return
+    share = wp.exp(x[i])
+    out[i] = share / wp.tile_sum(wp.tile(share))[0] + wp.tile_max(wp.tile(x[i] * x[i]))[0]
+
+
+@pytest.mark.parametrize("threads", [21, 24])
+def test_lanes_that_are_missing_or_have_returned_get_no_gradient(threads):
+    def work(x):
+        out = wp.zeros_like(x)
+        wp.launch(normalise_blocks, threads, [x, 21, out], block_dim=8)
+        return [out]
+
+    assert_matches_differences(work, [np.random.default_rng(0).uniform(-1, 1, 24)])

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from treadle.ir import ACCESSES, Function, Value
+from treadle.ir import ACCESSES, Builder, Function, Value
 from treadle.passes.loops import Counter, find_counter
 
 
@@ -29,6 +29,13 @@ def linear(value: Value, depth: int = 8) -> Linear:
     if node.op == "mul":
         return Linear({value: 1}, 0) if right.terms else Linear({}, 0).plus(right.constant, left)
     return left.plus(1 if node.op == "add" else -1, right)
+
+
+def row_major(b: Builder, index: Sequence[Value], extents: Sequence[Value]) -> Value:
+    number = index[0]
+    for position, extent in zip(index[1:], extents[1:], strict=True):
+        number = b.op("add", b.op("mul", number, extent), position)
+    return number
 
 
 def counters_of(function: Function) -> dict[Value, Counter]:

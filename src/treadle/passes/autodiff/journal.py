@@ -18,7 +18,6 @@ from treadle.ir import (
     AccessOperands,
     ArrayParameter,
     ArrayView,
-    Builder,
     Function,
     Kernel,
     Node,
@@ -27,6 +26,7 @@ from treadle.ir import (
 )
 from treadle.ir.blocks import launch_extent, shared_root
 from treadle.passes.autodiff.analysis import Analysis, Resolver
+from treadle.passes.autodiff.indices import row_major
 from treadle.passes.autodiff.preparation import FORWARD, Declared
 from treadle.passes.autodiff.tiles import private_memory
 from treadle.passes.blocks.variance import nodes_within
@@ -54,13 +54,21 @@ class Recorder(NamedTuple):
 def can_record(analysis: Analysis, site: Node) -> bool:
     """Whether the recorder can repeat the kernel, and note this load."""
     ordering = analysis.ordering
-    if site in analysis.outcomes or any(outer.op in ("scope", "parallel") for outer, _ in ordering.paths[site]):
+    if site in analysis.outcomes:
         return False
+    around = [outer for outer, _ in ordering.paths[site]]
+    for depth, outer in enumerate(around):
+        if outer.op == "scope" or (outer.op == "parallel" and not _has_fixed_rows(outer, around[depth:])):
+            return False
     for node in ordering.paths:
         has_replay = node.op == "scope" and node.attr.has_replay
         if has_replay or (node.op == "native" and any(arg.type is PTR for arg in node.args)):
             return False
     return not any(None in analysis.origins[write] for write in ordering.writes)
+
+
+def _has_fixed_rows(parallel: Node, inward: Sequence[Node]) -> bool:
+    return parallel.attr.owned and not any(node.op == "loop" for node in inward)
 
 
 def _with_array(kernel: Kernel, name: str, ndim: int, element_size: int) -> Kernel:
@@ -74,21 +82,16 @@ def _with_array(kernel: Kernel, name: str, ndim: int, element_size: int) -> Kern
     return Kernel(kernel.function, (*kernel.offsets, *offsets), (*kernel.arrays, array))
 
 
-def _thread_number(b: Builder) -> Value:
-    number = b.tid(0)
-    for axis in range(1, 4):
-        number = b.op("add", b.op("mul", number, launch_extent(b, axis)), b.tid(axis))
-    return number
-
-
 class _Rows(Rewriter):
     """Gives each run of the chosen loads the next rows of the journal."""
 
-    def __init__(self, kernel: Kernel, sites: Collection[Node]) -> None:
+    def __init__(self, kernel: Kernel, sites: Collection[Node], analysis: Analysis) -> None:
         super().__init__(kernel.function)
-        self.sites = sites
+        self.sites, self.analysis = sites, analysis
         self.journal, self.rows = map(self._view, kernel.arrays[-2:])
-        self.thread = _thread_number(self.b)
+        self.thread = row_major(
+            self.b, [*map(self.b.tid, range(4))], [launch_extent(self.b, axis) for axis in range(4)]
+        )
         self.row = self.b.const(I32, 0)
         self.counts_rows = False  # whether the innermost loop does
 
@@ -100,8 +103,9 @@ class _Rows(Rewriter):
     def note(self, load: Node, args: list[Value], cells: Sequence[AccessOperands]) -> Sequence[Value]:
         raise NotImplementedError
 
-    def _holds_site(self, nodes: Sequence[Node]) -> bool:
-        return any(inner in self.sites for inner in nodes_within(nodes))
+    def _rows_in(self, node: Node) -> int:
+        """If each load in it runs once."""
+        return sum(len(inner.results) for inner in nodes_within([node]) if inner in self.sites)
 
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
         b = self.b
@@ -113,8 +117,10 @@ class _Rows(Rewriter):
             return b.rebuild(node, args + [self.row] * self.counts_rows)
         if node.op == "loop":
             return self._loop(node, args)
-        if node.op == "if" and self._holds_site([node]):
+        if node.op == "if" and self._rows_in(node):
             return self._branch(node, args[0])
+        if node.op == "parallel" and self._rows_in(node):
+            return self._parallel(node, args)
         return super().rewrite(node, args)
 
     def _branch(self, node: Node, condition: Value) -> Sequence[Value]:
@@ -124,14 +130,29 @@ class _Rows(Rewriter):
             arms.append(self.copy_region(old))
             arms[-1].yields.append(self.row)
         *results, self.row = self.b.if_(condition, *arms)
-        inner = list(nodes_within([node]))
-        if not any(other.op == "loop" for other in inner):  # Then all threads can stay in the same row.
-            self.row = self.b.op("add", start, sum(len(other.results) for other in inner if other in self.sites))
+        if not any(inner.op in ("loop", "parallel") for inner in nodes_within([node])):
+            self.row = self.b.op("add", start, self._rows_in(node))  # All threads can stay in the same row.
+        return results
+
+    def _parallel(self, node: Node, counts: list[Value]) -> Sequence[Value]:
+        """Each run uses the column of the lane that it belongs to."""
+        b, body, start, width = self.b, node.regions[0], self.row, self.analysis.block_dim
+
+        def row_of(number: Value) -> Value:
+            return b.op("add", start, b.op("mul", b.op("div", number, width), self._rows_in(node)))
+
+        def run(*index: Value) -> list[Value]:
+            self.bind(body.params, index)
+            self.row = row_of(row_major(b, index, counts))
+            return self.splice(body)
+
+        results = b.parallel(counts, run, node.attr.reductions, owned=True)
+        self.row = row_of(b.op("add", row_major(b, [b.op("sub", count, 1) for count in counts], counts), width))
         return results
 
     def _loop(self, node: Node, args: list[Value]) -> Sequence[Value]:
         b, old, outer = self.b, node.regions[0], self.counts_rows
-        self.counts_rows = self._holds_site([node])
+        self.counts_rows = self._rows_in(node) > 0
         if not self.counts_rows:
             results = super().rewrite(node, args)
         else:
@@ -162,8 +183,8 @@ class _Writing(_Rows):
     """Leaves out every effect but the writes to the journal, to tiles and to the copied arrays."""
 
     def __init__(self, kernel: Kernel, sites: Collection[Node], analysis: Analysis, copied: Collection[str]) -> None:
-        super().__init__(kernel, sites)
-        self.analysis, self.copied = analysis, copied
+        super().__init__(kernel, sites, analysis)
+        self.copied = copied
 
     def note(self, load: Node, args: list[Value], cells: Sequence[AccessOperands]) -> Sequence[Value]:
         b, access = self.b, Access(JOURNAL, 2, load.attr.type, 1)
@@ -223,4 +244,4 @@ def with_journal(
     reads = frozenset(name for load in loads for name in analysis.names(load)) - copied
     is_indirect = any(None in analysis.origins[load] for load in loads)
     recorder = Recorder(kernel._replace(function=recording), copied, reads, is_indirect, cell_size)
-    return kernel._replace(function=_Reading(kernel, sites).run()), recorder
+    return kernel._replace(function=_Reading(kernel, sites, analysis).run()), recorder

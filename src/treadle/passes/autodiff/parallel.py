@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from treadle.ir import I32, BufferType, Builder, Node, Region, Value
 from treadle.passes.autodiff.adjoints import Adjoint
+from treadle.passes.autodiff.indices import row_major
 
 if TYPE_CHECKING:
     from treadle.passes.autodiff.sweep import Seeds, Sweep
@@ -41,10 +42,7 @@ class _Reduction:
         return self.sweep.splice(self.body)[self.position]
 
     def run_number(self) -> Value:
-        b, number = self.b, self.b.const(I32, 0)
-        for count, index in zip(self.sweep.get(self.loop.args), self.sweep.get(self.body.params), strict=True):
-            number = b.op("add", b.op("mul", number, count), index)
-        return number
+        return row_major(self.b, self.sweep.get(self.body.params), self.sweep.get(self.loop.args))
 
     def over_runs(self, step: Callable[[], Sequence[Value]], reductions: Sequence[str]) -> list[Value]:
         def run(*index: Value) -> Sequence[Value]:
