@@ -163,3 +163,15 @@ def test_built_ins_and_functions_can_be_called_from_python():
         wp.tid()
     with pytest.raises(wp.WarpCodegenError, match="'v' must be vec2f"):
         twice(1.0)
+
+
+@pytest.mark.parametrize("scalar", [wp.float16, wp.float32, wp.float64])
+def test_repeated_calls_from_python_match_those_by_keyword(scalar):
+    vector, rng = wp.types.vector(3, scalar), np.random.default_rng(5)
+    for _ in range(5):
+        a, b, t = vector(*rng.normal(size=3)), vector(*rng.normal(size=3)), scalar(rng.random())
+        assert wp.cross(a, b) == wp.cross(a=a, b=b)
+        assert wp.normalize(a) == wp.normalize(a=a)
+        assert wp.quat_from_axis_angle(a, t) == wp.quat_from_axis_angle(axis=a, angle=t)
+        assert wp.clamp(t, 0.3, 1) == wp.clamp(x=t, low=0.3, high=1)
+        assert float(wp.dot(a, b)) == pytest.approx(np.dot(np.array(a, float), np.array(b, float)), abs=0.01)

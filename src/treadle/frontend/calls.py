@@ -181,3 +181,6 @@ def build(session: Session, name: str, values: Sequence[Any], body: Callable[...
     with Context(session, b).entered():
         result, more = body(*rebuilt(tuple(values), iter(b.body.params)))
     return Instance(b.finish(name, parts_of((result, more))), result)
+
+
+registry.call = call

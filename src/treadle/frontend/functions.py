@@ -59,12 +59,10 @@ class Function(Declared):
         return self.overloads[0].definition.in_library
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        from treadle.frontend import calls, host
-
         context = current(None)
         if context is not None and (not context.runs_python or any(isinstance(arg, Term) for arg in args)):
-            return calls.call(self, *args, **kwargs)
-        return host.call_from_python(self, args, kwargs)
+            return registry.call(self, *args, **kwargs)
+        return registry.call_from_python(self, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (_builtin, (self.key,)) if self.is_builtin() else super().__reduce__()

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from treadle import ir
 from treadle.errors import ArgumentTypeError, WarpCodegenError
+from treadle.frontend import registry
 from treadle.frontend.bodies import Outermost
-from treadle.frontend.calls import call, call_overload
+from treadle.frontend.calls import build, call, call_overload
+from treadle.frontend.composites import CompositeTerm
 from treadle.frontend.context import Context, Session, builder
 from treadle.frontend.conversions import assemble, from_python, part_types, parts_of, settled, type_of_value
 from treadle.frontend.functions import Function
 from treadle.frontend.memory import part_offsets
 from treadle.frontend.overloads import Temporary, choose
+from treadle.frontend.python_code import as_python
 from treadle.frontend.terms import ScalarTerm, Term
 from treadle.types import layout, scalars
 from treadle.types.annotations import ArrayBase, RefType, StructValue, type_of
 from treadle.types.composites import Composite
 
 _builtin_session = Session({})
+_shortcuts: dict[tuple[Any, ...], Callable[[Sequence[Any]], Any] | None] = {}
 
 
 def result_type(function: Function, types: Sequence[Any]) -> Any:
@@ -32,6 +38,12 @@ def result_type(function: Function, types: Sequence[Any]) -> Any:
 
 
 def call_from_python(function: Function, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    if function.is_builtin() and not keywords:
+        key = (function, *map(type, args))
+        if key not in _shortcuts:
+            _shortcuts[key] = _shortcut(function, args)
+        if shortcut := _shortcuts[key]:
+            return shortcut(args)
     b = ir.Builder()
     with Outermost(), Context(_builtin_session, b).entered():
         places = [Temporary(_as_kernel_value(arg)) for arg in args]
@@ -50,6 +62,33 @@ def call_from_python(function: Function, args: Sequence[Any], keywords: Mapping[
     for arg, value in changed:
         _overwrite(arg, _as_python(value, numbers))
     return result
+
+
+def _shortcut(function: Function, args: Sequence[Any]) -> Callable[[Sequence[Any]], Any] | None:
+    """The call for all arguments of these classes, if they are plain values and their classes settle its meaning."""
+    if not all(isinstance(arg, Composite) or scalars.is_number(arg) for arg in args):
+        return None
+    session = _builtin_session
+    with Outermost(), Context(session, ir.Builder()).entered():
+        choice = choose(function, list(map(from_python, args)), {})
+        converted = choice.arguments()[: len(args)]
+        values = [value for _, value, _ in converted]
+        are_plain = all(isinstance(x, Term) and all(part.const is not None for part in x.parts) for x in values)
+        if not (are_plain and choice.overload.callable_from_python) or any(place for _, _, place in converted):
+            return None
+        instance = build(session, function.key, values, lambda *terms: (settled(call(function, *terms)), ()))
+    run = as_python(instance.function)
+    readers = [
+        None if isinstance(arg, Composite) else x.parts[0].type.convert for arg, x in zip(args, values, strict=True)
+    ]
+
+    def shortcut(args: Sequence[Any]) -> Any:
+        numbers: list[Any] = []
+        for arg, read in zip(args, readers, strict=True):
+            numbers += arg._numbers() if read is None else (read(getattr(arg, "value", arg)),)
+        return _as_python(instance.result, iter(run(numbers)))
+
+    return shortcut
 
 
 def _run_python(overload: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
@@ -95,6 +134,8 @@ def _as_python(value: Any, numbers: Iterator[Any]) -> Any:
         return scalars.to_host(value.type, next(numbers))
     if not isinstance(value, Term):
         return value
+    if isinstance(value, CompositeTerm) and value.parts and value.parts[0].type in (ir.F32, ir.F64):
+        return value.type._wrap(np.fromiter(numbers, value.dtype._storage_, len(value.parts)))
     data = bytearray(layout.size_of(value.type))
     for part, offset in zip(value.parts, part_offsets(value.type), strict=True):
         number = next(numbers)
@@ -109,3 +150,6 @@ def _overwrite(target: Any, value: Any) -> None:
         target._data[:] = value._data
     else:
         target.value = getattr(value, "value", value)
+
+
+registry.call_from_python = call_from_python

@@ -14,8 +14,10 @@ _functions: dict[str, Function] = {}
 
 # Set by the library.
 modules_defining: Callable[[str], Sequence[str]] = lambda name: ()  # noqa: E731
-# Set by `operators.py`, which needs the terms that need this.
+# Set by the modules of these functions, which import the terms and functions that call them.
 operate: Callable[..., Any]
+call: Callable[..., Any]
+call_from_python: Callable[..., Any]
 
 
 def add(name: str, overload: Overload) -> Function:
