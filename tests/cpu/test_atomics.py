@@ -1,5 +1,7 @@
 """Every way in which the CPU does an atomic gives what one thread after the other would."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -166,3 +168,20 @@ def test_deterministic_sums_have_the_same_bits_on_any_number_of_cores(monkeypatc
         results.add(total.tobytes() + bins.tobytes())
     assert len(results) == 1
     np.testing.assert_allclose([total[0], bins.sum()], x.sum(dtype=float), atol=0.5)
+
+
+def test_a_graph_sums_the_workers_copies_without_python():
+    keys, bins = wp.array(RANDOM.integers(0, 7, 10**6, np.int32)), wp.zeros(7, dtype=wp.vec2i)
+    with wp.ScopedCapture() as capture:
+        for _ in range(20):
+            wp.launch(histogram, len(keys), [keys, bins])
+    wp.capture_launch(capture.graph)
+    assert "own copy" in wp.explain(histogram)
+    calls = []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    try:
+        wp.capture_launch(capture.graph)
+    finally:
+        sys.setprofile(None)
+    assert len(calls) < 20
+    np.testing.assert_array_equal(bins.numpy(), np.outer(np.bincount(keys.numpy()), [40, -80]))

@@ -166,7 +166,7 @@ def guarded_window(x: wp.array[int], radius: int, out: wp.array[int]):
     i = wp.tid()
     total = int(0)
     for k in range(i - radius, i + radius + 1):
-        if 0 <= k and k < x.shape[0]:
+        if k >= 0 and k < x.shape[0]:
             total += x[k]
     for k in range(wp.min(i + radius, x.shape[0] - 1), wp.max(i - radius, 0) - 1, -1):
         total += x[k]
@@ -178,3 +178,24 @@ def test_loops_whose_bounds_move_with_the_thread(radius):
     x, out = np.arange(128, dtype=np.int32) ** 2, np.zeros(128, np.int32)
     wp.launch(guarded_window, 128, [x, radius, out])
     np.testing.assert_array_equal(out, 2 * np.convolve(x, np.ones(2 * radius + 1), "same"))
+
+
+@wp.kernel
+def own_rows(table: wp.array2d[int], flat: wp.array[int], start: int, stop: int, out: wp.array[int]):
+    i = wp.tid()
+    digest = int(0)
+    for k in range(start, stop):
+        digest = digest * 3 + table[i, k] - flat[i * table.shape[1] + k]
+    out[i] = digest
+
+
+@pytest.mark.parametrize(("start", "stop"), [(0, 21), (1, 20), (-3, 8), (5, 8), (9, 2)])
+def test_threads_that_run_along_their_own_rows(start, stop):
+    table, flat = np.random.default_rng(0).integers(-99, 99, (2, 37, 21), np.int32)
+    out, expected = np.zeros(37, np.int32), np.zeros(37, np.int32)
+    wp.launch(own_rows, 37, [table, flat.ravel(), start, stop, out])
+    for k in range(start, stop):
+        expected = expected * 3 + table[:, k] - flat.ravel()[np.arange(37) * 21 + k]
+    np.testing.assert_array_equal(out, expected)
+    with pytest.raises(IndexError, match=r"index \(0, 21\) .* thread 0 "):
+        wp.launch(own_rows, 37, [table, flat.ravel(), 2, 22, out])

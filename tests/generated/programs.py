@@ -80,6 +80,8 @@ class _Generator:
             return f"points[{self.index('points.shape[0]')}][{self.random.randrange(3)}]"
         if type == "int32" and self.chance(0.3):
             row, column = self.index("table.shape[0]"), self.index("table.shape[1]")
+            if self.chance(0.4):
+                row, column = self.random.choice(self.tids), f"{self.indices[-1]} + {self.random.randint(-1, 3)}"
             return f"table[{row}][{column}]" if self.chance(0.3) else f"table[{row}, {column}]"
         return f"in_{type}[{self.index(f'in_{type}.shape[0]')}]"
 
@@ -187,7 +189,9 @@ class _Generator:
         r, name = self.random, f"k{self.names}"
         self.names += 1
         own = r.choice(self.indices)
-        stop = r.choice(["count", "2", f"{r.choice(self.indices)} % 4", f"({self.expression('int32', 1)} & 3)"])
+        stop = r.choice(
+            ["count", "count + 2", "2", f"{r.choice(self.indices)} % 4", f"({self.expression('int32', 1)} & 3)"]
+        )
         if self.chance(0.3):
             self.emit(level, f"{name} = int(0)")
             self.emit(level, f"while {name} < {stop}:")

@@ -12,6 +12,7 @@ from treadle.cpu.emit import emit_kernel, support
 from treadle.cpu.emit.frame import Module, Site
 from treadle.cpu.expansion import expand_maths
 from treadle.cpu.interior import split_interiors
+from treadle.cpu.own_rows import merge_row_loads
 from treadle.cpu.pool.native import Cache
 from treadle.cpu.schedule import Schedule, schedule
 from treadle.cpu.specialise import specialise
@@ -35,8 +36,9 @@ def translate(
     updates: Updates, offsets: tuple[int, ...], variant: Variant, options: Mapping[str, Any], target: Target
 ) -> Translation:
     scheduled = schedule(specialise(updates, variant, options), variant, target, options["cpu_vectorize"])
-    function = expand_maths(scheduled.function)
-    if variant.most_threads is None:
+    is_small = variant.most_threads is not None
+    function = expand_maths(scheduled.function if is_small else merge_row_loads(scheduled.function))
+    if not is_small:
         function = split_interiors(function)
     module = Module(target, options["check_bounds"] is not False)
     text = emit_kernel(module, function, [*(HEADER_BYTES + offset for offset in offsets), *_EXTENT_OFFSETS])

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
-from treadle.cpu import compiler, copies, cost, jit
+from treadle.cpu import compiler, cost, jit
+from treadle.cpu.copies import PrivateCopies
 from treadle.cpu.emit import ENTRY
 from treadle.cpu.emit.frame import Site
 from treadle.cpu.layouts import launch_extents
@@ -35,6 +37,7 @@ class _Runner(NamedTuple):
     run: Callable[[bytes], Fault | None]
     plan: Plan
     sites: tuple[Site, ...]
+    copies: PrivateCopies | None
     tuner: Tuner | None = None  # while the width is not settled
 
 
@@ -79,7 +82,8 @@ class Program:
     def steps(self, block: bytes) -> list[replay.Step]:
         """The launch as part of a graph, at the best width so far."""
         runner = self._runner(block)
-        return [replay.Call(runner.run, block, lambda fault: self._raise(runner, block, fault))]
+        on_fault = functools.partial(self._raise, runner, block)
+        return runner.copies.steps(block, on_fault) if runner.copies else [replay.Call(runner.run, block, on_fault)]
 
     def prepare(self) -> None:
         self._load(self._plan().variant)
@@ -164,8 +168,8 @@ class Program:
             on_print=(lambda site, values: _print(binary.sites[site], values)) if self._planner.prints else None,
             block_stride=block_size if plan.copied else 0,
         )
-        run = copies.with_copies(task.run, plan.copied, plan.workers or 1) if plan.copied else task.run
-        return _Runner(run, plan, binary.sites)
+        copies = PrivateCopies(task.run, plan.copied, plan.workers or 1) if plan.copied else None
+        return _Runner(copies.run if copies else task.run, plan, binary.sites, copies)
 
     def _load(self, variant: Variant) -> _Loaded:
         with self._lock:
