@@ -85,6 +85,20 @@ def test_tensors_go_straight_into_a_launch(dtype):
     assert out.tolist() == [0, 4, 8, 12, 16]
 
 
+def test_a_kernel_that_has_run_still_checks_each_tensor():
+    @wp.kernel
+    def first_components(points: wp.array[wp.vec2], out: wp.array[float]):
+        out[wp.tid()] = points[wp.tid()][0]
+
+    points, out = torch.arange(12.0).reshape(6, 2), torch.zeros(3, 2)
+    for start in (0, 1):
+        wp.launch(first_components, 3, [points[start::2], out[:, start]])
+    assert out.tolist() == [[0, 2], [4, 6], [8, 10]]
+    for wrong in (points.double(), points.T.contiguous().T, points._neg_view(), points.to("meta"), points.to_sparse()):
+        with pytest.raises((TypeError, ValueError, BufferError)):
+            wp.launch(first_components, 3, [wrong, out[:, 0]])
+
+
 def test_a_launch_takes_the_data_of_a_tensor_that_has_a_gradient():
     points, total = random(5, 3), torch.zeros(1)
     wp.launch(kernels.energy, 5, [points, torch.arange(5, dtype=torch.int32), wp.vec3(), total], device="cpu")

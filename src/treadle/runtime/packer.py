@@ -36,22 +36,34 @@ def make_packer(parameters: Mapping[str, Any], device: Device, written: Collecti
     return writer.names["packer"]
 
 
-def _numpy_describer(t: ArrayType, is_written: bool) -> Callable[[np.ndarray], bytes | None]:
-    """A function from a NumPy array to its descriptor. It gives None, which `struct` refuses, unless that is plain."""
+@functools.lru_cache(256)
+def _numpy_extents(t: ArrayType, dtype: np.dtype, shape: Shape, strides: Shape) -> bytes | None:
+    stored, n = layout.numpy_dtype(t.dtype), t.ndim
+    inner = memory.contiguous_strides(stored.shape, stored.base.itemsize)
+    fits = dtype == stored.base and len(shape) >= n and (shape[n:], strides[n:]) == (stored.shape, inner)
+    return layout.pack_extents(shape[:n], strides[:n]) if fits and 0 not in shape else None
 
-    @functools.lru_cache(64)
-    def describe_layout(dtype: np.dtype, shape: Shape, strides: Shape) -> bytes | None:
-        stored, n = layout.numpy_dtype(t.dtype), t.ndim
-        inner = memory.contiguous_strides(stored.shape, stored.base.itemsize)
-        fits = dtype == stored.base and len(shape) >= n and (shape[n:], strides[n:]) == (stored.shape, inner)
-        return layout.pack_extents(shape[:n], strides[:n]) if fits and 0 not in shape else None
 
-    def describe(data: np.ndarray) -> bytes | None:
-        extents = describe_layout(data.dtype, data.shape, data.strides)
-        address, is_read_only = data.__array_interface__["data"]
-        return None if extents is None or (is_written and is_read_only) else layout.POINTERS.pack(address, 0) + extents
+@functools.lru_cache(256)
+def _tensor_extents(t: ArrayType, dtype: Any, shape: Shape, steps: Shape) -> bytes | None:
+    stored = layout.numpy_dtype(t.dtype).base
+    if isinstance(t.dtype, Struct) or str(dtype) != f"torch.{layout.scalar_type_of(t.dtype).__name__}":
+        return None
+    return _numpy_extents(t, stored, tuple(shape), tuple(step * stored.itemsize for step in steps))
 
-    return describe
+
+def _describe_numpy(t: ArrayType, data: np.ndarray, is_written: bool) -> bytes | None:
+    """The descriptor of a NumPy array. It is None, which `struct` refuses, unless the array is plain."""
+    extents = _numpy_extents(t, data.dtype, data.shape, data.strides)
+    address, is_read_only = data.__array_interface__["data"]
+    return None if extents is None or (is_written and is_read_only) else layout.POINTERS.pack(address, 0) + extents
+
+
+def _describe_tensor(t: ArrayType, tensor: Any) -> bytes | None:
+    """The same for a tensor of PyTorch. One that has no plain memory raises RuntimeError."""
+    extents, address = _tensor_extents(t, tensor.dtype, tensor.shape, tensor.stride()), tensor.data_ptr()
+    is_plain = address and tensor.is_cpu and not tensor.is_neg()
+    return layout.POINTERS.pack(address, 0) + extents if extents and is_plain else None
 
 
 class _Writer:
@@ -63,9 +75,12 @@ class _Writer:
         self.size = 0
         self.names: dict[str, Any] = {
             "device": device,
-            "errors": (AttributeError, OverflowError, TypeError, ValueError, struct.error),
+            "errors": (AttributeError, OverflowError, RuntimeError, TypeError, ValueError, struct.error),
             "pack_slowly": layout.pack,
+            "tensors": ("Tensor", "Parameter"),
             "ndarray": np.ndarray,
+            "describe_numpy": _describe_numpy,
+            "describe_tensor": _describe_tensor,
             "sequences": (tuple, list),
             "truths": (bool, int, np.bool_),
         }
@@ -85,8 +100,11 @@ class _Writer:
             kind = "writable_type" if path in self.written else "array_type"
             self.lines.append(f"if {variable} is None: {variable} = b''")  # `struct` pads it with zeros.
             if isinstance(t, ArrayType) and self.names["device"].is_cpu:
-                self.names[f"describe_{variable}"] = _numpy_describer(t, path in self.written)
-                self.lines.append(f"elif type({variable}) is ndarray: {variable} = describe_{variable}({variable})")
+                operands = f"{wanted}, {variable}"
+                self.lines += [
+                    f"elif type({variable}) is ndarray: {variable} = describe_numpy({operands}, {path in self.written})",
+                    f"elif type({variable}).__name__ in tensors: {variable} = describe_tensor({operands})",
+                ]
             self.lines += [
                 f"elif {variable}.{kind} is not {wanted} or {variable}.device is not device: return",
                 f"else: {variable} = {variable}.descriptor",
