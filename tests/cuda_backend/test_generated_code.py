@@ -5,6 +5,7 @@ import struct
 
 import numpy as np
 import pytest
+from generated.comparison import check_against_interpreter
 from tiles.block_programs import TABLE_SIZE, Program, outcome, random_launch
 
 import treadle as wp
@@ -119,6 +120,11 @@ def test_atomics_change_their_scalar_and_not_its_neighbours(device, type):
     for column, name in enumerate(names):
         for got, wanted in zip(found, expected, strict=True):
             assert_same(type, got[:, column], wanted[:, column], name)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_kernels(device, seed):
+    check_against_interpreter(seed, widths=(True,), device=device)
 
 
 def check_block_program(device, seed):

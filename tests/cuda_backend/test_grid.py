@@ -1,7 +1,11 @@
 """The built-ins that reach beyond a block, on the CPU and on CUDA."""
 
+import random
+import re
+
 import numpy as np
 import pytest
+from generated.programs import generate
 
 import treadle as wp
 
@@ -62,6 +66,27 @@ def test_grid_sync_in_loops_and_branches_with_threads_that_return(anywhere, grid
         total += (step % 3 + 1) * neighbours
     assert values.numpy().tolist() == expected.tolist()
     assert memory.numpy().tolist() == (total + expected).tolist()
+
+
+def outcome(source, program, config):
+    scope = {"wp": wp, "__name__": "with_grid_sync"}
+    wp.exec_source(source, scope)
+    wp.set_module_options({"fuse_fp": False}, "with_grid_sync")
+    types = scope["kernel"].parameters
+    arrays = [wp.array(host, dtype=types[name].dtype, device="cpu") for name, host in program.arrays.items()]
+    wp.launch(scope["kernel"], program.dim, [program.count, *arrays], device="cpu", config=config)
+    return [array.numpy() for array in arrays]
+
+
+@pytest.mark.parametrize("seed", range(1, 7))
+def test_stopping_and_resuming_anywhere_changes_nothing_on_the_cpu(seed):
+    program, chance = generate(seed), random.Random(seed).random
+    statement = r"(?m)^( +)(?=\S)(?!else|elif)"
+    synced = re.sub(statement, lambda at: f"{at[1]}wp.grid_sync()\n" * (chance() < 0.2) + at[1], program.source)
+    assert "grid_sync" in synced
+    found, expected = outcome(synced, program, together(20, 5)), outcome(program.source, program, None)
+    for pair in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(*pair)
 
 
 @wp.kernel

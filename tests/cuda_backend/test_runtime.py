@@ -231,4 +231,4 @@ def test_questions_about_kernels(double):
     assert wp.get_cuda_kernel_properties(increment)["local_memory_size"] == 0
     assert wp.get_suggested_block_size(bounded)[0] == 128
     assert [wp.get_cuda_max_cluster_dim(increment, device) for device in ("cuda:0", "cuda:2", "cpu")] == [16, 1, 1]
-    assert wp.get_cuda_max_cluster_dim(bounded, block_dim=128) == 4
+    assert wp.get_cuda_max_cluster_dim(bounded) == 4

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import io
 import os
@@ -47,8 +48,18 @@ def _description_of(path: Path) -> Path:
     return path.with_name(path.name + ".meta")
 
 
+@functools.cache
+def _compiler_digest() -> str:
+    """Tells apart builds of one version. It reads contents, not times, so it is the same on every machine."""
+    root, digest = Path(__file__).parents[1], hashlib.sha256()
+    for package in _RECORD_PACKAGES:
+        for path in sorted((root / package.split(".")[1]).rglob("*.py")):
+            digest.update(path.read_text(encoding="utf-8").encode())
+    return digest.hexdigest()[:8]
+
+
 def _heading(code: bytes, records: bytes) -> list[bytes]:
-    versions = f"format {FORMAT_VERSION} of Treadle {VERSION}"
+    versions = f"format {FORMAT_VERSION} of Treadle {VERSION} (build {_compiler_digest()})"
     return [_MAGIC.encode(), versions.encode(), hashlib.sha256(code + records).hexdigest().encode()]
 
 

@@ -10,7 +10,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { DEVICES = 3, SHARED_BY_DEFAULT = 48 << 10, SHARED_AT_MOST = 227 << 10, MULTIPROCESSORS = 4, LARGEST_CLUSTER = 16 };
+enum {
+    DEVICES = 3,
+    SHARED_BY_DEFAULT = 48 << 10,
+    SHARED_AT_MOST = 227 << 10,
+    MULTIPROCESSORS = 4,
+    LARGEST_CLUSTER = 16
+};
 
 /* devices.c */
 
@@ -31,7 +37,7 @@ CUresult refuse(CUresult status, const char* condition);
 _Noreturn void die(const char* why);
 
 /* Each function starts with one of these. They take the lock until it returns, and start its line in the log. */
-#define ENTER(needs_context)                                                       \
+#define ENTER(needs_context)                                                           \
     __attribute__((cleanup(leave))) CUresult entered = enter(__func__, needs_context); \
     if (entered) return entered
 #define ANYWHERE ENTER(false)

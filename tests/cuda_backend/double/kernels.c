@@ -157,8 +157,8 @@ static bool equal(Dim3 a, Dim3 b) { return divides(a, b) && divides(b, a); }
 
 static CUresult check_cluster(CUfunction function, Dim3 cluster, const Grid* grid, const Attributes attributes) {
     const int mode = attributes[CU_LAUNCH_ATTRIBUTE_PORTABLE_CLUSTER_SIZE_MODE].portableClusterSizeMode;
-    const bool may_be_large = mode ? mode == CU_LAUNCH_PORTABLE_CLUSTER_MODE_ALLOW_NON_PORTABLE
-                                   : function->allows_large_clusters;
+    const bool may_be_large =
+        mode ? mode == CU_LAUNCH_PORTABLE_CLUSTER_MODE_ALLOW_NON_PORTABLE : function->allows_large_clusters;
     REQUIRE(current->arch >= 90, NOT_SUPPORTED);
     REQUIRE(divides(cluster, grid->grid), INVALID_CLUSTER_SIZE);
     REQUIRE(volume(cluster) <= (may_be_large ? LARGEST_CLUSTER : 8), INVALID_CLUSTER_SIZE);
@@ -179,9 +179,10 @@ static CUresult decode(const CUlaunchConfig* config, CUfunction function, Grid* 
     grid->grid = (Dim3){config->gridDimX, config->gridDimY, config->gridDimZ};
     grid->block = (Dim3){config->blockDimX, config->blockDimY, config->blockDimZ};
     grid->shared_bytes = config->sharedMemBytes;
-    note(", \"entry\": \"%s\", \"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], \"shared_bytes\": %u, \"attributes\": {",
-         function->name, grid->grid.x, grid->grid.y, grid->grid.z, grid->block.x, grid->block.y, grid->block.z,
-         grid->shared_bytes);
+    note(
+        ", \"entry\": \"%s\", \"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], \"shared_bytes\": %u, \"attributes\": {",
+        function->name, grid->grid.x, grid->grid.y, grid->grid.z, grid->block.x, grid->block.y, grid->block.z,
+        grid->shared_bytes);
     for (unsigned k = 0; k < config->numAttrs; ++k) {
         note("%s", k ? ", " : "");
         note_attribute(config->attrs[k].id, &config->attrs[k].value);
@@ -201,7 +202,8 @@ static CUresult decode(const CUlaunchConfig* config, CUfunction function, Grid* 
         grid->grid = (Dim3){clusters.x * size.x, clusters.y * size.y, clusters.z * size.z};
     }
     REQUIRE(!function->module->is_unloaded && function->module->context == current, INVALID_HANDLE);
-    REQUIRE(volume(grid->grid) && grid->grid.x < 1u << 31 && grid->grid.y < 65536 && grid->grid.z < 65536, INVALID_VALUE);
+    REQUIRE(volume(grid->grid) && grid->grid.x < 1u << 31 && grid->grid.y < 65536 && grid->grid.z < 65536,
+            INVALID_VALUE);
     REQUIRE(volume(grid->block) && volume(grid->block) <= function->most_threads && grid->block.z <= 64, INVALID_VALUE);
     if (volume(grid->cluster)) TRY(check_cluster(function, grid->cluster, grid, attributes));
     if (volume(preferred)) {
@@ -212,7 +214,8 @@ static CUresult decode(const CUlaunchConfig* config, CUfunction function, Grid* 
     grid->is_cooperative = attributes[CU_LAUNCH_ATTRIBUTE_COOPERATIVE].cooperative;
     REQUIRE(!grid->is_cooperative || volume(grid->grid) <= 32 * MULTIPROCESSORS, COOPERATIVE_LAUNCH_TOO_LARGE);
     REQUIRE(attributes[CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW].accessPolicyWindow.missProp !=
-                CU_ACCESS_PROPERTY_PERSISTING, INVALID_VALUE);
+                CU_ACCESS_PROPERTY_PERSISTING,
+            INVALID_VALUE);
     return check_shared_memory(function, grid, attributes);
 }
 
@@ -261,8 +264,8 @@ CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction function, const 
     return decode(config, function, &grid, attributes);
 }
 
-CUresult cuOccupancyMaxPotentialBlockSize(int* blocks, int* size, CUfunction function, CUoccupancyB2DSize shared_bytes_of,
-                                          size_t shared_bytes, int limit) {
+CUresult cuOccupancyMaxPotentialBlockSize(int* blocks, int* size, CUfunction function,
+                                          CUoccupancyB2DSize shared_bytes_of, size_t shared_bytes, int limit) {
     IN_CONTEXT;
     REQUIRE(!shared_bytes_of && shared_bytes <= function->allowed_bytes, INVALID_VALUE);
     *size = limit && limit < function->most_threads ? limit : function->most_threads;

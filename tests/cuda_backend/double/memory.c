@@ -145,10 +145,8 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* asked, void
             *(unsigned*)answers[k] = !found ? 0 : found->kind == PINNED ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
         else if (asked[k] == CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE)
             *(CUmemoryPool*)answers[k] = found && found->kind == POOLED ? &pools[found->device] : NULL;
-        else if (asked[k] == CU_POINTER_ATTRIBUTE_IS_MANAGED)
-            *(bool*)answers[k] = false;
-        else
-            return refuse(CUDA_ERROR_INVALID_VALUE, "an attribute that the double has");
+        else if (asked[k] == CU_POINTER_ATTRIBUTE_IS_MANAGED) *(bool*)answers[k] = false;
+        else return refuse(CUDA_ERROR_INVALID_VALUE, "an attribute that the double has");
     }
     return CUDA_SUCCESS;
 }
@@ -171,11 +169,11 @@ static void run_fill(Work* work) {
     for (size_t k = 0; k < work->size; ++k) memcpy((char*)work->target + k * work->width, &work->value, work->width);
 }
 
-#define DEFINE_FILL(name, Word)                                                                              \
-    CUresult name(CUdeviceptr target, Word value, size_t count, CUstream stream) {                           \
-        IN_CONTEXT;                                                                                          \
-        REQUIRE(*link_to((char*)target) && is_valid(target, count * sizeof value), INVALID_VALUE);           \
-        REQUIRE(target % sizeof value == 0, INVALID_VALUE);                                                  \
+#define DEFINE_FILL(name, Word)                                                                               \
+    CUresult name(CUdeviceptr target, Word value, size_t count, CUstream stream) {                            \
+        IN_CONTEXT;                                                                                           \
+        REQUIRE(*link_to((char*)target) && is_valid(target, count * sizeof value), INVALID_VALUE);            \
+        REQUIRE(target % sizeof value == 0, INVALID_VALUE);                                                   \
         return submit(stream, (Work){run_fill, .target = (void*)target, .size = count, sizeof value, value}); \
     }
 

@@ -82,8 +82,8 @@ static CUresult order_with_null_stream(CUstream stream) {
     return CUDA_SUCCESS;
 }
 
-#define ON_STREAM                               \
-    IN_CONTEXT;                                 \
+#define ON_STREAM                                \
+    IN_CONTEXT;                                  \
     const CUstream stream = find_stream(handle); \
     REQUIRE(stream, INVALID_HANDLE)
 

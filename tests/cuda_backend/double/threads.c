@@ -58,10 +58,13 @@ static void become(unsigned next) {
 }
 
 static void open_if_full(Barrier* barrier) {
-    if (barrier->arrived && barrier->arrived == barrier->expected) *barrier = (Barrier){barrier->expected, 0, barrier->phase + 1};
+    if (barrier->arrived && barrier->arrived == barrier->expected)
+        *barrier = (Barrier){barrier->expected, 0, barrier->phase + 1};
 }
 
-static unsigned nth_lane(unsigned n) { return (block->index.x + block->index.y + block->index.z) % 2 ? width - 1 - n : n; }
+static unsigned nth_lane(unsigned n) {
+    return (block->index.x + block->index.y + block->index.z) % 2 ? width - 1 - n : n;
+}
 
 static void run_threads(void) {
     while (true) {
@@ -179,8 +182,10 @@ CUresult run_grid(const Grid* launched) {
     double_place.block_dim = grid->block;
     double_place.grid_dim = grid->grid;
     ++double_place.grid_id;
-    const Dim3 clusters = {grid->grid.x / grid->cluster.x, grid->grid.y / grid->cluster.y, grid->grid.z / grid->cluster.z};
+    const Dim3 clusters = {grid->grid.x / grid->cluster.x, grid->grid.y / grid->cluster.y,
+                           grid->grid.z / grid->cluster.z};
     const unsigned together = grid->is_cooperative ? volume(clusters) : 1;
-    for (unsigned long first = 0; first < volume(clusters) && !failure; first += together) run_clusters(first, together, clusters);
+    for (unsigned long first = 0; first < volume(clusters) && !failure; first += together)
+        run_clusters(first, together, clusters);
     return failure;
 }

@@ -45,17 +45,17 @@ __attribute__((format(printf, 2, 3))) static TreadleStatus fail(TreadleStatus st
     return status;
 }
 
-#define TRY(call)                            \
-    do {                                     \
-        const TreadleStatus status_ = call;  \
-        if (status_) return status_;         \
+#define TRY(call)                           \
+    do {                                    \
+        const TreadleStatus status_ = call; \
+        if (status_) return status_;        \
     } while (0)
 #define REQUIRE(condition, ...) \
     if (!(condition)) return fail(TREADLE_VALUE_ERROR, __VA_ARGS__)
 #define REQUIRE_OF_LAUNCH(condition, why, ...) \
     REQUIRE(condition, "cannot launch kernel '%s': " why, kernel->name, ##__VA_ARGS__)
-#define REQUIRE_OF_ARGUMENT(condition, status, why, ...)                                                       \
-    if (!(condition))                                                                                          \
+#define REQUIRE_OF_ARGUMENT(condition, status, why, ...)                                                    \
+    if (!(condition))                                                                                       \
     return fail(status, "argument '%s' of kernel '%s' must be %s, but " why, parameter->name, kernel->name, \
                 parameter->expected, ##__VA_ARGS__)
 
@@ -85,7 +85,8 @@ static size_t element_bytes(const Parameter* parameter) {
 }
 
 /* Gives the strides of the array's own axes, in bytes. */
-static TreadleStatus check_layout(const Kernel* kernel, const Parameter* parameter, const DLTensor* tensor, int64_t* strides) {
+static TreadleStatus check_layout(const Kernel* kernel, const Parameter* parameter, const DLTensor* tensor,
+                                  int64_t* strides) {
     const DLDataType dtype = tensor->dtype, wanted = parameter->scalar;
     REQUIRE_OF_ARGUMENT(dtype.code == wanted.code && dtype.bits == wanted.bits && dtype.lanes == 1, TREADLE_TYPE_ERROR,
                         "its dtype has DLPack's code %d, %d bits and %d lanes", dtype.code, dtype.bits, dtype.lanes);
@@ -123,7 +124,8 @@ static TreadleStatus pack_array(Launch* launch, const Parameter* parameter, cons
     launch->device = device;
     TRY(check_layout(kernel, parameter, tensor, (int64_t*)(descriptor + STRIDES_OFFSET)));
     *(uintptr_t*)descriptor = (uintptr_t)tensor->data + tensor->byte_offset;
-    for (int axis = 0; axis < parameter->ndim; ++axis) ((int32_t*)(descriptor + SHAPE_OFFSET))[axis] = tensor->shape[axis];
+    for (int axis = 0; axis < parameter->ndim; ++axis)
+        ((int32_t*)(descriptor + SHAPE_OFFSET))[axis] = tensor->shape[axis];
     return TREADLE_OK;
 }
 
@@ -137,8 +139,9 @@ static TreadleStatus choose_dim(const Launch* launch, const void* const* values,
     }
     int first = 0;
     while (first < kernel->count && !kernel->parameters[first].is_array) ++first;
-    REQUIRE_OF_LAUNCH(first < kernel->count && kernel->thread_axes && kernel->thread_axes <= kernel->parameters[first].ndim,
-                      "it needs a dim or a config, as its first array does not give its threads");
+    REQUIRE_OF_LAUNCH(
+        first < kernel->count && kernel->thread_axes && kernel->thread_axes <= kernel->parameters[first].ndim,
+        "it needs a dim or a config, as its first array does not give its threads");
     dim->ndim = kernel->thread_axes;
     memcpy(dim->extents, ((const DLTensor*)values[first])->shape, dim->ndim * sizeof *dim->extents);
     return TREADLE_OK;
@@ -153,8 +156,9 @@ static TreadleStatus pack_dim(Launch* launch, const TreadleDim* dim) {
     launch->threads = 1;
     for (int axis = 0; axis < MOST_AXES; ++axis) {
         const int64_t extent = header[1 + axis] = axis < dim->ndim ? dim->extents[axis] : 1;
-        REQUIRE_OF_LAUNCH(extent >= 0 && extent <= INT32_MAX && !(extent && launch->threads > (INT64_MAX >> 1) / extent),
-                          "dim cannot have %lld on axis %d", (long long)extent, axis);
+        REQUIRE_OF_LAUNCH(
+            extent >= 0 && extent <= INT32_MAX && !(extent && launch->threads > (INT64_MAX >> 1) / extent),
+            "dim cannot have %lld on axis %d", (long long)extent, axis);
         launch->threads *= extent;
     }
     return TREADLE_OK;
@@ -164,9 +168,11 @@ static TreadleStatus check_blocks(const Launch* launch) {
     const Kernel* kernel = launch->kernel;
     const TreadleLaunchConfig* config = &launch->config;
     REQUIRE_OF_LAUNCH(kernel->thread_axes || !launch->has_config || equal(config->block, kernel->block),
-                      "it was compiled for blocks of (%u, %u, %u) threads", kernel->block[0], kernel->block[1], kernel->block[2]);
+                      "it was compiled for blocks of (%u, %u, %u) threads", kernel->block[0], kernel->block[1],
+                      kernel->block[2]);
     if (!kernel->syncs_grid) return TREADLE_OK;
-    REQUIRE_OF_LAUNCH(config->has_cooperative && config->cooperative, "it calls wp.grid_sync(), which needs a cooperative launch");
+    REQUIRE_OF_LAUNCH(config->has_cooperative && config->cooperative,
+                      "it calls wp.grid_sync(), which needs a cooperative launch");
     REQUIRE_OF_LAUNCH((launch->threads - 1) / volume(config->block) < volume(config->grid),
                       "it calls wp.grid_sync(), so its grid must hold all its threads");
     return TREADLE_OK;
@@ -178,7 +184,8 @@ static TreadleStatus launch_kernel(const Kernel* kernel, const void* const* valu
     enum { TARGET_WORDS = 2 }; /* in front of the block, for `start` */
     uint64_t words[TARGET_WORDS + (HEADER_BYTES + kernel->argument_bytes + 7) / 8];
     memset(words, 0, sizeof words);
-    Launch launch = {.kernel = kernel, .has_config = config || kernel->config, .device = -1, .block = (char*)(words + TARGET_WORDS)};
+    Launch launch = {
+        .kernel = kernel, .has_config = config || kernel->config, .device = -1, .block = (char*)(words + TARGET_WORDS)};
     if (launch.has_config) {
         launch.config = config ? *config : *kernel->config;
         TRY(check_config(&launch.config));

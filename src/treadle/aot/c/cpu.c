@@ -63,7 +63,9 @@ static int32_t on_poll(Worker* worker) {
     return worker->job->has_faulted;
 }
 
-static void on_print(Worker* worker, int32_t site, const Scalar* values) { worker->job->variant->sites[site].print(values); }
+static void on_print(Worker* worker, int32_t site, const Scalar* values) {
+    worker->job->variant->sites[site].print(values);
+}
 
 static inline double from_half(uint16_t bits, int fraction_bits) {
     const int top = 0x7fff >> fraction_bits, exponent = (bits & 0x7fff) >> fraction_bits;
@@ -76,14 +78,16 @@ static void* work(void* self) {
     Worker* worker = self;
     Job* job = worker->job;
     for (int64_t begin; !job->has_faulted && (begin = atomic_fetch_add(&job->next, job->chunk)) < job->total;)
-        job->variant->entry(worker, job->block, begin, begin + job->chunk < job->total ? begin + job->chunk : job->total);
+        job->variant->entry(worker, job->block, begin,
+                            begin + job->chunk < job->total ? begin + job->chunk : job->total);
     return NULL;
 }
 
 static TreadleStatus report(const Worker* worker) {
     const Site* site = &worker->job->variant->sites[worker->site];
     char* end = last_error;
-    for (const unsigned char* at = (const unsigned char*)site->message; *at && end + 32 < last_error + sizeof last_error; ++at) {
+    for (const unsigned char* at = (const unsigned char*)site->message;
+         *at && end + 32 < last_error + sizeof last_error; ++at) {
         if (*at > FAULT_VALUES && *at != 14) *end++ = (char)*at;
         else end += sprintf(end, "%lld", (long long)(*at == 14 ? worker->thread : worker->values[*at - 1]));
     }
@@ -106,12 +110,15 @@ static TreadleStatus run(const Launch* launch, const Variant* variant, int64_t t
     const int wanted = count_workers(launch->kernel->code, variant->time * total);
     const int64_t grain = launch->kernel->thread_axes && total > GRAIN * wanted ? GRAIN : 1;
     const size_t scratch_bytes = (variant->scratch_bytes / SCRATCH_ALIGNMENT + 1) * SCRATCH_ALIGNMENT;
-    Job job = {variant, launch->block, total, wanted > 1 ? (total / (wanted * CHUNKS_PER_WORKER * grain) + 1) * grain : total, 0, false};
+    Job job = {variant, launch->block,
+               total,   wanted > 1 ? (total / (wanted * CHUNKS_PER_WORKER * grain) + 1) * grain : total,
+               0,       false};
     char* scratch = aligned_alloc(SCRATCH_ALIGNMENT, wanted * scratch_bytes);
     if (!scratch) return fail(TREADLE_RUNTIME_ERROR, "kernel '%s' is out of memory", launch->kernel->name);
     Worker workers[wanted], *first = NULL;
     for (int k = 0; k < wanted; ++k)
-        workers[k] = (Worker){on_fault, on_poll, on_print, scratch + k * scratch_bytes, wanted > 1, POLL_BUDGET, .job = &job, .site = -1};
+        workers[k] = (Worker){on_fault,   on_poll,     on_print,    scratch + k * scratch_bytes,
+                              wanted > 1, POLL_BUDGET, .job = &job, .site = -1};
     int started = 1;
     pthread_attr_t roomy;
     pthread_attr_init(&roomy);
@@ -130,7 +137,11 @@ static TreadleStatus run(const Launch* launch, const Variant* variant, int64_t t
 /* Launches again until no thread waits at a wp.grid_sync(). */
 static TreadleStatus run_on_grid(Launch* launch, const Variant* variant, int64_t blocks) {
     const Code* code = launch->kernel->code;
-    struct { int32_t* state; int64_t capacity; uint32_t grid[3]; } extra = {NULL, (launch->threads + 7) / 8 * 8, {(uint32_t)blocks, 1, 1}};
+    struct {
+        int32_t* state;
+        int64_t capacity;
+        uint32_t grid[3];
+    } extra = {NULL, (launch->threads + 7) / 8 * 8, {(uint32_t)blocks, 1, 1}};
     if (launch->has_config) memcpy(extra.grid, launch->config.grid, sizeof extra.grid);
     if (code->state_bytes && !(extra.state = calloc(extra.capacity, code->state_bytes)))
         return fail(TREADLE_RUNTIME_ERROR, "kernel '%s' is out of memory", launch->kernel->name);
@@ -156,7 +167,8 @@ static TreadleStatus start(Launch* launch) {
     const Kernel* kernel = launch->kernel;
     const Code* code = kernel->code;
     const Variant* variant = is_contiguous(launch) ? &code->contiguous : &code->strided;
-    if (!(TREADLE_CPU_IS_ABLE)) return fail(TREADLE_RUNTIME_ERROR, "kernel '%s' needs a processor with " TREADLE_CPU_NAME, kernel->name);
+    if (!(TREADLE_CPU_IS_ABLE))
+        return fail(TREADLE_RUNTIME_ERROR, "kernel '%s' needs a processor with " TREADLE_CPU_NAME, kernel->name);
     if (kernel->thread_axes) return run(launch, variant, launch->threads);
     const int64_t blocks = (launch->threads - 1) / volume(kernel->block) + 1;
     REQUIRE_OF_LAUNCH(blocks <= INT32_MAX, "it has too many blocks");

@@ -30,18 +30,18 @@ typedef struct {
     Loaded* loaded; /* on each device */
 } Code;
 
-#define DRIVER_FUNCTIONS(F)                                   \
-    F(cuInit, unsigned)                                       \
-    F(cuDriverGetVersion, int*)                               \
-    F(cuGetErrorString, int, const char**)                    \
-    F(cuDeviceGet, int*, int)                                 \
-    F(cuDevicePrimaryCtxRetain, void**, int)                  \
-    F(cuCtxGetCurrent, void**)                                \
-    F(cuCtxSetCurrent, void*)                                 \
-    F(cuModuleLoadData, void**, const void*)                  \
-    F(cuModuleGetFunction, void**, void*, const char*)        \
-    F(cuFuncGetAttribute, int*, int, void*)                   \
-    F(cuFuncSetAttribute, void*, int, int)                    \
+#define DRIVER_FUNCTIONS(F)                            \
+    F(cuInit, unsigned)                                \
+    F(cuDriverGetVersion, int*)                        \
+    F(cuGetErrorString, int, const char**)             \
+    F(cuDeviceGet, int*, int)                          \
+    F(cuDevicePrimaryCtxRetain, void**, int)           \
+    F(cuCtxGetCurrent, void**)                         \
+    F(cuCtxSetCurrent, void*)                          \
+    F(cuModuleLoadData, void**, const void*)           \
+    F(cuModuleGetFunction, void**, void*, const char*) \
+    F(cuFuncGetAttribute, int*, int, void*)            \
+    F(cuFuncSetAttribute, void*, int, int)             \
     F(cuLaunchKernelEx, const DriverConfig*, void*, void**, void**)
 
 static struct {
@@ -100,7 +100,9 @@ static TreadleStatus load(const Code* code, Loaded* loaded) {
 
 /* Opts in to what the launch needs, unless its configuration has a rule of its own. */
 static TreadleStatus prepare(const Code* code, Loaded* loaded, const TreadleLaunchConfig* config, int shared_bytes) {
-    const uint32_t* cluster = config->has_preferred_cluster ? config->preferred_cluster : config->has_cluster ? config->cluster : code->cluster;
+    const uint32_t* cluster = config->has_preferred_cluster ? config->preferred_cluster
+                              : config->has_cluster         ? config->cluster
+                                                            : code->cluster;
     if (!loaded->function) TRY(load(code, loaded));
     if (shared_bytes > loaded->allowed_bytes && !(config->has_shared_memory_mode && config->shared_memory_mode)) {
         TRY(CALL(cuFuncSetAttribute, loaded->function, MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes));
@@ -117,8 +119,8 @@ static TreadleStatus prepare(const Code* code, Loaded* loaded, const TreadleLaun
 static TreadleStatus encode_attributes(const TreadleLaunchConfig* config, DriverConfig* encoded);
 
 static TreadleStatus require_driver(const char* field, int needed) {
-    REQUIRE(driver.version >= needed, "LaunchConfig.%s needs CUDA %d.%d, but the driver has %d.%d", field, needed / 1000,
-            needed % 1000 / 10, driver.version / 1000, driver.version % 1000 / 10);
+    REQUIRE(driver.version >= needed, "LaunchConfig.%s needs CUDA %d.%d, but the driver has %d.%d", field,
+            needed / 1000, needed % 1000 / 10, driver.version / 1000, driver.version % 1000 / 10);
     return TREADLE_OK;
 }
 
@@ -132,7 +134,8 @@ static void choose_grid(Launch* launch) {
 static TreadleStatus check_cluster(const Kernel* kernel, const char* field, const uint32_t* asked) {
     const Code* code = kernel->code;
     REQUIRE_OF_LAUNCH(code->arch >= 90, "%s needs sm_90, but it was exported for sm_%d", field, code->arch);
-    REQUIRE_OF_LAUNCH(!code->cluster[0] || equal(asked, code->cluster), "%s is not the cluster that it was compiled for", field);
+    REQUIRE_OF_LAUNCH(!code->cluster[0] || equal(asked, code->cluster),
+                      "%s is not the cluster that it was compiled for", field);
     REQUIRE_OF_LAUNCH(!code->most_cluster_blocks || volume(asked) <= code->most_cluster_blocks,
                       "%s exceeds its max_blocks_per_cluster of %u", field, code->most_cluster_blocks);
     return TREADLE_OK;
@@ -144,12 +147,14 @@ static TreadleStatus check_limits(const Launch* launch) {
     const TreadleLaunchConfig* config = &launch->config;
     REQUIRE_OF_LAUNCH(!code->most_threads || volume(config->block) <= code->most_threads,
                       "the block exceeds its launch_bounds of %u", code->most_threads);
-    REQUIRE_OF_LAUNCH(!code->requires_block || equal(config->block, kernel->block), "the block is not its required one");
+    REQUIRE_OF_LAUNCH(!code->requires_block || equal(config->block, kernel->block),
+                      "the block is not its required one");
     REQUIRE_OF_LAUNCH(code->grid_stride || (launch->threads - 1) / volume(config->block) < volume(config->grid),
                       "it has grid_stride=False, so its grid must hold all its threads");
     REQUIRE_OF_LAUNCH(!config->has_dynamic_smem_bytes || config->dynamic_smem_bytes >= code->shared_bytes,
                       "its tiles need dynamic_smem_bytes=%u", code->shared_bytes);
-    REQUIRE_OF_LAUNCH(!code->cluster[0] || divides(code->cluster, config->grid), "the grid must be a multiple of its cluster");
+    REQUIRE_OF_LAUNCH(!code->cluster[0] || divides(code->cluster, config->grid),
+                      "the grid must be a multiple of its cluster");
     if (config->has_cluster) TRY(check_cluster(kernel, "cluster", config->cluster));
     if (config->has_preferred_cluster) TRY(check_cluster(kernel, "preferred_cluster", config->preferred_cluster));
     return TREADLE_OK;

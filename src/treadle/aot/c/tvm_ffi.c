@@ -37,7 +37,8 @@ static TreadleStatus unpack_number(const Kernel* kernel, const Parameter* parame
         return TREADLE_OK;
     }
     const int64_t beyond = integer >> (code == kDLBool ? 1 : code == kDLInt || bits == 64 ? bits - 1 : bits);
-    REQUIRE_OF_ARGUMENT(beyond == 0 || (beyond == -1 && code == kDLInt), TREADLE_VALUE_ERROR, "it is %lld", (long long)integer);
+    REQUIRE_OF_ARGUMENT(beyond == 0 || (beyond == -1 && code == kDLInt), TREADLE_VALUE_ERROR, "it is %lld",
+                        (long long)integer);
     if (bits == 8) scalar->i8 = (int8_t)integer;
     else if (bits == 16) scalar->i16 = (int16_t)integer;
     else if (bits == 32) scalar->i32 = (int32_t)integer;
@@ -45,7 +46,8 @@ static TreadleStatus unpack_number(const Kernel* kernel, const Parameter* parame
     return TREADLE_OK;
 }
 
-static TreadleStatus unpack(const Kernel* kernel, const Parameter* parameter, const Any* any, Scalar* scalar, const void** value) {
+static TreadleStatus unpack(const Kernel* kernel, const Parameter* parameter, const Any* any, Scalar* scalar,
+                            const void** value) {
     *value = scalar;
     if (!parameter->is_array && !parameter->inner_ndim) return unpack_number(kernel, parameter, any, scalar);
     REQUIRE_OF_ARGUMENT((any->type == ANY_TENSOR || any->type == ANY_DLTENSOR) && any->as.pointer, TREADLE_TYPE_ERROR,
@@ -60,7 +62,8 @@ static TreadleStatus unpack(const Kernel* kernel, const Parameter* parameter, co
 
 static TreadleStatus launch_with_any(const Kernel* kernel, const Any* arguments, int32_t count) {
     if (count != kernel->count)
-        return fail(TREADLE_TYPE_ERROR, "kernel '%s' takes %d arguments, but got %d", kernel->name, kernel->count, count);
+        return fail(TREADLE_TYPE_ERROR, "kernel '%s' takes %d arguments, but got %d", kernel->name, kernel->count,
+                    count);
     Scalar scalars[count + 1];
     const void* values[count + 1];
     memset(values, 0, sizeof values);

@@ -95,7 +95,7 @@ def get_cuda_max_cluster_dim(
     from treadle.cuda.launch import Geometry
     from treadle.cuda.target import CLUSTER_ARCH
     from treadle.runtime.cuda.loading import Shape
-    from treadle.settings.launch import LaunchConfig
+    from treadle.settings.launch import MOST_BLOCK_THREADS, LaunchConfig
 
     if get_device(device).arch < CLUSTER_ARCH:
         return 1
@@ -104,8 +104,9 @@ def get_cuda_max_cluster_dim(
     shared_bytes = max(dynamic_smem_bytes, variant.interface.shared_bytes)
     if shared_bytes > variant.device.max_shared_memory_per_block:
         return 1
+    threads = block_dim or min(kernel.option("block_dim"), limits.most_threads or MOST_BLOCK_THREADS)
     for size in limits.cluster[:1] if limits.cluster else range(_LARGEST_CLUSTER, 1, -1):
-        config = LaunchConfig(size, block_dim or kernel.option("block_dim"), size)
+        config = LaunchConfig(size, threads, size)
         geometry = Geometry(config.grid, config.block, shared_bytes, config.cluster)
         variant.allow(geometry, config)
         shape = Shape(geometry, 0, config, limits.block is not None)
