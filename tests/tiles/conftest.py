@@ -1,6 +1,8 @@
 import pytest
 
 import treadle as wp
+from treadle.cpu.blocks import SingleLaneBlocks
+from treadle.library.tiles import loops
 
 
 @pytest.fixture(autouse=True)
@@ -10,3 +12,13 @@ def _cpu_blocks():
     with wp.ScopedDevice("cpu"):
         yield
     wp.config.enable_cpu_blocks = before
+
+
+@pytest.fixture(params=["one lane", "several lanes"])
+def width(request, monkeypatch):
+    """A block width. Tests may also ask for vectors "across blocks", and for the algorithms "for CUDA"."""
+    if request.param == "across blocks":
+        monkeypatch.setattr(SingleLaneBlocks, "should_dissolve", lambda blocks, _: blocks.dissolved is not None)
+    if request.param == "for CUDA":
+        monkeypatch.setattr(loops, "runs_on_cpu", lambda: False)
+    return 1 if request.param in ("one lane", "across blocks") else 7

@@ -4,6 +4,8 @@ import numpy as np
 
 import treadle as wp
 
+WAYS = ["one lane", "several lanes", "across blocks", "for CUDA"]  # of the fixture `width`
+
 
 def uniform(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng(seed).uniform(-1.0, 1.0, shape).astype(dtype)

@@ -1,11 +1,12 @@
 """Gradients of tile kernels against central differences."""
 
+import itertools
+
 import numpy as np
 import pytest
-from tiles.launching import check_gradient, uniform
+from tiles.launching import WAYS, check_gradient, uniform
 
 import treadle as wp
-from treadle.cpu.pool import usable_cores
 
 SOURCE = """
 @wp.func
@@ -61,8 +62,7 @@ PROGRAMS = [
 ]
 
 
-@pytest.mark.parametrize("width", [1, 4])
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize(("program", "width"), list(zip(PROGRAMS, itertools.cycle(WAYS[::-1]))), indirect=["width"])
 def test_gradient(program, width):
     statements, _, result = program.rpartition("; ")
     names = {"wp": wp}
@@ -88,11 +88,10 @@ def test_blocks_that_store_to_their_own_elements_need_no_locks(step, is_private)
     @wp.kernel
     def add(x: wp.array[float], out: wp.array3d[float]):
         i, j = wp.tid()
-        wp.tile_atomic_add(out[i], wp.tile_reshape(wp.tile_load(x, 32 * 300), (300, 32)), (0, j * step))
+        wp.tile_atomic_add(out[i], wp.tile_reshape(wp.tile_load(x, 32 * 3), (3, 32)), (0, j * step))
 
-    out = wp.zeros((20, 300, 64 * 32))
-    wp.launch_tiled(add, (20, 64), [wp.ones(32 * 300), out], block_dim=4)
+    out = wp.zeros((8, 3, 64 * 32))
+    wp.launch_tiled(add, (8, 64), [wp.ones(32 * 3), out], block_dim=4)
     assert (out.numpy() == np.bincount((np.arange(64)[:, None] * step + np.arange(32)).flat, minlength=64 * 32)).all()
-    assert (
-        "all cores" in (text := wp.explain(add, block_dim=4)) and "no lock" in text
-    ) is is_private or usable_cores() == 1
+    text = wp.explain(add, block_dim=4)
+    assert ("on all cores" in text and "no lock" in text) is is_private

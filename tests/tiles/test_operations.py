@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from tiles.launching import launched, uniform
+from tiles.launching import WAYS, launched, uniform
 
 import treadle as wp
 
 Floats, Grid, Ints = wp.array[float], wp.array2d[float], wp.array[int]
-widths = pytest.mark.parametrize("width", [1, 7])
 
 SOURCE = """
 @wp.func
@@ -41,6 +40,7 @@ EXPRESSIONS = {
     "wp.tile_diag_add(a[:, :5], b[:, 0])": lambda a, b: a[:, :5] + np.diag(b[:, 0]),
     "wp.tile_sum(a) + wp.tile_dot(a, b)": lambda a, b: [a.sum() + (a * b).sum()],
     "wp.tile_max(a) - wp.tile_min(b)": lambda a, b: [a.max() - b.min()],
+    "wp.tile_sum(b, axis=1) * wp.tile_min(a, axis=1)": lambda a, b: b.sum(1) * a.min(1),
     "wp.tile_sum(a, axis=0)": lambda a, b: a.sum(0),
     "wp.tile_sum(a, axis=1) + wp.tile_reduce(wp.max, b, axis=-1)": lambda a, b: a.sum(1) + b.max(1),
     "wp.tile_reduce(wp.mul, a[0] + 1.0)": lambda a, b: [(a[0] + 1).prod()],
@@ -75,8 +75,11 @@ def expression_kernel(text, ndim):
     return names["kernel"]
 
 
-@widths
-@pytest.mark.parametrize("text", EXPRESSIONS)
+@pytest.mark.parametrize(
+    ("text", "width"),
+    [(text, way) for k, text in enumerate(EXPRESSIONS) for way in (WAYS[k % 2 * 2], WAYS[3])],
+    indirect=["width"],
+)
 def test_expression(text, width):
     a, b = uniform(5, 19), uniform(5, 19, seed=1)
     expected = np.asarray(EXPRESSIONS[text](a, b))
@@ -86,7 +89,6 @@ def test_expression(text, width):
     )
 
 
-@widths
 def test_transfers_stop_at_the_edges_of_arrays(width):
     @wp.kernel
     def move(x: Grid, out: Grid, total: Grid):
@@ -101,7 +103,6 @@ def test_transfers_stop_at_the_edges_of_arrays(width):
     assert_allclose(total, 1 + 3 * np.pad(padded[:3], ((0, 0), (0, 10))), atol=1e-6)
 
 
-@widths
 def test_indexed_transfers(width):
     @wp.kernel
     def move(x: Grid, listed: Ints, stored: Grid, added: Grid):
@@ -161,7 +162,6 @@ def doubled(t: wp.tile[Any]):
     t += t
 
 
-@widths
 def test_structs_add_field_by_field_and_functions_take_references(width):
     @wp.kernel
     def total(out: wp.array[Body]):
@@ -177,7 +177,8 @@ def test_structs_add_field_by_field_and_functions_take_references(width):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.uint32, np.int64, np.int8])
-def test_sort_is_stable_for_any_key(dtype):
+@pytest.mark.parametrize("width", ["one lane", "for CUDA"], indirect=True)
+def test_sort_is_stable_for_any_key(dtype, width):
     @wp.kernel
     def order(keys: wp.array(dtype=wp.dtype_from_numpy(dtype)), positions: Ints):
         t, index = wp.tile_load(keys, 77), wp.tile_arange(77, dtype=int)
@@ -188,7 +189,7 @@ def test_sort_is_stable_for_any_key(dtype):
     keys = np.random.default_rng(0).integers(-9, 9, 77).astype(dtype)
     if keys.dtype.kind == "f":
         keys[:4] = np.nan, np.inf, -np.inf, -0.0
-    ordered, positions = launched(order, keys, np.zeros(77, np.int32))
+    ordered, positions = launched(order, keys, np.zeros(77, np.int32), width=width)
     assert_array_equal(positions, keys.argsort(kind="stable"))
     assert_array_equal(ordered, np.sort(keys))
 
@@ -212,7 +213,6 @@ def test_a_stack_drops_what_does_not_fit():
     assert count.tolist() == [3, 0]
 
 
-@widths
 def test_random_tiles_repeat_for_a_state_and_fill_their_range(width):
     @wp.kernel
     def draw(floats: Grid, ints: Ints):

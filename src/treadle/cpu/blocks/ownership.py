@@ -57,8 +57,8 @@ def _unchecked(position: Value) -> Value:
     checked = widened and made_by(widened[0], "select")
     if not checked or checked[2].const != 0 or not (bounded := made_by(checked[0], "lt")):
         return position
-    wrapped = made_by(checked[1], "select")
-    is_index_check = (made_by(bounded[0], "cast") or [None])[0] is checked[1]
+    wrapped, compared = made_by(checked[1], "select"), made_by(bounded[0], "cast")
+    is_index_check = compared and compared[0] is checked[1]
     is_wrap = wrapped and (sign := made_by(wrapped[0], "lt")) and sign[0] is wrapped[2] and sign[1].const == 0
     return wrapped[2] if wrapped and is_index_check and is_wrap else position
 

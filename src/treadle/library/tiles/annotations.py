@@ -41,7 +41,7 @@ class tile(TileBase):
 
     def __init__(self, dtype: Any, shape: Any, storage: str = "register") -> None:
         self.dtype = canonical_type(dtype)
-        self.shape = (
+        self.shape: Any = (
             shape if shape is Any else tuple(map(_extent, shape if isinstance(shape, tuple | list) else [shape]))
         )
         self.storage = storage

@@ -82,7 +82,7 @@ def checked_offset(offset: Any, ndim: int) -> tuple[Any, ...]:
         raise TileValueError(f"the offset needs {ndim} entries, one for each dimension, but has {len(offsets)}")
     if not all(map(is_index, offsets)):
         raise TileTypeError(f"the offset must be made of integers, but is {describe(offsets)}")
-    return tuple(x if type(x) is int else x.cast(scalars.int32) for x in offsets)
+    return tuple(x if isinstance(x, int) else x.cast(scalars.int32) for x in offsets)
 
 
 def require_same_shape(operation: str, *tiles: Any) -> None:

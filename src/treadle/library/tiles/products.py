@@ -1,5 +1,6 @@
 """The matrix product."""
 
+from collections.abc import Callable
 from typing import Any
 
 from treadle.frontend.composites import repeat
@@ -79,7 +80,8 @@ def _check(a: TileTerm, b: TileTerm, out: TileTerm | None, precision: Any) -> No
 
 
 def _run(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any, beta: Any) -> None:
-    session, backward = current().session, _multiply_backward
+    session = current().session
+    backward: Callable[..., None] = _multiply_backward
     if scalars.bfloat16 in (a.dtype, b.dtype) and not any(overload.gradient for overload, _ in session.active):
         backward = _refuse_gradient
         if session.options.get("enable_backward"):

@@ -59,7 +59,7 @@ def _solve(triangle: TileTerm, x: TileTerm, is_lower: bool) -> None:
         )
 
     name = "lower_solve" if is_lower else "upper_solve"
-    run_routine(name, lambda *tiles: substitute(*tiles, is_lower), backward, triangle, x)
+    run_routine(name, lambda triangle, x: substitute(triangle, x, is_lower), backward, triangle, x)
 
 
 def _right_side(operation: str, triangle: TileTerm, y: TileTerm, in_place: bool) -> tuple[TileTerm, TileTerm]:

@@ -149,7 +149,7 @@ def _drop_unread_stores(function: Function) -> None:
     """Works in place. Each round may leave more memory unread."""
     while True:
         needed: set[Node | None] = {None, *escaped_roots(function)}
-        stored = set()
+        stored: set[Node | None] = set()
         for node in function.body.walk():
             if node.op in ACCESSES:
                 is_plain_store = node.op == "store" and not node.attr.checked
