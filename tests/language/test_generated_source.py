@@ -1,6 +1,7 @@
 """Generated programs give in a kernel what the same text gives as Python."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -22,7 +23,9 @@ class Writer:
     def value(self, depth=2):
         pick, value = self.random.choice, lambda: self.value(depth - 1)
         if depth == 0:
-            return pick([*NAMES, "n", str(self.random.randrange(6)), f"v[{pick('012')}]", f"t[{pick(NAMES)} % 4]"])
+            return pick(
+                [*NAMES, "n", "s.p", "s.q", str(self.random.randrange(6)), f"v[{pick('012')}]", f"t[{pick(NAMES)} % 4]"]
+            )
         return pick(
             [
                 lambda: f"({value()} + {value()}) % 17",
@@ -62,8 +65,17 @@ class Writer:
             jump = pick([f"return {self.value(1)}", *["break", "continue"] * 2 * in_loop])
             return [jump] if roll > 0.98 else [f"if {self.test()}:", f"    {jump}"]
         x, y = self.random.sample(NAMES, 2)
-        targets = [x, x, x, f"v[{pick('012')}]", f"v[{y} % 3]", f"t[{y} % 4]"]
-        return [pick([f"{pick(targets)} = {self.value()}"] * 4 + [f"{x}, {y} = {y}, {x}", f"{x} += 1"])]
+        if roll > 0.78:
+            return [
+                pick(["total = 0.5", "total += 1", f"total += wide({x})", f"total = 2.0 if {self.test()} else total"])
+            ]
+        targets = [x, x, x, "s.p", f"v[{pick('012')}]", f"v[{y} % 3]", f"t[{y} % 4]"]
+        return [
+            pick(
+                [f"{pick(targets)} = {self.value()}"] * 4
+                + [f"{x}, {y} = {y}, {x}", f"{x} += 1", f"bump({pick(targets)})"]
+            )
+        ]
 
     def program(self):
         body = [line for _ in range(3) for line in self.block(3, False)]
@@ -71,9 +83,10 @@ class Writer:
             [
                 "@func\ndef helper(x: int, y: int):\n    if x > y:\n        return x - y\n    return 2",
                 "@func\ndef f(n: int):",
-                "    a, b, c = 1, n, int(2)\n    v = vector(n, 1, 2)\n    t = table()",
+                "    a, b, c = 1, n, int(2)\n    v = vector(n, 1, 2)\n    t = table()\n    s, total = Pair(1, n), 0.0",
                 "    UNSET\n    if n > 6:\n        d, e = 3, n",
                 *body,
+                "    a += 31 * s.p + 37 * int(total * 2.0)",
                 "    return a + 3 * b + 7 * c + 11 * d + 13 * e + 17 * v[0] + 19 * v[1] + v[2] + 23 * t[1] + t[3]",
             ]
         )
@@ -84,17 +97,36 @@ def table():
     return wp.zeros(4, dtype=int)
 
 
+@wp.struct
+class Pair:
+    p: int
+    q: int
+
+
+@wp.func
+def bump(x: wp.ref[int]):
+    x += 1
+
+
+def in_python(text):
+    names = {"func": lambda f: f, "vector": lambda *v: list(v), "table": lambda: [0] * 4, "Pair": Pair, "wide": float}
+    exec(re.sub(r"bump\((.*)\)", r"\1 += 1", text).replace("UNSET", "d = e = 0"), names)
+    return [names["f"](n) for n in range(THREADS)]
+
+
+def as_kernel(text):
+    names = {"func": wp.func, "vector": wp.vec3i, "table": table, "Pair": Pair, "wide": wp.float64, "bump": bump}
+    return wp.exec_source(text.replace("UNSET", "pass") + KERNEL, names | {"wp": wp})["run"]
+
+
 KERNEL = "\n@wp.kernel\ndef run(out: wp.array[int]):\n    out[wp.tid()] = f(wp.tid())"
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_a_kernel_computes_what_python_does(seed):
     text = Writer(seed).program()
-    python = {"func": lambda f: f, "vector": lambda *v: list(v), "table": lambda: [0] * 4}
-    exec(text.replace("UNSET", "d = e = 0"), python)
-    names = {"wp": wp, "func": wp.func, "vector": wp.vec3i, "table": table}
-    kernel = wp.exec_source(text.replace("UNSET", "pass") + KERNEL, names)["run"]
+    kernel = as_kernel(text)
     verify(kernel.lower("cpu")[0].function)
     out = wp.zeros(THREADS, dtype=int, device="cpu")
     wp.launch(kernel, THREADS, [out], device="cpu")
-    np.testing.assert_array_equal(out.numpy(), [python["f"](n) for n in range(THREADS)], text)
+    np.testing.assert_array_equal(out.numpy(), in_python(text), text)

@@ -58,6 +58,10 @@ def func_replay(forward_fn: Any) -> Callable[[Any], Any]:
     return _declarer("func_replay", forward_fn, "replay")
 
 
+def _ones(t: Any) -> ir.Value:
+    return builder().buffer_new(_ones(t.element), t.length) if isinstance(t, ir.BufferType) else builder().const(t, 1)
+
+
 class grad(method):
     """`wp.grad(f)(x, y)` gives the derivatives of `f` by `x` and by `y`, in a kernel. No gradient passes through it."""
 
@@ -82,10 +86,7 @@ class grad(method):
         results = forward.function.body.yields
         if not any(is_differentiable(result.type) for result in results):
             raise WarpCodegenError(f"wp.grad needs a function of floats, but '{name}' gives {describe(forward.result)}")
-        seeds = [
-            b.buffer_new(b.const(t.element, 1), t.length) if isinstance(t, ir.BufferType) else b.const(t, 1)
-            for t in (r.type for r in results)
-        ]
+        seeds = [_ones(result.type) for result in results]
         adjoint = Opaque(f"wp.grad({name})", adjoint_of(forward.function).body)
         derivatives = rebuilt(values, iter(b.call(adjoint, [*parts_of(values), *seeds])))
         derivatives = tuple(derivative for derivative in derivatives if not isinstance(derivative, Function))

@@ -24,7 +24,6 @@ from treadle.types import layout, scalars
 from treadle.types.annotations import ArrayBase, RefType, StructValue, type_of
 from treadle.types.composites import Composite
 
-_builtin_session = Session({})
 _shortcuts: dict[tuple[Any, ...], Callable[[Sequence[Any]], Any] | None] = {}
 
 
@@ -45,7 +44,7 @@ def call_from_python(function: Function, args: Sequence[Any], keywords: Mapping[
         if shortcut := _shortcuts[key]:
             return shortcut(args)
     b = ir.Builder()
-    with Outermost(), Context(_builtin_session, b).entered():
+    with Outermost(), Context(Session({}), b).entered():
         places = [Temporary(_as_kernel_value(arg)) for arg in args]
         choice = choose(function, places, {name: _as_kernel_value(value) for name, value in keywords.items()})
         if function.is_builtin():
@@ -68,7 +67,7 @@ def _shortcut(function: Function, args: Sequence[Any]) -> Callable[[Sequence[Any
     """The call for all arguments of these classes, if they are plain values and their classes settle its meaning."""
     if not all(isinstance(arg, Composite) or scalars.is_number(arg) for arg in args):
         return None
-    session = _builtin_session
+    session = Session({})
     with Outermost(), Context(session, ir.Builder()).entered():
         choice = choose(function, list(map(from_python, args)), {})
         converted = choice.arguments()[: len(args)]

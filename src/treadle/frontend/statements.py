@@ -243,6 +243,8 @@ class Statements(Expressions):
         value = None if node.value is None else self.value(node.value)
         if node.value is not None and self.context.is_kernel:
             raise WarpCodegenTypeError("a kernel cannot return a value; write it to an array")
+        if isinstance(value, Term) and isinstance(node.value, ast.Name) and node.value.id in self.definition.parameters:
+            value = value.copied()  # the caller keeps its own tile
         self.variables.bind(RESULT, self.checked_result(value))
         if self.returns is not None:
             self.returns.jump(self.variables.snapshot())
