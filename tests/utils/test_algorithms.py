@@ -24,6 +24,16 @@ def test_scan(size, dtype, inclusive):
     np.testing.assert_array_equal(values.numpy(), np.cumsum(data) - (0 if inclusive else data))
 
 
+@pytest.mark.parametrize("dtype", [np.int64, np.float32])
+def test_a_scan_has_the_same_bits_on_any_number_of_cores(dtype, monkeypatch):
+    values, results = wp.array((numbers(70_001, float) * 1.37).astype(dtype)), []
+    for threads in (1, 3):
+        monkeypatch.setattr(wp.config, "cpu_threads", threads)
+        results.append(wp.empty_like(values))
+        utils.array_scan(values, results[-1])
+    np.testing.assert_array_equal(*results)
+
+
 def test_scan_of_strided_vectors():
     data = numbers((40, 3), np.float32)
     out = wp.zeros(20, dtype=wp.vec3)

@@ -10,6 +10,7 @@ from treadle.utils import operands
 
 # A thread runs through its own stretch of memory, so the lanes of a vector would have to gather.
 # Every index is in range by construction, and checks would double the time.
+# Indices are unsigned in the inner loops, since signed ones must be tested for counting from the end.
 wp.set_module_options({"cpu_vectorize": False, "check_bounds": False, "enable_backward": False})
 
 DIGIT_BITS = 8
@@ -26,8 +27,8 @@ def in_order(key: Any, flip_always: Any, flip_if_negative: Any) -> Any:
 
 
 @wp.func
-def _digit(key: Any, flip_always: Any, flip_if_negative: Any, shift: int, mask: int) -> int:
-    return int(in_order(key, flip_always, flip_if_negative) >> type(key)(shift)) & mask
+def _digit(key: Any, flip_always: Any, flip_if_negative: Any, shift: int, mask: int) -> wp.uint32:
+    return wp.uint32(in_order(key, flip_always, flip_if_negative) >> type(key)(shift)) & wp.uint32(mask)
 
 
 @wp.kernel
@@ -41,12 +42,13 @@ def _count_digits(
     counts: wp.array2d[int],
 ) -> None:
     part = wp.tid()
+    own = counts[part]
     for digit in range(DIGITS):
-        counts[part, digit] = 0
+        own[digit] = 0
     begin = part * chunk
     for i in range(begin, begin + wp.min(chunk, keys.shape[0] - begin)):
-        found = _digit(keys[i], flip_always, flip_if_negative, shift, mask)
-        counts[part, found] = counts[part, found] + 1
+        found = _digit(keys[wp.uint32(i)], flip_always, flip_if_negative, shift, mask)
+        own[found] = own[found] + 1
 
 
 @wp.kernel
@@ -75,18 +77,19 @@ def _move_pairs(
     moved_values: wp.array[Any],
 ) -> None:
     part = wp.tid()
+    own = places[part]
     lower = int(0)
     for digit in range(DIGITS):
-        places[part, digit] = places[part, digit] + lower
+        own[digit] = own[digit] + lower
         lower += totals[digit]
     begin = part * chunk
     for i in range(begin, begin + wp.min(chunk, keys.shape[0] - begin)):
-        key = keys[i]
+        key = keys[wp.uint32(i)]
         found = _digit(key, flip_always, flip_if_negative, shift, mask)
-        place = wp.min(places[part, found], keys.shape[0] - 1)  # in case another writer changed the keys meanwhile
-        places[part, found] = place + 1
-        moved_keys[place] = key
-        moved_values[place] = values[i]
+        place = wp.min(own[found], keys.shape[0] - 1)  # in case another writer changed the keys meanwhile
+        own[found] = place + 1
+        moved_keys[wp.uint32(place)] = key
+        moved_values[wp.uint32(place)] = values[wp.uint32(i)]
 
 
 def as_unsigned(values: wp.array) -> wp.array:

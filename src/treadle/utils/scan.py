@@ -3,8 +3,8 @@
 from typing import Any
 
 import treadle as wp
+from treadle.cpu.pool import usable_cores
 from treadle.errors import ArgumentValueError
-from treadle.runtime.device import Device
 from treadle.types import layout, type_size
 from treadle.types.annotations import canonical_type
 from treadle.utils import operands
@@ -14,6 +14,7 @@ from treadle.utils import operands
 wp.set_module_options({"cpu_vectorize": False, "check_bounds": False})
 
 _CPU_CHUNK, _GPU_CHUNK = 1 << 15, 64
+_UNROLL = 8
 
 
 @wp.kernel
@@ -22,11 +23,19 @@ def _chunk_totals(values: wp.array[Any], chunk: int, totals: wp.array[Any]) -> N
     # Four sums, because each addition has to wait for the one before it.
     a, b, c, d = values.dtype(0), values.dtype(0), values.dtype(0), values.dtype(0)
     for i in range(part * chunk, (part + 1) * chunk, 4):
-        a += values[i]
-        b += values[i + 1]
-        c += values[i + 2]
-        d += values[i + 3]
+        a += values[wp.uint32(i)]
+        b += values[wp.uint32(i + 1)]
+        c += values[wp.uint32(i + 2)]
+        d += values[wp.uint32(i + 3)]
     totals[part] = (a + b) + (c + d)
+
+
+@wp.func
+def _scan_one(values: wp.array[Any], i: wp.uint32, before: Any, inclusive: bool, out: wp.array[Any]) -> Any:
+    """The index is unsigned, since a signed one must be tested for counting from the end."""
+    after = before + values[i]
+    out[i] = wp.where(inclusive, after, before)
+    return after
 
 
 @wp.kernel
@@ -36,10 +45,13 @@ def _scan_chunks(values: wp.array[Any], chunk: int, totals: wp.array[Any], inclu
     running = values.dtype(0)
     if part > 0:
         running = totals[part - 1]
-    for i in range(begin, begin + wp.min(chunk, values.shape[0] - begin)):
-        before = running
-        running += values[i]
-        out[i] = wp.where(inclusive, running, before)
+    end = begin + wp.min(chunk, values.shape[0] - begin)
+    rest = end - (end - begin) % _UNROLL
+    for i in range(begin, rest, _UNROLL):
+        for offset in range(_UNROLL):
+            running = _scan_one(values, wp.uint32(i + offset), running, inclusive, out)
+    for i in range(rest, end):
+        running = _scan_one(values, wp.uint32(i), running, inclusive, out)
 
 
 def array_scan(
@@ -91,12 +103,16 @@ def _components(values: wp.array) -> list[wp.array]:
     return [line._view(index * size, line.shape, line.strides, scalar) for index in range(type_size(values.dtype))]
 
 
-def _chunk_length(device: Device) -> int:
-    return _CPU_CHUNK if device.is_cpu else _GPU_CHUNK
+def _chunk_length(values: wp.array) -> int:
+    if not values.device.is_cpu:
+        return _GPU_CHUNK
+    # One worker needs no totals, but they decide how floats round, which must not depend on the number of cores.
+    is_alone = (wp.config.cpu_threads or usable_cores()) == 1
+    return values.size if is_alone and wp.types.type_is_int(values.dtype) else _CPU_CHUNK
 
 
 def _scan(values: wp.array, out: wp.array, inclusive: bool, storage: wp.array | None) -> None:
-    device, chunk = values.device, _chunk_length(values.device)
+    device, chunk = values.device, _chunk_length(values)
     whole = (values.size - 1) // chunk  # every chunk but the last, whose total nobody needs
     if storage is None:
         totals = wp.empty(whole, dtype=values.dtype, device=device, requires_grad=values.requires_grad)
