@@ -101,6 +101,18 @@ def test_an_input_that_is_also_an_output_is_copied():
     assert_close(values, random(6))
 
 
+def test_the_shapes_of_outputs():
+    @wp.kernel
+    def reverse_rows(table: wp.array2d[wp.vec2], out: wp.array2d[wp.vec2]):
+        row = wp.tid()
+        for column in range(table.shape[1]):
+            out[row, column] = table[row, -1 - column]
+
+    table = random(3, 4, 2)
+    for output_dims in (None, (3, 4), table.shape):
+        assert_close(wp.jax_kernel(reverse_rows, output_dims=output_dims)(table), [table[:, ::-1]])
+
+
 def test_a_python_function_that_launches_kernels():
     def quadruple(x: wp.array[wp.vec3], out: wp.array[wp.vec3]):
         twice = wp.empty_like(x)

@@ -99,6 +99,11 @@ def test_a_kernel_that_has_run_still_checks_each_tensor():
             wp.launch(first_components, 3, [wrong, out[:, 0]])
 
 
+def test_vectors_and_matrices_from_tensors():
+    numbers = torch.arange(4.0, requires_grad=True)
+    assert wp.mat22(numbers) == wp.mat22(0, 1, 2, 3) and wp.vec2(numbers[3], numbers[1]) == wp.vec2(3, 1)
+
+
 def test_a_launch_takes_the_data_of_a_tensor_that_has_a_gradient():
     points, total = random(5, 3), torch.zeros(1)
     wp.launch(kernels.energy, 5, [points, torch.arange(5, dtype=torch.int32), wp.vec3(), total], device="cpu")

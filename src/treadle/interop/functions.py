@@ -77,10 +77,17 @@ class Signature:
         for name in self.outputs:
             t = types[name]
             given = output_dims.get(name) if isinstance(output_dims, Mapping) else output_dims
-            shape = shapes[name] if name in shapes else dim if given is None else _as_shape(given)
+            inner = host_data.element_shape(t.dtype)
+            if name in shapes:
+                shape = shapes[name]
+            elif given is None:
+                shape = next((each for each in (dim, *shapes.values()) if len(each) == t.ndim), dim)
+            else:
+                shape = _as_shape(given)
+                shape = shape[: t.ndim] if shape[t.ndim :] == inner else shape
             if len(shape) != t.ndim:
                 self._refuse(name, ValueError(f"it is {t.ndim}-D, so its shape cannot be {shape}; give output_dims"))
-            results.append(Operand(shape + host_data.element_shape(t.dtype), layout.scalar_type_of(t.dtype)))
+            results.append(Operand(shape + inner, layout.scalar_type_of(t.dtype)))
         return Plan(types, dim, results)
 
     def _default_dim(self, types: Mapping[str, Any], shapes: Mapping[str, Shape]) -> Shape:

@@ -29,8 +29,9 @@ def torch_op(
     start as zeros. Inputs that `in_out_argnames` lists are copied, count as outputs, and alone may be written.
 
     `launch_dims` is by default the first array's shape, cut to the number of the kernel's thread indices. `output_dims`
-    is by default `launch_dims`, and may be a dict by parameter name. Wherever a shape goes, so can a function of the
-    inputs. `name` is the operator's, as "namespace::name".
+    may be a dict by parameter name. By default it is the first of `launch_dims` and the inputs' shapes that has the
+    output's number of dimensions. Wherever a shape goes, so can a function of the inputs. `name` is the operator's, as
+    "namespace::name".
     """
     function = KernelFunction(kernel, num_outputs, in_out_argnames, block_dim)
     from treadle.interop.torch_ops import Operator

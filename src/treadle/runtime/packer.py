@@ -100,10 +100,10 @@ class _Writer:
             kind = "writable_type" if path in self.written else "array_type"
             self.lines.append(f"if {variable} is None: {variable} = b''")  # `struct` pads it with zeros.
             if isinstance(t, ArrayType) and self.names["device"].is_cpu:
-                operands = f"{wanted}, {variable}"
+                both = f"{wanted}, {variable}"
                 self.lines += [
-                    f"elif type({variable}) is ndarray: {variable} = describe_numpy({operands}, {path in self.written})",
-                    f"elif type({variable}).__name__ in tensors: {variable} = describe_tensor({operands})",
+                    f"elif type({variable}) is ndarray: {variable} = describe_numpy({both}, {path in self.written})",
+                    f"elif type({variable}).__name__ in tensors: {variable} = describe_tensor({both})",
                 ]
             self.lines += [
                 f"elif {variable}.{kind} is not {wanted} or {variable}.device is not device: return",

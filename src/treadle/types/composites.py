@@ -182,6 +182,8 @@ def _flatten(items: Any) -> list[Any]:
             flat += item._numbers()
         elif isinstance(item, np.ndarray):
             flat += item.ravel().tolist()
+        elif hasattr(item, "__dlpack__") and hasattr(item, "tolist"):  # a tensor
+            flat += _flatten([item.tolist()])
         elif hasattr(item, "__len__") and not isinstance(item, str):
             flat += _flatten(item)
         else:
