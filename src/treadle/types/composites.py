@@ -272,7 +272,7 @@ class Matrix(Composite):
         if part.ndim == 0:
             return to_host(scalar, from_stored(scalar, part.item()))
         if part.ndim == 2:
-            return matrix(part.shape, scalar)._wrap(part.flatten())
+            return matrix(part.shape if part.size else (0, 0), scalar)._wrap(part.flatten())
         # A whole row is a view, so that `m[i][j] = x` reaches the matrix.
         return vector(len(part), scalar)._wrap(part.copy() if isinstance(key, tuple) else part)
 
