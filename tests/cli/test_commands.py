@@ -143,6 +143,8 @@ def test_the_cache_fills_and_clears(treadle, tmp_path):
         (["run", "-m", "sim.py"], 1, "drop -m"),
         (["inspect", "sim.py:sqare"], 1, "square"),
         (["inspect", "broken.py:square"], 1, "values[i] = i * j"),
+        (["run", "."], 1, "no __main__.py"),
+        (["demo", "-o", "x.jpg"], 1, "ends in .png"),
         (["demo", "--size", "0x5"], 2, "1920x1080"),
         (["demo", "-o", "absent/x.png"], 1, "cannot write"),
     ],

@@ -32,6 +32,8 @@ def execute(options: argparse.Namespace) -> None:
     folder = os.path.dirname(options.output) or "."
     if os.path.isdir(options.output) or not os.path.isdir(folder):
         raise CommandError(f"cannot write {options.output}: name a file in a folder that exists")
+    if not options.output.lower().endswith(".png"):
+        raise CommandError(f"the picture is a PNG, so give {options.output} a name that ends in .png")
     width, height = options.size
     print(f"Rendering a Mandelbulb at {width}x{height} on {describe_processor()}", flush=True)
 

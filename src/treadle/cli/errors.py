@@ -13,6 +13,8 @@ class CommandError(Exception):
 
 def require_processor() -> None:
     """Refuse a wrong TREADLE_CPU."""
+    if "TREADLE_CPU" not in os.environ:
+        return
     from treadle.cpu.target import host_target
 
     try:

@@ -7,7 +7,7 @@ import runpy
 import sys
 
 from treadle import alias
-from treadle.cli.errors import CommandError, print_program_error
+from treadle.cli.errors import CommandError, print_program_error, require_processor
 
 SUMMARY = "Run a program that says `import warp`, unchanged, on Treadle."
 
@@ -27,6 +27,9 @@ def execute(options: argparse.Namespace) -> int:
     name = program[0]
     if not options.is_module and not os.path.exists(name):
         raise CommandError(f"there is no file {name}" + ("" if name.endswith(".py") else " (for a module, use -m)"))
+    if not options.is_module and os.path.isdir(name) and not os.path.exists(os.path.join(name, "__main__.py")):
+        raise CommandError(f"{name} is a folder with no __main__.py; name a file")
+    require_processor()
 
     enter_folder(os.getcwd() if options.is_module else os.path.dirname(os.path.realpath(name)))
     sys.argv = program
