@@ -1429,8 +1429,8 @@ def tile_dot(a: Any, b: Any) -> Any:
 def tile_empty(shape: Any, dtype: Any = float, storage: Any = "register") -> Any:
     """A tile whose elements have no particular values until they are assigned."""
 
-def tile_extract(a: Any, *indices: Any) -> Any:
-    """`a[indices]` for one element, or for a row or component of one. Each thread may ask for its own."""
+def tile_extract(a: Any, i: Any, j: Any = None, k: Any = None, l: Any = None, m: Any = None, n: Any = None) -> Any:
+    """`a[i, ...]` for one element, or for a row or component of one. Each thread may ask for its own."""
 
 def tile_fft(inout: Any) -> None:
     """Replace a tile of complex numbers (`vec2f` or `vec2d`) by its Fourier transform along the last axis."""

@@ -90,6 +90,17 @@ def test_any_value_in_loops_and_functions():
     assert (matrices == 4).all()
 
 
+def test_a_matrix_too_large_for_registers():
+    matrix = wp.types.matrix((8, 8), float)
+
+    @wp.kernel
+    def total(out: Floats):
+        _, lane = wp.tid()
+        out[lane] = wp.tile_sum(wp.tile_from_thread(3, matrix(float(lane)), 2))[0][lane, 7]
+
+    assert launched(total, np.zeros(4, np.float32), width=4)[0].tolist() == [6] * 4
+
+
 def test_no_gradient_passes_and_a_warning_says_so():
     @wp.kernel
     def scaled(gain: Floats, x: Floats, out: Floats):
@@ -122,6 +133,17 @@ def test_lanes_that_have_returned_do_not_count():
     keep = np.array([0, 2, 3, 0, 0, 0, 0, 0, 7], np.int32)
     _, out = launched(sum_of_some, keep, True, keep * 0, width=4, threads=9)
     assert out.tolist() == [0, 5, 5, 0, 0, 0, 0, 0, 7]
+
+
+def test_a_sum_is_stored_even_if_lane_zero_has_returned():
+    @wp.kernel
+    def total(out: Ints):
+        i = wp.tid()
+        if i % 3 == 0:
+            return
+        wp.tile_atomic_add(out, 2 * wp.tile_sum(wp.tile(i)))
+
+    assert launched(total, np.zeros(1, np.int32), width=4, threads=14)[0] == 2 * sum(i for i in range(14) if i % 3)
 
 
 def test_an_operation_that_only_some_lanes_reach_is_an_error():

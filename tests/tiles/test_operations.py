@@ -17,6 +17,10 @@ def blend(x: float, y: float, z: float):
     return x * y + z
 
 @wp.func
+def same(t: wp.tile[float]):
+    return t
+
+@wp.func
 def larger(x: float, y: float):
     return wp.where(wp.abs(x) > wp.abs(y), x, y)
 
@@ -58,6 +62,7 @@ EXPRESSIONS = {
     "a[1:] = a[:-1]; a": lambda a, b: a[[0, 0, 1, 2, 3]],
     "v = a[:, :5]; v += wp.tile_transpose(v); v": lambda a, b: a[:, :5] + a[:, :5].T,
     "c = a; c *= b; c - a": lambda a, b: a * b - a,
+    "c = same(a); c += b; c - a": lambda a, b: b,
     "wp.tile_axpy(3.0, b, a); a": lambda a, b: a + 3 * b,
     "wp.tile_matmul(b[:, :5], b, a, 2.0, -1.0); a": lambda a, b: 2 * b[:, :5] @ b - a,
     "wp.tile_sort(a, b); b": lambda a, b: b.flat[a.argsort(None)].reshape(a.shape),

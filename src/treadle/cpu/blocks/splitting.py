@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from treadle.ir import I32, I64, PRIMITIVES, PTR, BufferType, Builder, Function, Node, Region, Value
-from treadle.ir.blocks import SharedScalars, reduction_identity, shared_root
+from treadle.ir import I32, I64, PRIMITIVES, Builder, Function, Node, Region, Value
+from treadle.ir.blocks import reduction_identity, shared_root
+from treadle.passes.blocks.rows import LaneRow
 from treadle.passes.blocks.variance import Variance, free_values, nodes_within
 from treadle.passes.rewriter import Rewriter
 
@@ -21,38 +22,6 @@ _MOST_RECOMPUTED = 24  # operations behind one value
 def split_lanes(function: Function, width: int) -> Function:
     """Takes what `lockstep` gives."""
     return _Splitter(function, width).run()
-
-
-class _LaneRow:
-    """Shared memory for one value, a scalar or a buffer, of each lane."""
-
-    def __init__(self, type: Any, width: int) -> None:
-        self.type = type
-        self.width = width
-        scalar, length = (type.element, type.length * width) if isinstance(type, BufferType) else (type, width)
-        self.node = Node("shared", (), (PTR,), scalar.size * length)
-        self.memory = SharedScalars(self.node.results[0], scalar, length)
-
-    def position(self, b: Builder, lane: Value, index: Value) -> Value:
-        return b.op("add", b.op("mul", index, self.width), lane)
-
-    def read(self, b: Builder, lane: Value) -> Value:
-        if not isinstance(self.type, BufferType):
-            return self.memory.read(b, lane)
-
-        def step(index: Value, state: list[Value]) -> list[Value]:
-            return [b.buffer_insert(state[0], index, self.memory.read(b, self.position(b, lane, index)))]
-
-        return b.repeat(b.const(I32, self.type.length), [b.zero(self.type)], step)[0]
-
-    def write(self, b: Builder, lane: Value, value: Value) -> None:
-        def step(index: Value, _: list[Value]) -> list[Value]:
-            return self.memory.write(b, self.position(b, lane, index), b.buffer_extract(value, index))
-
-        if not isinstance(self.type, BufferType):
-            self.memory.write(b, lane, value)
-        elif not value.undefined:
-            b.repeat(b.const(I32, self.type.length), [], step)
 
 
 class _Stretch(NamedTuple):
@@ -71,7 +40,7 @@ class _Splitter(Rewriter):
         self.pending: list[Node] = []
         self.pending_writes = False
         self.costs: dict[Value, int] = {}  # of the values that are computed wherever they are needed
-        self.homes: dict[Value, _Stretch | _LaneRow] = {}
+        self.homes: dict[Value, _Stretch | LaneRow] = {}
         self.block = self.b.cast(self.b.tid(0), I64)
 
     def run(self) -> Function:
@@ -159,11 +128,11 @@ class _Splitter(Rewriter):
 
         return fetch
 
-    def row_of(self, value: Value) -> _LaneRow:
+    def row_of(self, value: Value) -> LaneRow:
         home = self.homes[value]
-        if isinstance(home, _LaneRow):
+        if isinstance(home, LaneRow):
             return home
-        row = self.homes[value] = _LaneRow(value.type, self.width)
+        row = self.homes[value] = LaneRow(value.type, self.width)
         home.parent.nodes.insert(home.parent.nodes.index(home.loop), row.node)
         b = Builder()
         b.region = home.loop.regions[0]
@@ -173,7 +142,7 @@ class _Splitter(Rewriter):
     def give_rows(self, values: Sequence[Value]) -> list[Value]:
         """Make room for those of a control node's values that differ between lanes, and give the others."""
         for value in filter(self.varies, values):
-            row = self.homes[value] = _LaneRow(value.type, self.width)
+            row = self.homes[value] = LaneRow(value.type, self.width)
             self.b.region.nodes.append(row.node)
         return [value for value in values if not self.varies(value)]
 

@@ -53,6 +53,8 @@ def reduce(
     def run(*index: ir.Value) -> list[ir.Value]:
         return [as_term(value).value for value in step(*map(ScalarTerm, index))]
 
+    # A single element, such as a sum, belongs to the first running lane, or a return of lane 0 would lose it.
+    owned = owned and any(type(count) is not int or count > 1 for count in counts)
     return [ScalarTerm(total) for total in builder().parallel(list(map(index_value, counts)), run, kinds, owned)]
 
 

@@ -12,7 +12,7 @@ def _print_part(tile: TileTerm, *index: Any) -> None:
     b, depth = builder(), len(index)
     if depth == tile.ndim:
         text, values = tile.get(*index).printed()
-        b.print(text if len(values) == 1 else f"({text})", *values)
+        b.print(text if len(values) == 1 else f"({text.strip()})", *values)
         return
     separator = " " if depth == tile.ndim - 1 else "\n" * (tile.ndim - 1 - depth) + " " * (depth + 1)
 

@@ -40,8 +40,9 @@ def tile_slice_indexed(t: TileTerm, indices: Any) -> TileTerm:
 
 
 @intrinsic(python=False)
-def tile_extract(a: TileTerm, *indices: Any) -> Any:
-    """`a[indices]` for one element, or for a row or component of one. Each thread may ask for its own."""
+def tile_extract(a: TileTerm, i: Any, j: Any = None, k: Any = None, l: Any = None, m: Any = None, n: Any = None) -> Any:  # noqa: E741
+    """`a[i, ...]` for one element, or for a row or component of one. Each thread may ask for its own."""
+    indices = tuple(index for index in (i, j, k, l, m, n) if index is not None)
     if len(indices) < a.ndim or not all(map(is_index, indices)):
         raise TileTypeError(f"tile_extract() needs an integer for each of {a.ndim} axes, got {describe(indices)}")
     return a[indices]

@@ -21,6 +21,7 @@ from treadle.ir.blocks import (
     shared_root,
 )
 from treadle.passes.blocks.layout import BlockLayout, count_active_lanes, expand_thread_indices
+from treadle.passes.blocks.rows import LaneRow
 from treadle.passes.blocks.variance import Variance, free_values
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.rewriter import Rewriter
@@ -212,13 +213,14 @@ class _Lockstep(Rewriter):
             return value
         if old.node is not None and shared_root(old) is not None:
             return b.ptr_add(*(self.broadcast(arg, source) for arg in old.node.args))
-        cell = SharedScalars.allocate(b, value.type, 1)
+        cell, first = LaneRow(value.type, 1), b.const(I32, 0)
+        b.region.nodes.append(cell.node)
         b.parallel(
             [b.const(I32, self.width)],
-            lambda lane: b.branch(b.op("eq", lane, source), lambda: cell.write(b, 0, value)),
+            lambda lane: b.branch(b.op("eq", lane, source), lambda: cell.write(b, first, value)),
             owned=True,
         )
-        return cell.read(b, 0)
+        return cell.read(b, first)
 
     # Control flow around cooperative nodes
 
