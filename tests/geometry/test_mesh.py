@@ -285,3 +285,43 @@ def test_kernels_read_points_velocities_and_normals():
 def test_bad_arguments_are_named(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+@wp.kernel
+def ask_own_mesh(
+    meshes: wp.array[wp.uint64], groups: wp.array[int], rays: wp.array2d[wp.vec3], answers: wp.array2d[float]
+):
+    i = wp.tid()
+    mesh, start, direction = meshes[i], rays[i, 0], rays[i, 1]
+    near = wp.mesh_query_point_sign_winding_number(mesh, start, 9.0)
+    hit = wp.mesh_query_ray(mesh, start, direction, 9.0, wp.mesh_get_group_root(mesh, groups[i]))
+    answers[i, 0], answers[i, 1], answers[i, 2] = float(near.face), near.u, near.sign
+    answers[i, 3], answers[i, 4] = float(hit.face), hit.t
+
+
+def test_a_threads_answer_does_not_depend_on_the_threads_beside_it(monkeypatch):
+    """The rays aim at corners, and many nearest points are corners too, so that several faces tie."""
+    rng = np.random.default_rng(9)
+    shapes = [brute_force.lumpy_torus(rng, around) for around in (9, 16, 24)]
+    meshes = [
+        mesh_of(points, faces, groups=wp.array(np.arange(len(faces)) % 2, dtype=int), support_winding_number=True)
+        for points, faces in shapes
+    ]
+    chosen, groups, starts = rng.integers(0, 3, 500), rng.integers(-1, 2, 500), scatter(rng, 500)
+    aims = np.array([rng.choice(shapes[k][0]) for k in chosen])
+    ids, probes = np.array([meshes[k].id for k in chosen], np.uint64), np.stack([starts, aims - starts], axis=1)
+
+    def answers(order):
+        found = wp.zeros((500, 5))
+        wp.launch(ask_own_mesh, 500, [ids[order], wp.array(groups[order], dtype=int), vectors(probes[order]), found])
+        return found.numpy()[np.argsort(order)]
+
+    mixed, together = answers(np.arange(500)), answers(np.lexsort((starts[:, 0], groups, chosen)))
+    monkeypatch.setattr(wp.config, "cpu_vectorize", False)
+    alone = answers(np.arange(500))
+    assert np.array_equal(mixed, alone)
+    assert np.array_equal(together, alone)
+    for k, (points, faces) in enumerate(shapes):
+        distances = brute_force.distances_to_triangles(starts[chosen == k], points[faces])
+        found = np.take_along_axis(distances, alone[chosen == k, :1].astype(int), axis=1)
+        np.testing.assert_allclose(found[:, 0], distances.min(1), atol=1e-6)

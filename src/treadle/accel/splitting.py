@@ -15,7 +15,7 @@ from treadle.library.geometry.support import larger, slots, smaller
 
 wp.set_module_options({"cpu_vectorize": False, "enable_backward": False})
 
-_BINS = 16
+_MOST_BINS = 16
 
 
 @wp.func
@@ -49,8 +49,8 @@ def _split_codes(codes: wp.array[int], first: int, end: int) -> int:
 
 
 @wp.func
-def _bin_of(item: Node, axis: int, origin: float, scale: float) -> int:
-    return int(smaller(larger((item.lower[axis] + item.upper[axis] - origin) * scale, 0.0), float(_BINS - 1)))
+def _bin_of(item: Node, axis: int, origin: float, scale: float, last: int) -> int:
+    return int(smaller(larger((item.lower[axis] + item.upper[axis] - origin) * scale, 0.0), float(last)))
 
 
 @wp.func
@@ -67,18 +67,18 @@ def _split_by_area(items: wp.array[Node], first: int, end: int) -> int:
         doubled = items[i].lower + items[i].upper
         for k in range(3):
             low[k], high[k] = smaller(doubled[k], low[k]), larger(doubled[k], high[k])
-    axis = int(wp.argmax(high - low))
-    origin, scale = low[axis], float(_BINS) / (high[axis] - low[axis])
+    axis, last = int(wp.argmax(high - low)), wp.min((end - first) >> 1, _MOST_BINS - 1)
+    origin, scale = low[axis], float(last + 1) / (high[axis] - low[axis])
 
     # Each bin has its lower corner, its upper corner, its count, and the cost of all bins from it upward.
-    bins = slots(8 * _BINS, float)
-    for at in range(0, 8 * _BINS, 8):
+    bins = slots(8 * _MOST_BINS, float)
+    for at in range(0, 8 * last + 8, 8):
         for k in range(3):
             bins[at + k], bins[at + 3 + k] = math.inf, -math.inf
         bins[at + 6] = 0.0
     for i in range(first, end):
         item = items[i]
-        at = 8 * _bin_of(item, axis, origin, scale)
+        at = 8 * _bin_of(item, axis, origin, scale, last)
         for k in range(3):
             bins[at + k] = smaller(item.lower[k], bins[at + k])
             bins[at + 3 + k] = larger(item.upper[k], bins[at + 3 + k])
@@ -87,8 +87,8 @@ def _split_by_area(items: wp.array[Node], first: int, end: int) -> int:
     best, last_left, is_upward = float(math.inf), int(-1), int(0)
     while is_upward < 2:
         low, high, count, step = wp.vec3(math.inf), wp.vec3(-math.inf), float(0.0), int(0)
-        while step < _BINS - 1:
-            at = 8 * wp.where(is_upward, step, _BINS - 1 - step)
+        while step < last:
+            at = 8 * wp.where(is_upward, step, last - step)
             for k in range(3):
                 low[k], high[k] = smaller(bins[at + k], low[k]), larger(bins[at + 3 + k], high[k])
             count += bins[at + 6]
@@ -105,7 +105,7 @@ def _split_by_area(items: wp.array[Node], first: int, end: int) -> int:
         item = items[i]
         items[i] = items[middle]
         items[middle] = item
-        middle += int(_bin_of(item, axis, origin, scale) <= last_left)
+        middle += int(_bin_of(item, axis, origin, scale, last) <= last_left)
     return middle
 
 
