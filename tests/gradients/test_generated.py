@@ -6,6 +6,7 @@ from gradients.programs import WIDTH, Program
 import treadle as wp
 
 THREADS = 21
+SEEDS = range(10)
 
 
 def check_program(seed):
@@ -25,6 +26,24 @@ def check_program(seed):
     assert all(slopes)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_the_gradient_of_a_generated_kernel_matches_finite_differences(seed):
     check_program(seed)
+
+
+def test_the_seeds_cover_every_construct():
+    sources = "".join(Program(seed).source for seed in SEEDS)
+    constructs = [
+        "for k",
+        "while k",
+        "break",
+        "continue",
+        "        return",
+        "else:",
+        "*=",
+        "/=",
+        "f0(x, i",
+        "% 5] ",
+        "% 40] ",
+    ]
+    assert [construct for construct in constructs if construct not in sources] == []

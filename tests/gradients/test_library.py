@@ -16,7 +16,7 @@ from treadle.library.define import intrinsic
 from treadle.types.annotations import matches
 from treadle.types.layout import numpy_dtype, scalar_type_of
 
-wp.set_module_options({"cpu_vectorize": False})  # quicker to compile
+wp.set_module_options({"cpu_vectorize": False, "optimization_level": 0})  # quicker to compile
 
 THREADS, MOST_RESULTS = 5, 80
 DOUBLES = [wp.float64, wp.vec3d, wp.mat33d, wp.quatd, wp.transformd, wp.vec2d, wp.spatial_vectord, wp.mat22d, wp.mat44d]
@@ -128,7 +128,7 @@ def subjects():
             yield from (pytest.param(name, o, id=f"{name}-{n}") for n, o in enumerate(overloads) if takes_floats(o))
 
 
-@pytest.mark.parametrize(("name", "overload"), subjects())
+@pytest.mark.parametrize(("name", "overload"), list(subjects()))
 def test_the_gradient_of_a_builtin_matches_finite_differences(name, overload):
     kernel, types = first_that_compiles(name, overload)
     random = np.random.default_rng(3)

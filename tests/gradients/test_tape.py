@@ -333,7 +333,9 @@ def test_record_func_runs_at_its_place():
 
 def test_an_adjoint_launch_takes_gradients_of_any_layout():
     x, y, wide = wp.array(X), wp.array(X), wp.ones(16, dtype=real)
-    wp.launch(sine, 8, [x], [y], [wide[::2]], [np.full(8, 3.0)], adjoint=True)
+    given = np.full(8, 3.0)
+    wp.launch(sine, 8, [x], [y], [wide[::2]], [given], adjoint=True)
+    assert given.tolist() == [3.0] * 8
     np.testing.assert_allclose(wide.numpy().reshape(8, 2).T, [1 + 3 * np.cos(X), np.ones(8)])
     with pytest.raises(ValueError, match="gradient of argument 'x'"):
         wp.launch(sine, 8, [x, y], adj_inputs=[wide, None], adjoint=True)

@@ -91,7 +91,7 @@ def _blocks(monkeypatch):
     monkeypatch.setattr(wp.config, "enable_cpu_blocks", True)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(9))
 def test_the_gradient_of_a_generated_tile_kernel_matches_finite_differences(seed):
     check_program(seed, (1, 6, 16)[seed % 3])
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +37,9 @@ def launch_backward(launch: Launch) -> None:
         return
     derivatives, packed = traffic.derivatives, bytearray(traffic.packed)
     with ExitStack() as cleanup:
-        gradients = {name: cleanup.enter_context(_laid_out(*pair)) for name, pair in _given_gradients(launch).items()}
+        given = _given_gradients(launch)
+        seeds = _seeds(launch, traffic, given)
+        gradients = {name: cleanup.enter_context(_laid_out(*pair, name in seeds)) for name, pair in given.items()}
         for name, gradient in gradients.items():
             POINTER.pack_into(packed, derivatives.kernel.offsets[derivatives.arrays[name].grad], gradient.ptr or 0)
         _run(launch, derivatives.traffic(launch.dim, bytes(packed)), [gradients])
@@ -119,13 +121,22 @@ def _given_gradients(launch: Launch) -> dict[str, tuple[array, array]]:
     return pairs
 
 
+def _seeds(launch: Launch, traffic: Traffic, given: Mapping[str, tuple[array, array]]) -> set[str]:
+    """The pure outputs whose given gradient is the caller's own, such as PyTorch's, and so must not be used up."""
+    own = [held.grad for _, held in named_arrays(launch, launch.args) if held.requires_grad]
+    pointers = [_plain(gradient).ptr for gradient in own] + [gradient.ptr for _, gradient in given.values()]
+    outputs = traffic.writes.keys() - traffic.reads.keys()
+    return {name for name in outputs.intersection(given) if pointers.count(given[name][1].ptr) == 1}
+
+
 @contextmanager
-def _laid_out(primal: array, gradient: array) -> Iterator[array]:
-    """The gradient with the strides of its array, which is how kernels find its elements."""
-    if memory.same_layout(primal.shape, primal.strides, gradient.strides):
+def _laid_out(primal: array, gradient: array, is_seed: bool) -> Iterator[array]:
+    """The gradient with the strides of its array, which is how kernels find its elements. A seed stays as it is."""
+    if not is_seed and memory.same_layout(primal.shape, primal.strides, gradient.strides):
         yield gradient
         return
     stand_in = array(None, primal.dtype, primal.shape, primal.strides, device=primal.device)
     copying.transfer(stand_in, gradient)
     yield stand_in
-    copying.transfer(gradient, stand_in)
+    if not is_seed:
+        copying.transfer(gradient, stand_in)

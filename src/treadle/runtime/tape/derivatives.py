@@ -7,13 +7,13 @@ import struct
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from treadle.ir.building import build_lock
 from treadle.passes.autodiff import Backward, Request, differentiate
 from treadle.passes.autodiff.footprints import Footprints, Indices
 from treadle.runtime import arguments, handles
 from treadle.runtime.arrays import array
 from treadle.runtime.compiled import Compiled
 from treadle.runtime.device import Program
-from treadle.runtime.kernels import build_lock
 from treadle.runtime.tape.areas import Area
 from treadle.types import layout, scalars
 from treadle.types.structs import Struct
