@@ -175,6 +175,28 @@ def test_a_declared_replay_is_the_way_out_and_no_effect_is_repeated(capfd):
     assert capfd.readouterr().out == "forward\n" * 2
 
 
+@wp.func
+def write_square(x: wp.array[real], y: wp.array[real]):
+    y[0] = x[0] * x[0]
+
+
+@wp.func_replay(write_square)
+def write_root(x: wp.array[real], y: wp.array[real]):
+    y[0] = x[0]
+
+
+@wp.kernel
+def log_of_square(x: wp.array[real], y: wp.array[real], out: wp.array[real]):
+    write_square(x, y)
+    out[0] = wp.log(y[0])
+
+
+def test_the_rest_of_the_kernel_sees_what_a_declared_replay_stores():
+    x, out = differentiable([4.0]), differentiable([0.0])
+    run_backward(log_of_square, 1, [x, differentiable([0.0]), out], out)
+    assert x.grad.list() == [2 * 4.0 / 4.0]
+
+
 @wp.kernel
 def partial_sums(x: wp.array[real], total: wp.array[real], out: wp.array[real]):
     i = wp.tid()

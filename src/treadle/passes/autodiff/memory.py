@@ -51,7 +51,9 @@ def replay(sweep: Sweep, node: Node, args: list[Value]) -> Sequence[Value]:
         if sweep.tiles.parallel is None:
             return b.rebuild(node, args)
         return () if node.op == "store" else _read_again(sweep, node, operands, node, sweep.tiles.refusal(node))
-    return () if node.op == "store" else _read_again(sweep, node, operands, node)
+    if node.op == "store":  # A declared replay may write what the rest of the kernel is to read.
+        return b.rebuild(node, args) if node in sweep.analysis.ordering.backward_only else ()
+    return _read_again(sweep, node, operands, node)
 
 
 class _Gradient:

@@ -56,7 +56,7 @@ class Sweep(Rewriter):
             return self.b.append("barrier", (), ())  # No other launch depends on a backward one.
         if node.op == "scope":
             return self.splice(node.regions[REPLAY if node.attr.has_replay else FORWARD])
-        if node.op == "native" and not self.has_effects:
+        if node.op == "native" and not self.has_effects and node not in self.analysis.ordering.backward_only:
             return self.b.call(self.analysis.stand_in_for(node), args)
         return super().rewrite(node, args)
 
