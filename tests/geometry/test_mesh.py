@@ -251,11 +251,16 @@ def test_rays_through_corners_and_edges_neither_leak_nor_count_twice():
     assert counts.max() >= 4
 
 
+@wp.func
+def point_of(mesh: wp.Mesh, index: int) -> wp.vec3:
+    return mesh.points[index]
+
+
 @wp.kernel
 def read_back(mesh: wp.uint64, values: wp.array[wp.vec3]):
     values[0], values[1] = wp.mesh_get_point(mesh, 4), wp.mesh_get_velocity(mesh, 4)
     values[2], values[3] = wp.mesh_eval_velocity(mesh, 1, 0.5, 0.25), wp.mesh_eval_face_normal(mesh, 1)
-    values[4] = wp.mesh_get(mesh).points[wp.mesh_get_index(mesh, 3)]
+    values[4] = point_of(wp.mesh_get(mesh), wp.mesh_get_index(mesh, 3))
 
 
 def test_kernels_read_points_velocities_and_normals():
@@ -325,3 +330,10 @@ def test_a_threads_answer_does_not_depend_on_the_threads_beside_it(monkeypatch):
         distances = brute_force.distances_to_triangles(starts[chosen == k], points[faces])
         found = np.take_along_axis(distances, alone[chosen == k, :1].astype(int), axis=1)
         np.testing.assert_allclose(found[:, 0], distances.min(1), atol=1e-6)
+
+
+def test_verify_fp_has_nothing_to_report_for_rays_along_an_axis(monkeypatch, capfd):
+    monkeypatch.setattr(wp.config, "verify_fp", True)
+    mesh = mesh_of(np.eye(3), [0, 1, 2])
+    assert rays(mesh, [[0.25, 0.25, 0]], [[0, 0, 1]])[0]["t"] == 0.5
+    assert capfd.readouterr().out == ""

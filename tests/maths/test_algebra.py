@@ -119,3 +119,10 @@ def test_inverse_error_functions(dtype, lowest, tolerance):
 def test_shapes_that_do_not_fit_are_refused(expression, message):
     with pytest.raises(TypeError, match=message):
         evaluate(expression, m=normal(2, 3))
+
+
+def test_verify_fp_has_nothing_to_report_where_zero_has_a_defined_result(monkeypatch, capfd):
+    monkeypatch.setattr(wp.config, "verify_fp", True)
+    results = evaluate("wp.normalize(m[0]), wp.inverse(m), wp.qr3(m)[1]", m=np.zeros((1, 3, 3)))
+    assert not any(result.any() for result in results)
+    assert capfd.readouterr().out == ""

@@ -46,7 +46,7 @@ def fit_boxes(nodes: wp.array[Node], items: wp.array[Node], tasks: wp.array[int]
 @wp.func
 def _joined(one: Dipole, other: Dipole) -> Dipole:
     area = one.area + other.area
-    centre = wp.lerp(one.centre, other.centre, wp.where(area > 0.0, other.area / area, 1.0))
+    centre = wp.lerp(one.centre, other.centre, wp.where(area > 0.0, other.area / larger(area, 1e-44), 1.0))
     shifts = wp.outer(one.normal, one.centre - centre) + wp.outer(other.normal, other.centre - centre)
     return Dipole(centre, 0.0, area, one.normal + other.normal, one.moment + other.moment + shifts)
 

@@ -1,6 +1,7 @@
 """`wp.Mesh`."""
 
 import functools
+from typing import Any
 
 import treadle as wp
 from treadle.accel import fitting
@@ -42,7 +43,14 @@ def _check_indices(indices: wp.array, point_count: int) -> None:
                 )
 
 
-class Mesh(Identified):
+class _AlsoInKernels(type):
+    """Lets `wp.Mesh` be the annotation of a function's parameter that takes what `wp.mesh_get` gives."""
+
+    def accepts(cls, term: Any) -> bool:
+        return bool(term.type == MeshRecord)
+
+
+class Mesh(Identified, metaclass=_AlsoInKernels):
     """Triangles for `wp.mesh_query_point`, `wp.mesh_query_ray` and their kin. Each three `indices` make a face.
 
     The arrays are shared, not copied. `groups` has an int32 for each face, and a ray can be confined to one group.

@@ -24,7 +24,8 @@ def _bound_centres(items: wp.array[Node], bounds: wp.array[wp.vec3]) -> None:
 @wp.kernel
 def _encode(items: wp.array[Node], bounds: wp.array[wp.vec3], codes: wp.array[int]) -> None:
     i = wp.tid()
-    scaled = (items[i].lower + items[i].upper - bounds[0]) * (2.0**_BITS_PER_AXIS / wp.max(-bounds[1] - bounds[0]))
+    size = wp.max(wp.max(-bounds[1] - bounds[0]), 1e-34)
+    scaled = (items[i].lower + items[i].upper - bounds[0]) * (2.0**_BITS_PER_AXIS / size)
     code = int(0)
     for axis in range(3):
         cell = int(wp.clamp(scaled[axis], 0.0, 2.0**_BITS_PER_AXIS - 1.0))

@@ -68,7 +68,7 @@ def _split_by_area(items: wp.array[Node], first: int, end: int) -> int:
         for k in range(3):
             low[k], high[k] = smaller(doubled[k], low[k]), larger(doubled[k], high[k])
     axis, last = int(wp.argmax(high - low)), wp.min((end - first) >> 1, _MOST_BINS - 1)
-    origin, scale = low[axis], float(last + 1) / (high[axis] - low[axis])
+    origin, scale = low[axis], float(last + 1) / larger(high[axis] - low[axis], 1e-36)
 
     # Each bin has its lower corner, its upper corner, its count, and the cost of all bins from it upward.
     bins = slots(8 * _MOST_BINS, float)

@@ -5,17 +5,19 @@
     accumulator()                A running total in registers. attr: `Accumulator`.
     accumulate(total, value)     Each running lane adds its value to one.
     total(total)                 Its value so far.
-    lowest_lane(value)           The lowest int32 among the running lanes. See `convoys.py`.
 
 Code outside `lanes` is scalar.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from treadle.ir import PRIMITIVES, Access, Node, ScalarType, Value
+from treadle.ir.blocks import reduction_identity
+from treadle.ir.scalars import Number
 from treadle.passes.rewriter import Rewriter
 
 
@@ -28,6 +30,14 @@ class Accumulator(NamedTuple):
     type: ScalarType
     reduction: str
     width: int
+    neutral: Number  # what it starts from, and what a lane that is not running contributes
+
+
+def neutral_update(operation: str, type: ScalarType) -> Number:
+    """The operand with which an atomic leaves every value as it is, a negative zero and a NaN included."""
+    if type.is_float and operation in ("add", "min", "max"):
+        return -0.0 if operation == "add" else math.nan
+    return reduction_identity(operation, type)
 
 
 class Exclusive(Access):

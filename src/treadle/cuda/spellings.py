@@ -55,6 +55,7 @@ EXPRESSIONS = {
     "ptr_add": "{0} + {1}",
     "guard": "{0} ? {1} : 0",
     "extent": "{0}",
+    "lowest_lane": "{0}",
     "buffer_extract": "{0}.at[{1}]",
     "tid": "thread.tid[{attr}]",
     "launch_dim": "int32(thread.launch.dim[{attr}])",

@@ -192,7 +192,7 @@ class _Thread:
         match operation:
             case "select", condition, yes, no:
                 return yes if condition else no
-            case "cast" | "extent", number:
+            case "cast" | "extent" | "lowest_lane", number:
                 return type.convert(number)
             case "bitcast", number:
                 return type.decode(node.args[0].type.encode(number))

@@ -224,6 +224,10 @@ _define("parallel", effect="control")  # attr: a `Parallel`; see nodes.py and bl
 _define("converge", 0, effect="report")  # attr: an operation's name; faults unless every running lane is here
 _define("retire", 0, effect="report")  # this lane is about to return, and no longer counts as running
 
+# The lowest bool or integer among some threads that are here together, this one included. A back end that runs threads
+# as the lanes of a vector takes those lanes, and may then treat the result as one value. Any other takes this thread.
+_define("lowest_lane", 1, effect="read")
+
 _define("call", effect="control")  # attr: the `Function`
 _define("if", 1, effect="control")
 _define("loop", effect="control")

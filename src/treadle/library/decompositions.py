@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle.frontend import coerce, compose, primitive, select, tabulate
 from treadle.library.define import Float, FloatMatrix, FloatVector, builtin, intrinsic, ref, wp
-from treadle.library.precision import epsilon, widened, with_dtype
+from treadle.library.precision import epsilon, quotient_where, widened, with_dtype
 from treadle.types import matrix, vector
 
 Matrix2: Any = matrix((2, 2), Float)
@@ -32,7 +32,7 @@ def _rotate(rows: list[Any], p: int, q: int, cosine: Any, sine: Any) -> None:
 def _jacobi_tangent(pp: Any, qq: Any, pq: Any, needed: Any) -> Any:
     """Of the smaller rotation that makes the symmetric [[pp, pq], [pq, qq]] diagonal."""
     gap = 0.5 * (qq - pp)
-    return select(needed, pq / (gap + wp.copysign(wp.sqrt(gap * gap + pq * pq), gap)), 0.0)
+    return quotient_where(needed, pq, gap + wp.copysign(wp.sqrt(gap * gap + pq * pq), gap), 0.0)
 
 
 def _cosine_and_sine(tangent: Any) -> tuple[Any, Any]:
@@ -58,7 +58,7 @@ def _triangulate(a: FloatMatrix) -> Any:
     for p, q in _pairs(n):
         # Scaled again, because the squares of what is left of a singular matrix may underflow.
         largest = wp.max(wp.abs(rows[p][p]), wp.abs(rows[q][p]))
-        x, y = select(largest > 0.0, rows[p][p] / largest, 1.0), select(largest > 0.0, rows[q][p] / largest, 0.0)
+        x, y = (quotient_where(largest > 0.0, rows[row][p], largest, float(row == p)) for row in (p, q))
         scale = 1.0 / wp.sqrt(x * x + y * y)
         for target in (rows, basis):
             _rotate(target, p, q, x * scale, -y * scale)
@@ -111,7 +111,7 @@ def _turning(basis: FloatMatrix, adjoint: FloatMatrix) -> FloatMatrix:
 
 def _over_gap(x: Any, gap: Any, values: FloatVector) -> Any:
     """Half of `x / gap`; zero where the gap is only rounding, so that the vectors are not unique."""
-    return select(wp.abs(gap) > 4 * epsilon(gap) * wp.max(wp.abs(values)), 0.5 * x / gap, 0.0)
+    return quotient_where(wp.abs(gap) > 4 * epsilon(gap) * wp.max(wp.abs(values)), 0.5 * x, gap, 0.0)
 
 
 @intrinsic

@@ -7,7 +7,7 @@ from typing import Any
 from treadle.errors import WarpCodegenTypeError, WarpCodegenValueError
 from treadle.frontend import CompositeTerm, coerce, compose, require_same_type, select, sum_over, tabulate, zero
 from treadle.library.define import Constant, FloatMatrix, Matrix, Scalar, Vector, intrinsic, wp
-from treadle.library.precision import widened, with_dtype
+from treadle.library.precision import quotient_where, widened, with_dtype
 from treadle.types import matrix, type_is_scalar, type_is_vector, type_repr, vector
 from treadle.types.annotations import canonical_type
 
@@ -135,7 +135,7 @@ def inverse(a: FloatMatrix) -> FloatMatrix:
     """The inverse of a 2x2, 3x3 or 4x4 matrix; all zeros if its determinant is zero."""
     indices, minor = _minors("inverse", a)
     whole = minor(indices, indices)
-    scale = select(whole != 0.0, 1.0 / whole, 0.0)
+    scale = quotient_where(whole != 0.0, 1.0, whole, 0.0)
     signed = (scale, -scale)
     entries = [
         minor(_without(indices, j), _without(indices, i)) * signed[(i + j) % 2] for i in indices for j in indices

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from treadle.frontend import ScalarTerm, tabulate
+from treadle.frontend import ScalarTerm, select, tabulate
 from treadle.types.composites import composite_type
 from treadle.types.scalars import bfloat16, float16, float32, float64
 
@@ -23,6 +23,11 @@ def with_dtype(x: Any, dtype: Any) -> Any:
 def widened(x: Any) -> Any:
     """In float32 if it has a 16-bit float type, and otherwise as it is."""
     return with_dtype(x, float32) if scalar_type(x) in (float16, bfloat16) else x
+
+
+def quotient_where(usable: Any, dividend: Any, divisor: Any, otherwise: Any) -> Any:
+    """It never divides by a divisor that is not usable, so that `verify_fp` has nothing to report."""
+    return select(usable, dividend / select(usable, divisor, 1.0), otherwise)
 
 
 def epsilon(x: Any) -> float:

@@ -17,7 +17,7 @@ from treadle.frontend import (
     zero,
 )
 from treadle.library.define import Float, FloatVector, Scalar, Vector, intrinsic, wp
-from treadle.library.precision import widened, with_dtype
+from treadle.library.precision import quotient_where, widened, with_dtype
 from treadle.types import matrix, vector
 
 Vector3: Any = vector(3, Scalar)
@@ -67,7 +67,7 @@ def length(a: FloatVector) -> Float:
 def normalize(a: FloatVector) -> FloatVector:
     """The vector of length 1 in the same direction. The zero vector stays as it is."""
     size = _wide_length(a)
-    return select(size > 0.0, with_dtype(widened(a) / size, a.dtype), zero(a.type))
+    return with_dtype(quotient_where(size > 0.0, widened(a), size, zero(widened(a).type)), a.dtype)
 
 
 @intrinsic

@@ -52,7 +52,7 @@ class Uniformity:
 
     def derive(self, node: Node, args: list[Stride]) -> Stride:
         op = node.op
-        if op == "lowest_lane":  # the CPU's own
+        if op == "lowest_lane":
             return 0
         if (
             None in args

@@ -7,6 +7,7 @@ from treadle.cpu.emit.arithmetic import Arithmetic
 from treadle.cpu.emit.code import ZERO, literal, llvm_type, memory_element
 from treadle.cpu.emit.frame import Frame, Site
 from treadle.ir import BOOL, I32, I64, Check, Node
+from treadle.ir.blocks import reduction_identity
 
 _LONGEST_SELECTED_TABLE = 16
 
@@ -91,8 +92,14 @@ def emit_shared(f: Frame, node: Node) -> None:
 
 
 def emit_lowest_lane(f: Frame, node: Node) -> None:
-    lanes = f.where_running(I32, f.at(node.args[0], f.width), f.wide.const(I32, 2**31 - 1))
-    f.values[node.results[0]] = f.wide.reduce("min", I32, lanes)
+    (value,), (result,) = node.args, node.results
+    if f.uniform(value):
+        f.values[result] = f.get(value)
+    elif value.type is BOOL:
+        f.values[result] = f.everywhere(f.vector(value))
+    else:
+        highest = f.wide.const(value.type, reduction_identity("min", value.type))
+        f.values[result] = f.wide.reduce("min", value.type, f.where_running(value.type, f.vector(value), highest))
 
 
 def emit_running(f: Frame, node: Node) -> None:

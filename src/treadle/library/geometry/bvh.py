@@ -70,7 +70,8 @@ def _touches(table: wp.uint64, index: int, shape: Shape, max_dist: float) -> boo
         return touches
     if shape.kind == SPHERE:
         return squared_gap(table, index, shape.low) <= shape.squared_radius
-    entry = ray_entry(table, index, shape.ray)
+    node = peek(table, Node, index)
+    entry = wp.where(node.lower[0] <= node.upper[0], ray_entry(table, index, shape.ray), math.inf)
     return entry < max_dist or (shape.kind == CAPSULE and entry == max_dist and entry < math.inf)
 
 

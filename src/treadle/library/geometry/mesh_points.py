@@ -6,11 +6,14 @@ from typing import Any
 from treadle.library.define import builtin, intrinsic, ref, wp
 from treadle.library.geometry.mesh import at_corners
 from treadle.library.geometry.nodes import Node, squared_gap
+from treadle.library.geometry.records import MeshRecord
 from treadle.library.geometry.search import face_of, lowest
 from treadle.library.geometry.sides import inside_by_normal, inside_by_parity, inside_by_vote, inside_by_winding
-from treadle.library.geometry.support import Fields, assign_fields, helper, larger, peek
+from treadle.library.geometry.support import Fields, assign_fields, helper, larger, peek, smaller
 from treadle.library.geometry.triangles import Triangle, nearest_on_triangle
 from treadle.types.structs import Struct
+
+_DISTRICTS_ACROSS = 4.0
 
 Number: Any = ref[float]
 Face: Any = ref[int]
@@ -31,6 +34,19 @@ class MeshQueryPoint(Fields):
 
 
 @helper
+def _district(mesh: MeshRecord, point: wp.vec3) -> int:
+    """A number for the point's cell in a coarse grid around the mesh."""
+    if mesh.tree.count == 0:
+        return 0
+    whole = peek(mesh.tree.nodes, Node, 0)
+    x, y, z = (point - whole.lower) * (_DISTRICTS_ACROSS / larger(wp.max(whole.upper - whole.lower), 1e-18))
+    district = int(0)
+    for along in (x, y, z):
+        district = 8 * district + int(smaller(larger(along + 2.0, 0.0), 7.0))
+    return district
+
+
+@helper
 def _squared_distance(triangles: wp.uint64, item: int, point: wp.vec3) -> float:
     triangle = peek(triangles, Triangle, item)
     _u, _v, square = nearest_on_triangle(triangle.a, triangle.b, triangle.c, point)
@@ -41,7 +57,17 @@ def _squared_distance(triangles: wp.uint64, item: int, point: wp.vec3) -> float:
 def mesh_query_point_no_sign(id: wp.uint64, point: wp.vec3, max_dist: float) -> MeshQueryPoint:
     """The point of the mesh that is nearest to `point`, if that is less than `max_dist` away."""
     mesh = wp.mesh_get(id)
-    item = lowest(mesh, -1, max_dist * wp.abs(max_dist), squared_gap, point, _squared_distance, point, False)
+    item = lowest(
+        mesh,
+        -1,
+        _district(mesh, point),
+        max_dist * wp.abs(max_dist),
+        squared_gap,
+        point,
+        _squared_distance,
+        point,
+        False,
+    )
     if item < 0:
         return MeshQueryPoint()
     # Only this part has a derivative. It reads the mesh's own points, which may have a gradient.
@@ -195,7 +221,17 @@ def _remoteness(triangles: wp.uint64, item: int, point: wp.vec3) -> float:
 def mesh_query_furthest_point_no_sign(id: wp.uint64, point: wp.vec3, min_dist: float) -> MeshQueryPoint:
     """The point of the mesh that is furthest from `point`, if that is more than `min_dist` away."""
     mesh = wp.mesh_get(id)
-    item = lowest(mesh, -1, -min_dist * wp.abs(min_dist), _box_remoteness, point, _remoteness, point, False)
+    item = lowest(
+        mesh,
+        -1,
+        _district(mesh, point),
+        -min_dist * wp.abs(min_dist),
+        _box_remoteness,
+        point,
+        _remoteness,
+        point,
+        False,
+    )
     if item < 0:
         return MeshQueryPoint()
     corner = wp.argmax(_squares_to_corners(peek(mesh.triangles, Triangle, item), point))

@@ -31,7 +31,7 @@ class MeshQueryRay(Fields):
 def first_hit(mesh: MeshRecord, start: wp.vec3, dir: wp.vec3, max_t: float, root: int, any_will_do: bool) -> int:
     """The item of the tree, or -1."""
     ray, shear = prepare_ray(start, dir), shear_along(start, dir)
-    return lowest(mesh, root, max_t, ray_entry, ray, hit_distance, shear, any_will_do)
+    return lowest(mesh, root, 0, max_t, ray_entry, ray, hit_distance, shear, any_will_do)
 
 
 @helper

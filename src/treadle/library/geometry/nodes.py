@@ -9,7 +9,7 @@ import math
 
 from treadle.library.define import wp
 from treadle.library.geometry.records import TreeRecord
-from treadle.library.geometry.support import Fields, helper, larger, peek, require, smaller
+from treadle.library.geometry.support import Fields, helper, larger, lowest_lane, peek, require, smaller
 from treadle.types.structs import Struct
 
 MAX_DEPTH = 64
@@ -27,41 +27,36 @@ class Node(Fields):
 
 @Struct
 class Ray(Fields):
-    """Prepared for tests against boxes. Along each axis it meets a box's near side first."""
+    """Prepared for tests against boxes. The origins differ if boxes are to count as larger than they are."""
 
-    near_origin: wp.vec3
-    far_origin: wp.vec3
+    lower_origin: wp.vec3
+    upper_origin: wp.vec3
     inverse: wp.vec3
-    near_offsets: wp.vec3i  # In bytes, of the sides within a `Node`.
-    far_offsets: wp.vec3i
 
 
 @helper
 def prepare_ray(start: wp.vec3, direction: wp.vec3) -> Ray:
-    inverse, flips = wp.cw_div(wp.vec3(1.0), direction), wp.vec3i()
+    inverse = wp.vec3()
     for axis in range(3):
-        flips[axis] = wp.where(inverse[axis] < 0.0, 12, 0)
-    return Ray(start, start, inverse, wp.vec3i(0, 4, 8) + flips, wp.vec3i(12, 16, 20) - flips)
+        is_level = wp.abs(direction[axis]) < 1e-38
+        inverse[axis] = wp.where(is_level, math.inf, 1.0 / wp.where(is_level, 1.0, direction[axis]))
+    return Ray(start, start, inverse)
 
 
 @helper
 def thickened(ray: Ray, radius: float) -> Ray:
-    """For this ray, every box counts as larger by `radius` on all sides."""
-    ray.near_origin += wp.sign(ray.inverse) * radius
-    ray.far_origin -= wp.sign(ray.inverse) * radius
-    return ray
+    return Ray(ray.lower_origin + wp.vec3(radius), ray.upper_origin - wp.vec3(radius), ray.inverse)
 
 
 @helper
 def ray_entry(table: wp.uint64, index: int, ray: Ray) -> float:
     """How far along the ray a node's box begins: zero if the ray starts inside, and infinity if it misses."""
-    entry, leave = float(0.0), float(math.inf)
+    node, entry, leave = peek(table, Node, index), float(0.0), float(math.inf)
     for axis in range(3):
-        # A ray that runs within a side gives NaN here, which leaves the interval as it is.
-        near = peek(table, Node, index, ray.near_offsets[axis], float)
-        far = peek(table, Node, index, ray.far_offsets[axis], float)
-        entry = larger((near - ray.near_origin[axis]) * ray.inverse[axis], entry)
-        leave = smaller((far - ray.far_origin[axis]) * ray.inverse[axis], leave)
+        low = (node.lower[axis] - ray.lower_origin[axis]) * ray.inverse[axis]
+        high = (node.upper[axis] - ray.upper_origin[axis]) * ray.inverse[axis]
+        # A ray that runs within a side has NaN for it. That keeps its place here, and then leaves the interval as it is.
+        entry, leave = larger(smaller(high, low), entry), smaller(larger(low, high), leave)
     return wp.where(entry <= leave * _SLACK, entry, math.inf)
 
 
@@ -72,6 +67,17 @@ def squared_gap(table: wp.uint64, index: int, point: wp.vec3) -> float:
     for axis in range(3):
         gap[axis] = smaller(node.upper[axis], larger(node.lower[axis], point[axis])) - point[axis]
     return wp.length_sq(gap)
+
+
+@helper
+def next_in_line(table: wp.uint64, index: int) -> tuple[bool, wp.uint64, int]:
+    """Of lanes that walk forward through tables: whether this one is furthest behind, and where that is.
+
+    If only those go on, they read one element between them, and the lanes need no gathers.
+    """
+    first_table = lowest_lane(table)
+    first_index = lowest_lane(wp.where(table == first_table, index, 2**31 - 1))
+    return (table == first_table) & (index == first_index), first_table, first_index
 
 
 @helper

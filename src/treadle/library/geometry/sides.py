@@ -6,9 +6,9 @@ from treadle.library.define import wp
 from treadle.library.geometry.bvh import next_item, sphere, start_at
 from treadle.library.geometry.mesh import at_corners
 from treadle.library.geometry.mesh_rays import count_hits, first_hit
-from treadle.library.geometry.nodes import Node
+from treadle.library.geometry.nodes import Node, next_in_line
 from treadle.library.geometry.records import MeshRecord
-from treadle.library.geometry.support import Fields, helper, peek
+from treadle.library.geometry.support import Fields, helper, lowest_lane, peek
 from treadle.library.geometry.triangles import Triangle, nearest_on_triangle, unit_normal
 from treadle.types.structs import Struct
 
@@ -94,21 +94,24 @@ def winding_number(mesh: MeshRecord, point: wp.vec3, accuracy: float) -> float:
     """A node further away than `accuracy` times its radius counts as its dipole."""
     index, total = int(0), float(0.0)
     while index < 2 * mesh.tree.count - 1:
-        node, dipole = peek(mesh.tree.nodes, Node, index), peek(mesh.dipoles, Dipole, index)
-        offset = dipole.centre - point
-        square = wp.length_sq(offset)
-        if square > accuracy * accuracy * dipole.squared_radius:
-            inverse = 1.0 / wp.sqrt(square)
-            way = offset * inverse
-            spread = (wp.trace(dipole.moment) - 3.0 * wp.dot(way, dipole.moment * way)) * inverse
-            total += (wp.dot(dipole.normal, way) + spread) * inverse * inverse
-        elif node.link >= 0:
-            index += 1
-            continue
-        else:
-            for item in range(~node.link, ~node.link + node.count):
-                total += _solid_angle(peek(mesh.triangles, Triangle, item), point)
-        index += 2 * node.count - 1
+        goes, nodes, at = next_in_line(mesh.tree.nodes, index)
+        if goes:
+            node, dipole = peek(nodes, Node, at), peek(lowest_lane(mesh.dipoles), Dipole, at)
+            offset = dipole.centre - point
+            square = wp.length_sq(offset)
+            if square > accuracy * accuracy * dipole.squared_radius:
+                inverse = 1.0 / wp.sqrt(square)
+                way = offset * inverse
+                spread = (wp.trace(dipole.moment) - 3.0 * wp.dot(way, dipole.moment * way)) * inverse
+                total += (wp.dot(dipole.normal, way) + spread) * inverse * inverse
+                index += 2 * node.count - 1
+            elif node.link >= 0:
+                index += 1
+            else:
+                index += 2 * node.count - 1
+                triangles = lowest_lane(mesh.triangles)
+                for item in range(~node.link, ~node.link + node.count):
+                    total += _solid_angle(peek(triangles, Triangle, item), point)
     return total / (4.0 * math.pi)
 
 

@@ -18,6 +18,7 @@ from treadle.frontend import (
     coerce,
     index_value,
     part_types,
+    primitive,
     truth,
 )
 from treadle.library.define import Constant, wp
@@ -52,10 +53,11 @@ def table_view(address: Any, element: Any) -> ir.ArrayView:
 
 
 @intrinsic_helper
-def peek(address: wp.uint64, element: Constant, index: Any, offset: int = 0, part: Constant = None) -> Any:
-    """An element of the table at `address`; or with `part`, the value of that type `offset` bytes into the element."""
-    view, wanted = table_view(address, element), canonical_type(element if part is None else part)
-    return Memory(view, [index_value(index)], wanted, "geometry", index_value(offset), checked=False).read()
+def peek(address: wp.uint64, element: Constant, index: Any) -> Any:
+    """An element of the table at `address`."""
+    return Memory(
+        table_view(address, element), [index_value(index)], canonical_type(element), "geometry", checked=False
+    ).read()
 
 
 class _Slots(CompositeTerm):
@@ -94,6 +96,17 @@ def larger(candidate: float, best: float) -> float:
 def smaller(candidate: float, best: float) -> float:
     """One instruction on most processors. A NaN `candidate` loses."""
     return wp.where(candidate < best, candidate, best)
+
+
+@intrinsic_helper
+def lowest_lane(value: ScalarTerm) -> Any:
+    """The lowest value among the threads that run as one vector on the CPU. Elsewhere it is the thread's own."""
+    return ScalarTerm(*builder().append("lowest_lane", value.parts, [value.value.type]))
+
+
+@intrinsic_helper
+def any_lane(condition: bool) -> Any:
+    return primitive("not", lowest_lane(primitive("not", condition)))
 
 
 def step_query(query: Any, index: Any, step: tuple[Any, Any, Any]) -> Any:

@@ -76,44 +76,34 @@ class Shear(Fields):
     A corner lands on the same spot for each triangle that has it, so no ray passes between neighbours.
     """
 
-    axes: wp.vec3i
     origin: wp.vec3
-    slopes: wp.vec3
-
-
-@intrinsic_helper
-def _permuted(v: wp.vec3, axes: wp.vec3i) -> wp.vec3:
-    return compose(wp.vec3, [v.at(axis.value) for axis in axes])
+    rows: wp.mat33
 
 
 @helper
 def shear_along(start: wp.vec3, direction: wp.vec3) -> Shear:
     x, y, z = wp.abs(direction)
-    axes = wp.where((x >= y) & (x >= z), wp.vec3i(1, 2, 0), wp.where(y >= z, wp.vec3i(2, 0, 1), wp.vec3i(0, 1, 2)))
-    if _permuted(direction, axes)[2] < 0.0:  # so that the frame stays right-handed
-        axes = wp.vec3i(axes[1], axes[0], axes[2])
-    x, y, z = _permuted(direction, axes)
-    return Shear(axes, _permuted(start, axes), wp.vec3(-x / z, -y / z, 1.0 / z))
+    ahead = wp.where(y >= z, wp.vec3(0.0, 1.0, 0.0), wp.vec3(0.0, 0.0, 1.0))
+    ahead = wp.where((x >= y) & (x >= z), wp.vec3(1.0, 0.0, 0.0), ahead)
+    right, up = wp.vec3(ahead[2], ahead[0], ahead[1]), wp.vec3(ahead[1], ahead[2], ahead[0])
+    speed = wp.dot(ahead, direction)
+    right *= wp.sign(speed)  # so that the frame stays right-handed
+    right, up = right - ahead * (wp.dot(right, direction) / speed), up - ahead * (wp.dot(up, direction) / speed)
+    return Shear(start, wp.matrix_from_rows(right, up, ahead / speed))
 
 
 @intrinsic_helper
-def _flattened(offset: wp.vec3, slopes: wp.vec3) -> wp.vec3:
-    x, y = (primitive("fma", slopes[axis], offset[2], offset[axis]) for axis in range(2))
-    return compose(wp.vec3, [x, y, slopes[2] * offset[2]])
+def sheared(corner: wp.vec3, shear: Shear) -> wp.vec3:
+    """The roundings are spelled out, because they have to be the same for every corner of a triangle."""
+    origin, rows = shear.fields.values()
+    x, y, z = corner - origin
+    return compose(wp.vec3, [primitive("fma", c, z, primitive("fma", b, y, a * x)) for a, b, c in rows])
 
 
 @helper
-def sheared(corner: wp.vec3, shear: Shear) -> wp.vec3:
-    return _flattened(_permuted(corner, shear.axes) - shear.origin, shear.slopes)
-
-
-@intrinsic_helper
-def sheared_corners(triangles: wp.uint64, index: int, shear: Shear) -> tuple[wp.vec3, wp.vec3, wp.vec3]:
-    """As `sheared`, for a triangle in a table, where the loads do the permuting."""
-    axes, origin, slopes = shear.fields.values()
-    rows = ([peek(triangles, Triangle, index, start + 4 * axis, float) for axis in axes] for start in (0, 12, 24))
-    a, b, c = (_flattened(compose(wp.vec3, row) - origin, slopes) for row in rows)
-    return a, b, c
+def _sheared_corners(triangles: wp.uint64, index: int, shear: Shear) -> tuple[wp.vec3, wp.vec3, wp.vec3]:
+    triangle = peek(triangles, Triangle, index)
+    return sheared(triangle.a, shear), sheared(triangle.b, shear), sheared(triangle.c, shear)
 
 
 @helper
@@ -134,7 +124,7 @@ def crossing(a: wp.vec3, b: wp.vec3, c: wp.vec3) -> tuple[float, float, float, f
     """t, u and v where the ray meets the plane of sheared corners, and an area that is positive from the front."""
     u, v, w = _edge_weight(b, c), _edge_weight(c, a), _edge_weight(a, b)
     area = u + v + w
-    scale = 1.0 / area
+    scale = wp.where(area == 0.0, math.nan, 1.0 / wp.where(area == 0.0, 1.0, area))
     t = (u * wp.float64(a[2]) + v * wp.float64(b[2]) + w * wp.float64(c[2])) * scale
     return float(t), float(u * scale), float(v * scale), float(area)
 
@@ -142,11 +132,11 @@ def crossing(a: wp.vec3, b: wp.vec3, c: wp.vec3) -> tuple[float, float, float, f
 @helper
 def hit_distance(triangles: wp.uint64, index: int, shear: Shear) -> float:
     """How far along the ray it meets a triangle, edges included; or infinity."""
-    a, b, c = sheared_corners(triangles, index, shear)
+    a, b, c = _sheared_corners(triangles, index, shear)
     if surely_misses(a, b, c):
         return math.inf
     t, u, v, _area = crossing(a, b, c)
-    # A triangle that is seen edge on has no area, and fails here on NaN or infinity.
+    # A triangle that is seen edge on has no area, and fails here on NaN.
     return wp.where((t >= 0.0) & (u >= 0.0) & (v >= 0.0) & (u + v <= 1.000001), t, math.inf)
 
 
@@ -160,7 +150,7 @@ def _is_left(p: wp.vec3, q: wp.vec3) -> bool:
 @helper
 def is_pierced(triangles: wp.uint64, index: int, shear: Shear) -> bool:
     """Whether the ray passes through. Where it crosses a surface on an edge or a corner, one triangle has it."""
-    a, b, c = sheared_corners(triangles, index, shear)
+    a, b, c = _sheared_corners(triangles, index, shear)
     if surely_misses(a, b, c):
         return False
     side = _is_left(a, b)
