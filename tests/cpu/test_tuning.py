@@ -27,7 +27,9 @@ def test_only_a_clearly_faster_rival_wins(times, best):
 
 def test_launches_of_different_sizes_and_data_do_not_mislead_it():
     tuner = Tuner(16, [1], code_bytes=0)
-    settle(tuner, lambda width, count: ((1 + count % 2 * 9) * (1 + count % 3) * (2 if width == 1 else 1), 1 + count % 3))
+    settle(
+        tuner, lambda width, count: ((1 + count % 2 * 9) * (1 + count % 3) * (2 if width == 1 else 1), 1 + count % 3)
+    )
     assert tuner.best == 16
 
 

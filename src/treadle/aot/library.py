@@ -21,8 +21,9 @@ from treadle.aot.embedding import Embedder
 from treadle.cuda.spellings import identifier, string_literal
 from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.ir.blocks import uses_blocks
+from treadle.ir.building import build_lock
 from treadle.ir.grid import syncs_grid
-from treadle.runtime.kernels import Kernel, build_lock
+from treadle.runtime.kernels import Kernel
 from treadle.runtime.modules import Module, as_module
 from treadle.settings import log
 from treadle.settings.launch import LaunchConfig

@@ -13,11 +13,12 @@ from treadle import ir
 from treadle.aot import artifacts
 from treadle.aot.artifacts import Entry
 from treadle.errors import USER_ERRORS, ArgumentValueError
+from treadle.ir.building import build_lock
 from treadle.passes import simplify
 from treadle.runtime.cache import kernel_cache
 from treadle.runtime.device import Device, build_identity
 from treadle.runtime.devices import get_device
-from treadle.runtime.kernels import Kernel, build_lock
+from treadle.runtime.kernels import Kernel
 from treadle.runtime.modules import Module, as_module
 from treadle.settings import log, scopes
 from treadle.types import layout, scalars

@@ -51,14 +51,16 @@ def trips(node: Node) -> float:
     return 0.6 if node.op == "if" else 1.0
 
 
-def weighted_nodes(region: Region, weight: float = 1.0) -> Iterator[tuple[Node, float]]:
+def weighted_nodes(body: Region) -> Iterator[tuple[Node, float]]:
     """Every node, those of callees too, with how often it is expected to run."""
-    for node in region.nodes:
-        yield node, weight
-        if node.op == "call" and not node.attr.rare:
-            yield from weighted_nodes(node.attr.body, weight)
-        for inner in node.regions:
-            yield from weighted_nodes(inner, weight * trips(node))
+    regions = [(body, 1.0)]
+    for region, weight in regions:
+        for node in region.nodes:
+            yield node, weight
+            if node.op == "call" and not node.attr.rare:
+                regions.append((node.attr.body, weight))
+            elif node.regions:
+                regions += [(inner, weight * trips(node)) for inner in node.regions]
 
 
 def is_predictable(region: Region) -> bool:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from treadle.cpu.emit.arithmetic import FLOAT_OPERATIONS
 from treadle.cpu.nodes import ScheduleRewriter
-from treadle.ir import F32, F64, PRIMITIVES, Function, Node, Value
+from treadle.ir import F32, F64, PRIMITIVES, Builder, Function, Node, Value
 from treadle.ir.blocks import reachable_nodes
+
+_MOST_INLINED = 32  # more are slow to compile, and crowd the instruction cache
 
 
 def needs_expansion(node: Node) -> bool:
@@ -17,23 +20,36 @@ def needs_expansion(node: Node) -> bool:
 
 
 def expand_maths(function: Function) -> Function:
-    return _Expander(function, {}).run() if any(map(needs_expansion, reachable_nodes(function))) else function
+    count = sum(map(needs_expansion, reachable_nodes(function)))
+    return _Expander(function, {}, {} if count > _MOST_INLINED else None).run() if count else function
+
+
+def _expanded(b: Builder, op: str, args: Sequence[Value]) -> Value:
+    from treadle.cpu.math import ROUTINES  # many kernels need none of it
+
+    type = args[0].type
+    return b.cast(ROUTINES[op](b, *(b.cast(arg, F64 if type is F64 else F32) for arg in args)), type)
 
 
 class _Expander(ScheduleRewriter):
-    def __init__(self, function: Function, callees: dict[Function, Function]) -> None:
+    def __init__(
+        self, function: Function, callees: dict[Function, Function], routines: dict[tuple[str, Any], Function] | None
+    ) -> None:
+        """With `routines`, each is compiled once and called."""
         super().__init__(function)
-        self.callees = callees
+        self.callees, self.routines = callees, routines
 
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
-        from treadle.cpu.math import ROUTINES  # many kernels need none of it
-
-        b = self.b
         if node.op == "call":
             if node.attr not in self.callees:
-                self.callees[node.attr] = _Expander(node.attr, self.callees).run()
-            return b.call(self.callees[node.attr], args)
+                self.callees[node.attr] = _Expander(node.attr, self.callees, self.routines).run()
+            return self.b.call(self.callees[node.attr], args)
         if not needs_expansion(node):
             return super().rewrite(node, args)
-        type = args[0].type
-        return [b.cast(ROUTINES[node.op](b, *(b.cast(arg, F64 if type is F64 else F32) for arg in args)), type)]
+        if self.routines is None:
+            return [_expanded(self.b, node.op, args)]
+        key = node.op, args[0].type
+        if key not in self.routines:
+            b = Builder([arg.type for arg in args])
+            self.routines[key] = b.finish(node.op, [_expanded(b, node.op, b.body.params)], inline=False)
+        return self.b.call(self.routines[key], args)

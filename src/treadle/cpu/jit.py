@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from treadle.cpu.target import Target, host_target
+from treadle.ir.building import build_lock
 
 # A linker keeps about 10 kB for every library that it ever held, so each serves only this many and goes with the last.
 _LIBRARIES_PER_LINKER = 64
@@ -173,4 +174,5 @@ def _llvm() -> Any:
         # A child must not inherit LLVM halfway through a call on a thread that it does not have.
         lock = binding.ffi.lib._lock
         os.register_at_fork(before=lock.__enter__, after_in_parent=lock.__exit__, after_in_child=lock.__exit__)
+        build_lock.hold_during_forks()
     return binding

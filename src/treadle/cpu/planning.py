@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections import defaultdict
@@ -16,6 +17,7 @@ from treadle.cpu.updates import Update, Updates
 from treadle.cpu.variant import FEW_THREADS, HEADER_BYTES, Variant
 from treadle.ir import ArrayParameter, Kernel
 from treadle.ir.blocks import reachable_nodes, uses_blocks
+from treadle.ir.building import build_lock
 from treadle.passes import simplify
 from treadle.passes.effects import Origin
 
@@ -64,6 +66,7 @@ class Planner:
         self.options = options
         self.cooperates = uses_blocks(function)
         self.prints = any(node.op == "print" for node in reachable_nodes(function))
+        self.is_predictable = cost.is_predictable(function.body)
         self.updates = Updates(function, kernel.arrays)
         self.is_reproducible = options["deterministic"].name != "NOT_GUARANTEED" and bool(self.updates.atomics)
         self.updates_for = functools.cache(self._updates_for)
@@ -105,7 +108,9 @@ class Planner:
             known = self._known[shapes] = _Known(layouts, Overlaps(layouts, self._updated, self._accessed), {})
         aliased = known.overlaps.among(self._reader.addresses(block)) if self.updates.atomics else ()
         if aliased not in known.plans:
-            known.plans[aliased] = self._plan(launch_extents(block), known.layouts, aliased)
+            is_quick = not (self.cooperates or self.updates.atomics)  # so it need not wait for another thread's build
+            with contextlib.nullcontext() if is_quick else build_lock:
+                known.plans[aliased] = self._plan(launch_extents(block), known.layouts, aliased)
         return known.plans[aliased]
 
     def typical_plan(self) -> Plan:
@@ -118,7 +123,8 @@ class Planner:
             ndim, size = len(array.shape), array.element_size
             strides = tuple(size * _TYPICAL_EXTENT**k for k in reversed(range(ndim)))
             layouts.append(Layout((_TYPICAL_EXTENT,) * ndim, strides, size))
-        return self._plan(dim, layouts, ())
+        with build_lock:
+            return self._plan(dim, layouts, ())
 
     def _plan(self, dim: Sequence[int], layouts: Sequence[Layout], aliased: tuple[int, ...]) -> Plan:
         threads, blocks, extents = math.prod(dim), None, list(dim)
@@ -163,7 +169,7 @@ class Planner:
         if cores == 1:
             return alone
         # Loops of unknown length may hide a lot of work, and the pool finds out if they do not.
-        overhead = _SHARING_OVERHEAD if cost.is_predictable(self.kernel.function.body) else 0
+        overhead = _SHARING_OVERHEAD if self.is_predictable else 0
         with_locks = threads * (each + _LOCKED_UPDATE * sum(locked.values())) / cores + overhead
         choices = [(threads * each, alone), (with_locks, plan)]
         copied = self._copyable(variant, layouts, locked)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
-from treadle.cpu import compiler, cost, jit
+from treadle.cpu import compiler, jit
 from treadle.cpu.copies import PrivateCopies
 from treadle.cpu.emit import ENTRY
 from treadle.cpu.emit.frame import Site
@@ -23,6 +23,7 @@ from treadle.cpu.tuning import Tuner
 from treadle.cpu.variant import Variant
 from treadle.ir import Kernel, format_function, scalar_type
 from treadle.ir.blocks import reachable_nodes
+from treadle.ir.building import build_lock
 from treadle.ir.faults import fault_error
 
 _MOST_REMEMBERED = 256  # launch shapes
@@ -52,7 +53,7 @@ class Program:
         self._runners: dict[Any, _Runner] = {}  # by the facts of a launch, and by its plan and width
         self._tuners: dict[Variant, Tuner] = {}
         self._latest: Plan | None = None
-        self._lock = threading.RLock()
+        self._recording = threading.Lock()
         accesses = planner.updates.accesses
         self.written_arrays = {
             array.name for array in kernel.arrays if any(node.op != "load" for node in accesses[array])
@@ -73,8 +74,9 @@ class Program:
         start = time.perf_counter()
         fault = runner.run(block)
         seconds = time.perf_counter() - start
-        with self._lock:
+        if self._recording.acquire(blocking=False):
             tuner.record(width, seconds, plan.total * plan.inner_threads)
+            self._recording.release()
         if tuner.is_settled:
             self._runners.pop(self._facts(block), None)
         return runner, fault
@@ -91,7 +93,8 @@ class Program:
     def inspect(self, stage: str) -> str:
         """The "ir", "llvm" or "asm" of the latest new kind of launch, or else of a large one on contiguous arrays."""
         if stage == "ir":
-            return format_function(self._planner.kernel.function)
+            with build_lock:
+                return format_function(self._planner.kernel.function)
         text = self.translate(self._plan().variant, host_target()).text
         return (
             text if stage == "llvm" else jit.assembly(text, host_target(), compiler.optimisation_level(self._options))
@@ -108,8 +111,9 @@ class Program:
         return compiler.Binary.compile(self.translate(self._planner.typical_plan().variant, target), self._options).code
 
     def translate(self, variant: Variant, target: Target) -> compiler.Translation:
-        updates = self._planner.updates_for(variant.layout)
-        return compiler.translate(updates, self._source.offsets, variant, self._options, target)
+        with build_lock:
+            updates = self._planner.updates_for(variant.layout)
+            return compiler.translate(updates, self._source.offsets, variant, self._options, target)
 
     def typical_binary(self) -> tuple[Variant, Target, compiler.Binary]:
         """What `adopt` takes, in this process or another."""
@@ -156,13 +160,12 @@ class Program:
     def _make_runner(self, plan: Plan, block_size: int) -> _Runner:
         binary, library = self._load(plan.variant)
         share = -(-plan.total // (plan.workers or usable_cores()))
-        predictable = cost.is_predictable(self._planner.kernel.function.body)
         task = Task(
             self._cache,
             library.address(ENTRY),
             total=plan.total,
             grain=max(min(binary.width, share), 1),
-            cost=binary.time * plan.inner_threads if predictable else None,
+            cost=binary.time * plan.inner_threads if self._planner.is_predictable else None,
             max_workers=plan.workers,
             scratch_bytes=binary.scratch_bytes,
             on_print=(lambda site, values: _print(binary.sites[site], values)) if self._planner.prints else None,
@@ -172,7 +175,9 @@ class Program:
         return _Runner(copies.run if copies else task.run, plan, binary.sites, copies)
 
     def _load(self, variant: Variant) -> _Loaded:
-        with self._lock:
+        if variant in self._loaded:
+            return self._loaded[variant]
+        with build_lock:
             if variant not in self._loaded:
                 kernel, options = self._source, self._options
                 settings = [options[name] for name in compiler.CODE_OPTIONS]

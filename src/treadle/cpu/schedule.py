@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from treadle.cpu import cost
 from treadle.cpu.convoys import form_convoys
-from treadle.cpu.nodes import Accumulated, Accumulator, Exclusive, Lanes, ScheduleRewriter
+from treadle.cpu.nodes import Accumulated, Accumulator, Exclusive, Lanes, ScheduleRewriter, neutral_update
 from treadle.cpu.target import Target
 from treadle.cpu.updates import ThreadAxes, address_operands, is_movable
 from treadle.cpu.variant import Variant
 from treadle.ir import I32, I64, PTR, Access, AccessOperands, Function, Location, Node, Region, Value
+from treadle.ir.blocks import reduction_identity
 
 _MOST_AXES = 4
 _SHORTEST_ROW = 8
@@ -178,7 +179,12 @@ class _Scheduler(ScheduleRewriter):
             width = cost.Width(1 << max(length - 1, 0).bit_length(), f"the loop has only {length} runs")
         self.notes.append((node.location, "loop of the block: " + _describe(width, "")))
         pairs = zip(body.yields, node.attr.reductions, strict=True)
-        attrs = [Accumulator(value.type, reduction, width.lanes) for value, reduction in pairs]
+        attrs = [
+            Accumulator(
+                x.type, name, width.lanes, (neutral_update if name == "add" else reduction_identity)(name, x.type)
+            )
+            for x, name in pairs
+        ]
         totals = [b.append("accumulator", (), (PTR,), attr)[0] for attr in attrs]
 
         def nest(index: list[Value]) -> None:
@@ -198,7 +204,8 @@ class _Scheduler(ScheduleRewriter):
     # Atomics that many threads share
 
     def accumulator_of(self, node: Node) -> Accumulator:
-        return Accumulator(node.attr.type, node.attr.operation, self.width)
+        type, operation = node.attr.type, node.attr.operation
+        return Accumulator(type, operation, self.width, neutral_update(operation, type))
 
     def with_totals(self, atomics: Sequence[Node], run: Callable[[], None]) -> None:
         b = self.b

@@ -158,6 +158,10 @@ class SimpleRange:
         if counter.trips:
             last = self._const(counter.start.const + (counter.trips - 1) * counter.step)
         low, high = (start.low, last) if counter.step > 0 else (last, start.high)
+        nodes = loop.regions[0].nodes
+        for early in nodes[: nodes.index(first_break)]:  # these also see the counter after the last trip
+            for result in early.results:
+                self._spans.setdefault(result, None)
         self._spans[counter.param] = _Span(start.slope, low, high, max(start.bits, stop.bits))
         test = (made_by(first_break.args[0], "not") or first_break.args)[0].node
         if start.slope and test is not None:

@@ -90,13 +90,14 @@ class Updates:
 
     def _is_owned(self, array: ArrayParameter, atomics: Sequence[Node], ndim: int) -> bool:
         """Whether the indices of all its atomics tell which thread they belong to."""
-        data = self.function.body.params[array.data]
+        params = self.function.body.params
         if any(node.op != "load" for node in self.accesses[None]):
             return False
         if self.telling_axes.get(array, frozenset()).issuperset(range(ndim)):
             return True
-        if any(node.args[0] is not data for node in atomics):
-            return False
+        whole = params[array.data], tuple(params[position] for position in array.strides)
+        if any((view.data, view.strides) != whole for view in (AccessOperands.of(node).array for node in atomics)):
+            return False  # the indices of a row or a slice mean other elements
         claims = ({(k, _claim(index)) for k, index in enumerate(AccessOperands.of(node).indices)} for node in atomics)
         return {claim[0] for _, claim in set.intersection(*claims) if claim is not None}.issuperset(range(ndim))
 

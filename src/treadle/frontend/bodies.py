@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,10 +22,9 @@ from treadle.frontend.structs import StructTerm
 from treadle.frontend.terms import Term
 from treadle.frontend.variables import Bindings, Conflict
 from treadle.ir.blocks import mark_returns
+from treadle.ir.building import build_lock
 from treadle.types import layout
 from treadle.types.annotations import RefType, is_generic
-
-_DEEPEST_SYNTAX = 20_000  # Python frames; a long sum or `elif` chain is a deep tree
 
 
 def lower_body(
@@ -109,14 +106,10 @@ class Outermost:
     """A `with` around the outermost lowering. The user's mistakes leave it without the compiler's frames."""
 
     def __enter__(self) -> None:
-        self.limit, self.collects = sys.getrecursionlimit(), gc.isenabled()
-        gc.disable()  # All that is made here stays in use, and searching it again and again doubles the time.
-        sys.setrecursionlimit(self.limit + _DEEPEST_SYNTAX)
+        build_lock.__enter__()
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        sys.setrecursionlimit(self.limit)
-        if self.collects:
-            gc.enable()
+        build_lock.__exit__()
         if isinstance(error, USER_ERRORS):
             error.__traceback__ = None
 

@@ -64,7 +64,8 @@ def access_origins(function: Function, arrays: Sequence[ArrayParameter]) -> dict
             fresh = set(sources.get(pending.pop(), ())) - reached
             reached |= fresh
             pending += fresh
-        return frozenset(named.get(value) for value in reached if value not in sources and value.const is None)
+        # Any constant but null, which is also what an undefined pointer holds, is a raw address.
+        return frozenset(named.get(value) for value in reached if value not in sources and value.const != 0)
 
     def origins(node: Node) -> frozenset[Origin]:
         if node.op != "native":

@@ -18,10 +18,12 @@ class Counter(NamedTuple):
 
     @property
     def trips(self) -> int | None:
-        """The most iterations there can be, if that is known at compile time."""
+        """The most iterations there can be, if that is known at compile time and the counter does not wrap."""
         if self.start.const is None or self.stop.const is None:
             return None
-        return len(range(self.start.const, self.stop.const, self.step))
+        trips = max(-((self.start.const - self.stop.const) // self.step), 0)
+        end = self.start.const + trips * self.step
+        return trips if self.param.type.convert(end) == end else None
 
 
 def find_counter(loop: Node) -> Counter | None:

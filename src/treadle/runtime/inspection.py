@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from treadle.errors import ArgumentTypeError, ArgumentValueError
+from treadle.ir.building import build_lock
 from treadle.runtime.cpu_device import CPU
-from treadle.runtime.kernels import Kernel, build_lock
+from treadle.runtime.kernels import Kernel
 from treadle.settings import scopes
 from treadle.settings.option import Status
 from treadle.settings.registry import OPTIONS

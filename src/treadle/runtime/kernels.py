@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle import frontend, library  # noqa: F401 (importing the library gives the frontend its built-ins)
 from treadle.errors import ArgumentTypeError, ArgumentValueError, WarpCodegenError
+from treadle.ir.building import build_lock
 from treadle.runtime import arguments
 from treadle.runtime.cache import kernel_cache
 from treadle.runtime.compiled import Compiled, Shortcut
@@ -26,12 +26,6 @@ from treadle.types.structs import Struct, qualified_key
 if TYPE_CHECKING:
     from treadle import ir
 
-# The compiler's caches are not made for several threads. Launches of kernels that are built never take this lock.
-build_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=build_lock.acquire, after_in_parent=build_lock.release, after_in_child=build_lock.release
-    )
 
 # The functions and structs that went into each kernel that has been built.
 _dependencies: weakref.WeakKeyDictionary[Kernel, set[Any]] = weakref.WeakKeyDictionary()

@@ -12,9 +12,10 @@ import numpy as np
 
 from treadle import frontend, library
 from treadle.errors import ArgumentTypeError, ArgumentValueError, WarpCodegenError
+from treadle.ir.building import build_lock
 from treadle.runtime.arrays import array
 from treadle.runtime.devices import DeviceLike
-from treadle.runtime.kernels import Kernel, build_lock
+from treadle.runtime.kernels import Kernel
 from treadle.runtime.launches import launch
 from treadle.runtime.modules import Module
 from treadle.types import layout, scalars

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle.cpu.emit.code import METADATA, memory_element
-from treadle.cpu.emit.control import emit_region, finish_function
+from treadle.cpu.emit.control import emit_region
 from treadle.cpu.emit.frame import Frame, Module
+from treadle.cpu.emit.functions import finish
 from treadle.ir import Function
 
 ENTRY = "treadle_entry"
@@ -21,6 +22,6 @@ def emit_kernel(module: Module, function: Function, offsets: Sequence[int]) -> s
         stored = f.code.load(memory_element(param.type), f.code.offset("%block", offset))
         f.values[param] = f.scalar.from_memory(param.type, stored)
     emit_region(f, function.body)
-    finish_function(f, f"define void @{ENTRY}(ptr %worker, ptr %block, i64 %begin, i64 %end)", "void", "void")
+    finish(f, f"define void @{ENTRY}(ptr %worker, ptr %block, i64 %begin, i64 %end)", "void", "void")
     tables = [f"{name} = private constant {contents}" for contents, name in module.tables.items()]
     return "\n\n".join([*module.definitions, *tables, *module.declarations.values(), METADATA, ""])

@@ -10,18 +10,12 @@ from treadle.cpu.emit.code import ZERO, literal, llvm_type, memory_element, shap
 from treadle.cpu.emit.frame import Frame
 from treadle.cpu.emit.memory import WideAccess, with_wide_path
 from treadle.cpu.emit.scattered import each_element
-from treadle.cpu.nodes import Exclusive
+from treadle.cpu.nodes import Exclusive, neutral_update
 from treadle.cpu.updates import REDUCTIONS
-from treadle.ir import F32, F64, I64, U8, U16, U32, U64, Access, Node, ScalarType, Value
-from treadle.ir.blocks import reduction_identity
+from treadle.ir import F32, F64, I64, U8, U16, U32, U64, Access, Node, Value
 from treadle.ir.scalars import Number
 
 _BITS = {1: U8, 2: U16, 4: U32, 8: U64}
-
-
-def _neutral(reduction: str, type: ScalarType) -> Number:
-    """What a lane that is not running contributes."""
-    return -0.0 if reduction == "add" and type.is_float else reduction_identity(reduction, type)
 
 
 def _combine(arithmetic: Arithmetic, access: Access, old: str, operands: Sequence[str]) -> str:
@@ -71,9 +65,9 @@ def _update_locked(f: Frame, access: Access, pointer: str, operands: Sequence[st
     return olds[0]
 
 
-def _reduced(f: Frame, reduction: str, value: Value) -> str:
-    neutral = f.wide.const(value.type, _neutral(reduction, value.type))
-    return f.wide.reduce(reduction, value.type, f.where_running(value.type, f.vector(value), neutral))
+def _reduced(f: Frame, reduction: str, value: Value, neutral: Number) -> str:
+    lanes = f.where_running(value.type, f.vector(value), f.wide.const(value.type, neutral))
+    return f.wide.reduce(reduction, value.type, lanes)
 
 
 def _claim_range(f: Frame, addressing: Addressing) -> str:
@@ -116,7 +110,8 @@ def emit_atomic(f: Frame, node: Node) -> None:
     if f.width == 1:
         olds, how = _update_scalars(f, access, addressing.scalar(), [f.get(value) for value in values]), "one update"
     elif addressing.is_uniform and not outputs and access.operation in REDUCTIONS and type.size >= 4:
-        olds = _update_scalars(f, access, addressing.scalar(), [_reduced(f, access.operation, v) for v in values])
+        totals = [_reduced(f, access.operation, value, neutral_update(access.operation, type)) for value in values]
+        olds = _update_scalars(f, access, addressing.scalar(), totals)
         how = "the lanes share an address, so they are combined into one update"
     elif addressing.is_uniform and access.operation == "add" and type.is_int and access.count == 1:
         olds, how = [_claim_range(f, addressing)], "the lanes share an address, so one update and a prefix sum"
@@ -133,18 +128,18 @@ def emit_atomic(f: Frame, node: Node) -> None:
 
 
 def emit_accumulator(f: Frame, node: Node) -> None:
-    type, reduction, width = node.attr
+    type, _, width, neutral = node.attr
     variable = f.values[node.results[0]] = f.code.variable(llvm_type(type, width))
-    f.code.store(llvm_type(type, width), literal(type, _neutral(reduction, type), width), variable)
+    f.code.store(llvm_type(type, width), literal(type, neutral, width), variable)
 
 
 def emit_accumulate(f: Frame, node: Node) -> None:
-    (type, reduction, width), (total, value) = node.attr, node.args
-    spelled, neutral = llvm_type(type, width), literal(type, _neutral(reduction, type), width)
+    (type, reduction, width, number), (total, value) = node.attr, node.args
+    spelled, neutral = llvm_type(type, width), literal(type, number, width)
     if width == f.width:
         term = f.where_running(type, f.at(value, width), neutral)
     else:
-        term = _reduced(f, reduction, value)
+        term = _reduced(f, reduction, value, number)
         if width > 1:
             term = f.code.pure(
                 f"insertelement {shaped(llvm_type(type), width)} {neutral}, {llvm_type(type)} {term}, i32 0"
@@ -154,6 +149,6 @@ def emit_accumulate(f: Frame, node: Node) -> None:
 
 
 def emit_total(f: Frame, node: Node) -> None:
-    type, reduction, width = node.attr
+    type, reduction, width, _ = node.attr
     vector = f.code.load(llvm_type(type, width), f.get(node.args[0]))
     f.values[node.results[0]] = Arithmetic(f.code, width).reduce(reduction, type, vector)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from treadle.cpu.emit import atomics, buffers, memory, operations
+from treadle.cpu.emit import atomics, buffers, functions, memory, operations
 from treadle.cpu.emit.buffers import Place, buffer_moves, copy_buffers, is_buffer, place_of
 from treadle.cpu.emit.code import ZERO, llvm_type, vector_literal
-from treadle.cpu.emit.frame import Frame, Mask, Module
+from treadle.cpu.emit.frame import Frame, Module
+from treadle.cpu.emit.outlining import emit_in_pieces
 from treadle.cpu.emit.polling import LoopPolls
 from treadle.ir import BOOL, I32, PRIMITIVES, Function, Node, Region, Value
 from treadle.passes.uniformity import Stride, Uniformity
@@ -18,8 +20,7 @@ _SLOW_OPERATIONS = dict.fromkeys(("div", "sqrt", "floordiv", "rem"), 6)
 
 
 def emit_region(f: Frame, region: Region) -> None:
-    for node in region.nodes:
-        _emit_node(f, node)
+    emit_in_pieces(f, region.nodes, _emit_node)
 
 
 def _emit_node(f: Frame, node: Node) -> None:
@@ -137,13 +138,15 @@ def _emit_loop(f: Frame, node: Node) -> None:
         f.bind(params, state[: len(params)])
         settled = state[len(params) + 1 :]
         with f.masked(state[len(params)] if divergent else f.mask):
-            for inner in body.nodes:
-                if inner.op != "break_if":
-                    _emit_node(f, inner)
-                elif divergent:
-                    settled = leave_by_lane(inner, exit, settled)
-                else:
-                    leave_together(inner, exit)
+            for are_breaks, group in itertools.groupby(body.nodes, lambda inner: inner.op == "break_if"):
+                if not are_breaks:
+                    emit_in_pieces(f, list(group), _emit_node)
+                    continue
+                for inner in group:
+                    if divergent:
+                        settled = leave_by_lane(inner, exit, settled)
+                    else:
+                        leave_together(inner, exit)
             following = _hand_over(f, body.params, body.yields)
             polls.in_iteration()
             return [*following, f.mask, *settled] if divergent and f.mask else following
@@ -179,64 +182,29 @@ def _emit_lanes(f: Frame, node: Node) -> None:
 
 
 class _Callee(NamedTuple):
-    """One compiled copy of a function. It takes the worker, the thread, the mask and the scalars, and gives whether
-    to go on and the scalar results. Buffers are copied to and from its own places."""
+    """One compiled copy of a function. Buffers are copied to and from its own places."""
 
-    name: str
-    result_type: str
+    compiled: functions.Compiled
     parameter_places: list[Place]
     result_places: list[Place | None]
-
-
-def finish_function(f: Frame, header: str, returned: str, aborted: str) -> None:
-    f.code.store("i64", f.code.load("i64", f.budget), f.worker_field("budget"))
-    f.code.do(f"ret {returned}")
-    f.code.start(f.abort)
-    f.code.do(f"ret {aborted}")
-    # Without these, LLVM splits 512-bit vectors on some processors.
-    f.module.definitions.append(
-        f.code.text(f'{header} nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"')
-    )
 
 
 def _callee(module: Module, function: Function, width: int, strides: tuple[Stride, ...]) -> _Callee:
     key = (function, width, strides)
     if key in module.callees:
         return module.callees[key]
-    f, body = Frame(module, function), function.body
-    f.thread = ("%thread", "0", "%step")
-    mask: Mask = "%mask" if width > 1 else None
-    with (
-        f.vectorised(width, Uniformity(body, dict(zip(body.params, strides, strict=True))) if width > 1 else None),
-        f.masked(mask),
-    ):
+    f, body = functions.new_frame(module, function), function.body
+    uniformity = Uniformity(body, dict(zip(body.params, strides, strict=True))) if width > 1 else None
+    with f.vectorised(width, uniformity), f.masked("%mask" if width > 1 else None):
         params = _scalars(body.params)
         f.bind(params, [f"%p{k}" for k in range(len(params))])
-        parameters = ["ptr %worker", "i64 %thread", "i64 %step", *[f"<{width} x i1> %mask"] * (width > 1)]
-        parameters += [f"{f.type_of(param)} {f.get(param)}" for param in params]
         emit_region(f, body)
-        members = [("i1", "true"), *((llvm_type(y.type, width), f.at(y, width)) for y in _scalars(body.yields))]
-        type, packed = "{" + ", ".join(member for member, _ in members) + "}", "poison"
-        for k, (member, value) in enumerate(members):
-            packed = f.code.emit(f"insertvalue {type} {packed}, {member} {value}, {k}")
+        results = [(llvm_type(y.type, width), f.at(y, width)) for y in _scalars(body.yields)]
         places = [place_of(f, param) for param in body.params if is_buffer(param)]
         result_places = [None if y.undefined else place_of(f, y) for y in body.yields if is_buffer(y)]
-    name = f'@"{function.name.encode("unicode_escape").decode().replace(chr(34), "")}.{len(module.callees)}"'
-    header = f"define internal fastcc {type} {name}({', '.join(parameters)}) noinline" + " cold" * function.rare
-    finish_function(f, header, f"{type} {packed}", f"{type} {ZERO}")
-    module.callees[key] = _Callee(name, type, places, result_places)
+        compiled = functions.define(f, function.name, [f.type_of(param) for param in params], results, function.rare)
+    module.callees[key] = _Callee(compiled, places, result_places)
     return module.callees[key]
-
-
-def _invoke(f: Frame, callee: _Callee, args: Sequence[str], count: int) -> list[str]:
-    code, budget = f.code, f.worker_field("budget")
-    code.store("i64", code.load("i64", f.budget), budget)
-    listed = ", ".join(["ptr %worker", f"i64 {f.first_thread()}", f"i64 {f.thread[2]}", *args])
-    packed = code.emit(f"call fastcc {callee.result_type} {callee.name}({listed})")
-    code.store("i64", code.load("i64", budget), f.budget)
-    go_on, *results = (code.emit(f"extractvalue {callee.result_type} {packed}, {k}") for k in range(count + 1))
-    code.continue_if(go_on, f.abort, likely=True)
-    return results
 
 
 def _emit_call(f: Frame, node: Node) -> None:
@@ -245,8 +213,8 @@ def _emit_call(f: Frame, node: Node) -> None:
         callee = _callee(f.module, function, 1, ())
 
         def one_lane(scalars: Sequence[str]) -> list[str]:
-            return _invoke(
-                f, callee, [f"{llvm_type(a.type)} {s}" for a, s in zip(args, scalars, strict=True)], len(results)
+            return functions.invoke(
+                f, callee.compiled, [(llvm_type(a.type), s) for a, s in zip(args, scalars, strict=True)]
             )
 
         if f.uniform(*args):
@@ -258,8 +226,7 @@ def _emit_call(f: Frame, node: Node) -> None:
     callee = _callee(f.module, function, f.width, strides)
     passed = zip(callee.parameter_places, filter(is_buffer, node.args), strict=True)
     copy_buffers(f, [(place, place_of(f, arg)) for place, arg in passed if not arg.undefined])
-    mask = [f"<{f.width} x i1> {f.mask or f.wide.const(BOOL, True)}"] * (f.width > 1)
-    f.bind(results, _invoke(f, callee, mask + [f"{f.type_of(arg)} {f.get(arg)}" for arg in args], len(results)))
+    f.bind(results, functions.invoke(f, callee.compiled, [(f.type_of(arg), f.get(arg)) for arg in args]))
     returned = zip(filter(is_buffer, node.results), callee.result_places, strict=True)
     copy_buffers(f, [(place_of(f, result), place) for result, place in returned if place is not None])
 

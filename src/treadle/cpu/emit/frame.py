@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -37,6 +38,8 @@ class Module:
         self.sites: dict[Site, int] = {}
         self.notes: dict[tuple[Location | None, str], None] = {}  # what `explain` shows, in order
         self.scratch_bytes = 0
+        self.weights: dict[Node, int] = {}  # these two are what `outlining` has counted
+        self.uses: dict[Function, Counter[Value]] = {}
 
     def site(self, site: Site) -> str:
         return str(self.sites.setdefault(site, len(self.sites)))
@@ -54,15 +57,17 @@ class Module:
 class Frame:
     """A value with a stride is held as the scalar of lane 0, and a varying one as a vector."""
 
-    def __init__(self, module: Module, function: Function) -> None:
+    def __init__(self, module: Module, function: Function, storage: dict[Value, Value] | None = None) -> None:
         self.module = module
+        self.function = function
+        self.room: int | None = None  # how much more code it takes before the rest is outlined; None: any amount
         self.code = code = Code(module.declarations)
         self.scalar = self.wide = Arithmetic(code, 1)
         self.width = 1
         self.mask: Mask = None
         self.uniformity: Uniformity | None = None  # None in scalar code
         self.values: dict[Value, str] = {}
-        self.storage = assign_storage(function)
+        self.storage = assign_storage(function) if storage is None else storage
         self.places: dict[tuple[Value, int], int] = {}  # the scratch offset of each buffer storage, at each width
         self.thread = ("0", "0", "0")  # the arguments of `running`
         self.location: Location | None = None

@@ -70,8 +70,8 @@ def _transposed(code: Code, element: str, width: int, rows: Sequence[str]) -> li
 def _hardware_gather(addressing: Addressing) -> str:
     f, (shared, terms) = addressing.f, addressing.split()
     pointers, result = shaped("ptr", f.width), shaped(memory_element(addressing.access.type), f.width)
-    index, factor = terms[0]
-    if len(terms) == 1 and index.type is I32 and (factor.const or 0) > 0:
+    if len(terms) == 1 and terms[0][0].type is I32 and (terms[0][1].const or 0) > 0:
+        index, factor = terms[0]
         base, indices = addressing.pointer(shared), f"{shaped('i32', f.width)} {f.vector(index)}"
         addresses = f.code.pure(f"getelementptr [{factor.const} x i8], ptr {base}, {indices}")
     else:

@@ -15,13 +15,13 @@ from treadle.cuda.launch import PORTABLE_CLUSTER_BLOCKS, Geometry, plan
 from treadle.cuda.target import CLUSTER_ARCH, choose_target
 from treadle.errors import ArgumentValueError
 from treadle.ir.blocks import uses_blocks
+from treadle.ir.building import build_lock
 from treadle.passes import simplify
 from treadle.passes.blocks import BlockLayout, block_layout
 from treadle.passes.effects import access_origins
 from treadle.runtime.cache import kernel_cache
 from treadle.runtime.cuda.loading import Entry, Shape
 from treadle.runtime.device import LaunchSettings
-from treadle.runtime.kernels import build_lock
 from treadle.settings.launch import STREAM, LaunchConfig
 
 if TYPE_CHECKING:

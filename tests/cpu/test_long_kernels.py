@@ -1,0 +1,37 @@
+"""Kernels so long that they are compiled in pieces."""
+
+import numpy as np
+import pytest
+from generated.comparison import check_against_interpreter
+
+import treadle as wp
+from treadle.cpu.emit import outlining
+
+
+def long_kernel(lines):
+    header = [
+        "import treadle as wp",
+        "@wp.kernel",
+        "def long(x: wp.array[float], out: wp.array[float]):",
+        "    i = wp.tid()",
+        "    a = x[i]",
+    ]
+    return wp.exec_source("\n".join([*header, *(f"    {line}" for line in lines), "    out[i] = a"]))["long"]
+
+
+def test_hundreds_of_early_returns_and_maths_calls():
+    lines = [line for k in range(300) for line in (f"if i == {3 * k}: return", f"a = wp.sin(a) + x[i + {k % 3}]")]
+    x, out = np.random.default_rng(0).uniform(0, 1, 42).astype(np.float32), np.zeros(40, np.float32)
+    wp.launch(long_kernel(lines), 40, [x, out], device="cpu")
+    expected = x[:40].astype(float)
+    for k in range(300):
+        expected = np.sin(expected) + x[k % 3 :][:40]
+    np.testing.assert_allclose(out, expected * (np.arange(40) % 3 > 0), rtol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(200, 230))
+def test_generated_kernels_cut_into_tiny_pieces(seed, monkeypatch):
+    monkeypatch.setattr(wp.config, "cache_kernels", False)
+    for name, size in (("_LARGEST_WHOLE", 0), ("_PIECE", 30), ("_SMALLEST_PIECE", 3)):
+        monkeypatch.setattr(outlining, name, size)
+    check_against_interpreter(seed, widths=(seed % 3 > 0,), faults=seed % 2 == 0)
