@@ -1,0 +1,101 @@
+"""Unusual kernels in which an assumption of the back end is only just true, or only just false."""
+
+import numpy as np
+import pytest
+
+import treadle as wp
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with wp.ScopedDevice("cpu"):
+        yield
+
+
+def test_views_that_differ_only_in_their_length():
+    @wp.kernel
+    def first_of_prefix(a: wp.array[float], out: wp.array[float]):
+        i = wp.tid()
+        prefix = a[0 : i + 1]
+        out[i] = wp.sin(prefix[0] * float(i))
+
+    out = wp.zeros(100)
+    wp.launch(first_of_prefix, 100, [wp.full(100, 0.5), out])
+    np.testing.assert_allclose(out.numpy(), np.sin(0.5 * np.arange(100)), atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [65, 66, 67, 130])
+def test_a_clamp_that_comes_before_the_test_of_its_loop(size):
+    @wp.kernel
+    def walk(a: wp.array[int], out: wp.array[wp.vec2i]):
+        i, step, total, place = wp.tid(), 0, 0, 0
+        while True:
+            place = wp.min(i + step, a.shape[0] - 1)
+            if step >= 3:
+                break
+            total += a[place]
+            step += 1
+        out[i] = wp.vec2i(place, total)
+
+    out = wp.zeros(size, dtype=wp.vec2i)
+    wp.launch(walk, size, [wp.ones(size, dtype=int), out])
+    np.testing.assert_array_equal(out.numpy(), [(min(i + 3, size - 1), 3) for i in range(size)])
+
+
+def test_a_loop_whose_limit_is_the_largest_integer():
+    @wp.kernel
+    def root(out: wp.array[wp.uint64]):
+        i, k = wp.tid(), wp.uint64(0)
+        while k < wp.uint64(0xFFFFFFFFFFFFFFFF):
+            if k * k > wp.uint64(i):
+                break
+            k += wp.uint64(1)
+        out[i] = k
+
+    out = wp.zeros(100, dtype=wp.uint64)
+    wp.launch(root, 100, [out])
+    np.testing.assert_array_equal(out.numpy(), np.floor(np.sqrt(np.arange(100))) + 1)
+
+
+@pytest.mark.parametrize("values", [1.0, np.nan])
+def test_a_minimum_that_no_number_reaches_keeps_its_nan(values):
+    @wp.kernel
+    def least(x: wp.array[float], out: wp.array[float]):
+        value = x[wp.tid()]
+        if value != 1.0:
+            wp.atomic_min(out, 0, value)
+
+    out = wp.full(1, np.nan)
+    wp.launch(least, 100, [wp.full(100, values), out])
+    assert np.isnan(out.numpy()[0])
+
+
+def _is_safe_from_races(kernel):
+    explanation = wp.explain(kernel)
+    return "runs on one core" in explanation or "no lock" not in explanation
+
+
+def test_atomics_through_a_constant_address_do_not_race(monkeypatch):
+    monkeypatch.setattr(wp.config, "cpu_threads", 4)
+    counts = wp.zeros(4, dtype=int)
+    address = wp.uint64(counts.ptr)
+
+    @wp.kernel
+    def count():
+        wp.atomic_add(wp.array(ptr=address, shape=(4,), dtype=int), wp.tid() % 4, 1)
+
+    wp.launch(count, 400_000)
+    np.testing.assert_array_equal(counts.numpy(), 100_000)
+    assert _is_safe_from_races(count)
+
+
+def test_a_row_and_a_column_that_cross_do_not_race(monkeypatch):
+    monkeypatch.setattr(wp.config, "cpu_threads", 4)
+
+    @wp.kernel
+    def cross(a: wp.array2d[int]):
+        i = wp.tid()
+        wp.atomic_add(a[0], i, 1)
+        wp.atomic_add(a, i, 500, 1)
+
+    assert _is_safe_from_races(cross)
