@@ -3,15 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs package bench stubs clean
+.PHONY: demo test lint docs package bench stubs torch clean
 
 demo: $(VENV)/.has-core
 	$(BIN)/treadle demo
 
-test: $(VENV)/.has-dev
+test: $(VENV)/.has-dev torch
 	$(BIN)/python -m pytest -n auto -q
 
-lint: $(VENV)/.has-dev
+lint: $(VENV)/.has-dev torch
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -30,6 +30,11 @@ bench: $(VENV)/.has-bench
 
 stubs: $(VENV)/.has-dev
 	$(BIN)/python tools/describe_builtins.py
+
+# PyPI's PyTorch for Linux is a CUDA build of several GB, with its own versions of NVIDIA's packages.
+torch: $(VENV)/.has-dev
+	@$(BIN)/python -m pip show --quiet torch 2>/dev/null || $(BIN)/python -m pip install --quiet torch==2.13.0+cpu \
+		|| echo "PyTorch's CPU build was not found, so its tests will be skipped. See CONTRIBUTING.md."
 
 clean:
 	rm -rf $(VENV) build dist site src/*.egg-info .*_cache

@@ -1,5 +1,6 @@
 """Runs the ```python blocks of each page in order, as one program. Blocks that cannot run are marked ```py."""
 
+import importlib.util
 import re
 import subprocess
 import sys
@@ -23,6 +24,8 @@ def program_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if program_of(page)], ids=lambda page: page.stem)
 def test_the_samples_run(page, tmp_path):
+    if "import torch" in program_of(page) and not importlib.util.find_spec("torch"):
+        pytest.skip("needs PyTorch")
     script = tmp_path / f"{page.stem}_samples.py"
     script.write_text(program_of(page), encoding="utf-8")
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=300)
