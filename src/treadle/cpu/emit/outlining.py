@@ -78,7 +78,7 @@ def _outline(f: Frame, nodes: Sequence[Node], room: int | None, emit: Emit) -> N
     uses: Counter[Value] = Counter()
     defined: set[Value] = set()
     totals: set[Value] = set()  # accumulators, which are held as pointers
-    for node in [*nodes, *(inner for node in nodes for region in node.regions for inner in region.walk())]:
+    for node in [*nodes, *(inner for outer in nodes for region in outer.regions for inner in region.walk())]:
         uses.update(node.args)
         defined.update(node.results)
         totals.update(node.args[:1] if node.op in ("accumulate", "total") else ())

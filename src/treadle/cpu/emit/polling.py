@@ -2,13 +2,40 @@
 
 from __future__ import annotations
 
+from treadle.cpu.cost import trips
 from treadle.cpu.emit import support
 from treadle.cpu.emit.frame import Frame
-from treadle.ir import I32, I64, U32, Node
+from treadle.ir import I32, I64, U32, Node, Region
 from treadle.passes.loops import Counter, find_counter
 
 _MOST_UNPOLLED_TRIPS = 1024
 _PERIOD = 1 << 16
+_OPERATIONS_IN_ITERATION = 256  # an iteration with more pays for several
+
+
+def _is_free(loop: Node) -> bool:
+    """Whether a loop is so short that the one around it pays for it."""
+    counter = find_counter(loop)
+    is_short = counter is not None and counter.trips is not None and counter.trips <= _MOST_UNPOLLED_TRIPS
+    return is_short and _is_innermost(loop)
+
+
+def _is_innermost(loop: Node) -> bool:
+    return not any(node.op in ("loop", "lanes", "call") for node in loop.regions[0].walk())
+
+
+def _unpaid_operations(region: Region) -> int:
+    total = 0
+    for node in region.nodes:
+        if node.op == "if":
+            total += max(map(_unpaid_operations, node.regions))
+        elif node.op == "lanes":
+            total += max((node.args[1].const or 0) // node.attr.width, 1) * _unpaid_operations(node.regions[0])
+        elif node.op == "loop" and _is_free(node):
+            total += int(trips(node)) * _unpaid_operations(node.regions[0])
+        else:
+            total += node.results[0].type.length if node.op == "buffer_new" else 1
+    return total
 
 
 class LoopPolls:
@@ -18,11 +45,10 @@ class LoopPolls:
     def __init__(self, f: Frame, loop: Node) -> None:
         self.f = f
         counter = find_counter(loop)
-        is_innermost = not any(node.op in ("loop", "lanes", "call") for node in loop.regions[0].walk())
-        is_short = counter is not None and counter.trips is not None and counter.trips <= _MOST_UNPOLLED_TRIPS
-        self.is_free = is_innermost and is_short
+        self.price = 0 if _is_free(loop) else 1 + _unpaid_operations(loop.regions[0]) // _OPERATIONS_IN_ITERATION
         self.counter: Counter | None = None
-        if counter is not None and is_innermost and not is_short and counter.param.type is I32 and counter.step % 2:
+        is_tight = self.price == 1 and _is_innermost(loop)
+        if counter is not None and is_tight and counter.param.type is I32 and counter.step % 2:
             self.counter = counter if f.uniform(counter.param, counter.start, counter.stop) else None
 
     def in_iteration(self) -> None:
@@ -30,8 +56,8 @@ class LoopPolls:
         if self.counter is not None:
             phase = f.scalar.op("and", I32, f.get(self.counter.param), str(_PERIOD - 1))
             f.code.unless(f.scalar.op("ne", I32, phase, str(_PERIOD // 2)), self._poll)
-        elif not self.is_free:
-            self._spend("1")
+        elif self.price:
+            self._spend(str(self.price))
 
     def after_loop(self) -> None:
         f, counter = self.f, self.counter
