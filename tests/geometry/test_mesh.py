@@ -337,3 +337,20 @@ def test_verify_fp_has_nothing_to_report_for_rays_along_an_axis(monkeypatch, cap
     mesh = mesh_of(np.eye(3), [0, 1, 2])
     assert rays(mesh, [[0.25, 0.25, 0]], [[0, 0, 1]])[0]["t"] == 0.5
     assert capfd.readouterr().out == ""
+
+
+@wp.kernel
+def sum_depths(mesh: wp.uint64, starts: wp.array2d[wp.vec3], totals: wp.array[float]):
+    block, lane = wp.tid()
+    depth = wp.mesh_query_ray(mesh, starts[block, lane], wp.vec3(0.0, 0.0, 1.0), 9.0).t
+    wp.tile_store(totals, wp.tile_sum(wp.tile(depth)), offset=block)
+
+
+def test_the_threads_of_a_block_cast_their_own_rays(monkeypatch):
+    monkeypatch.setattr(wp.config, "enable_cpu_blocks", True)
+    rng = np.random.default_rng(10)
+    corners, starts, totals = soup(rng, 200), scatter(rng, 120), wp.zeros(3)
+    mesh = soup_of(corners)
+    wp.launch_tiled(sum_depths, 3, [mesh.id, vectors(starts.reshape(3, 40, 3)), totals], block_dim=40)
+    depths = brute_force.ray_distances(starts, np.array([[0, 0, 1]]), corners).min(1)
+    np.testing.assert_allclose(totals.numpy(), np.nan_to_num(depths, posinf=0).reshape(3, 40).sum(1), rtol=1e-5)

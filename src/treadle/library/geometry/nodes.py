@@ -55,7 +55,7 @@ def ray_entry(table: wp.uint64, index: int, ray: Ray) -> float:
     for axis in range(3):
         low = (node.lower[axis] - ray.lower_origin[axis]) * ray.inverse[axis]
         high = (node.upper[axis] - ray.upper_origin[axis]) * ray.inverse[axis]
-        # A ray that runs within a side has NaN for it. That keeps its place here, and then leaves the interval as it is.
+        # A ray that runs within a side has NaN for it. It stays in its place, and leaves the interval as it is.
         entry, leave = larger(smaller(high, low), entry), smaller(larger(low, high), leave)
     return wp.where(entry <= leave * _SLACK, entry, math.inf)
 
