@@ -31,7 +31,7 @@ def test_fourier_transforms(length):
     assert_allclose(back, length * x, atol=1e-11)
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1, 1), (33, 5, 2), (2, 40, 35), (19, 16, 50)])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1, 1), (33, 5, 2), (5, 37, 3), (2, 40, 35), (19, 16, 50)])
 def test_products_of_halves_accumulate_in_the_type_of_the_result(rows, depth, columns):
     @wp.kernel
     def multiply(a: wp.array2d[wp.float16], b: wp.array2d[wp.float16], out: wp.array2d[float]):

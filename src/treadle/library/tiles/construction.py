@@ -105,11 +105,11 @@ def tile_arange(*args: Any, dtype: Constant = float, storage: Any = "register") 
     working = scalars.float32 if dtype in (scalars.float16, scalars.bfloat16) else dtype
     scalar = IR_TYPES[working]
     count = Fraction(stop - start, step) if scalar.is_int else scalar.convert((stop - start) / step)
-    if not 0 < count < 2**31:
-        raise TileValueError(
-            f"the range from {start} to {stop} by {step} has {'too many' if count > 0 else 'no'} elements"
-        )
-    tile = start_tile("tile_arange", math.ceil(count), dtype, storage)
+    if stop == start or (stop > start) != (step > 0):
+        raise TileValueError(f"the range from {start} to {stop} by {step} has no elements")
+    if count >= 2**31:
+        raise TileValueError(f"the range from {start} to {stop} by {step} has too many elements")
+    tile = start_tile("tile_arange", max(math.ceil(count), 1), dtype, storage)
     return tile.fill(lambda i: (i.cast(working) * convert(step, working) + convert(start, working)).cast(dtype))
 
 

@@ -16,20 +16,25 @@ from treadle.types import scalars
 from treadle.types.annotations import type_repr
 
 _MOST_ROWS = 8  # that one run keeps in registers, so that each element it reads of `b` is used that often
+_NARROW = 4  # columns, fewer than which are not worth a vector
+_SHORTEST_DOT = 16
 
 
 def _vector_length(out: TileTerm) -> tuple[int, bool]:
     """How well the rows of a result suit the CPU's vectors."""
-    return min(out.shape[1], 4), out.strides[1] == 1
+    return min(out.shape[1], _NARROW), out.strides[1] == 1
 
 
 def multiply(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any = 1.0, beta: Any = 0.0) -> None:
     """`out = alpha * a @ b + beta * out`, where `out` is not read if `beta` is zero."""
+    working = scalars.float64 if out.dtype is scalars.float64 else scalars.float32
+    alpha, beta = convert(alpha, working), convert(beta, working)
+    if loops.runs_on_cpu() and out.shape[1] < _NARROW and a.strides[1] == 1 and a.shape[1] >= _SHORTEST_DOT:
+        _multiply_by_dots(a, b, out, alpha, beta)
+        return
     if loops.runs_on_cpu() and _vector_length(out.transposed()) > _vector_length(out):
         a, b, out = b.transposed(), a.transposed(), out.transposed()
     rows, columns = out.shape
-    working = scalars.float64 if out.dtype is scalars.float64 else scalars.float32
-    alpha, beta = convert(alpha, working), convert(beta, working)
     height = min(rows, _MOST_ROWS if loops.runs_on_cpu() else max(out.size // loops.block_width(), 1), _MOST_ROWS)
     b = with_contiguous_rows(b) if rows > height else b
 
@@ -39,16 +44,30 @@ def multiply(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any = 1.0, beta: An
             return tuple(primitive("fma", a.get(top + r, k).cast(working), factor, sums[r]) for r in range(count))
 
         for r, total in enumerate(repeat(a.shape[1], (convert(0, working),) * count, step)):
-            element = out.at(top + r, j)
-            element.write(_blend(alpha * total, beta, element, working).cast(out.dtype))
+            _blend(out.at(top + r, j), alpha * total, beta)
 
     loops.each([rows // height, columns], lambda i, j: strip(i * height, height, j))
     if rows % height:
         loops.each([columns], lambda j: strip(rows - rows % height, rows % height, j))
 
 
-def _blend(product: Any, beta: Any, element: Any, working: Any) -> Any:
-    return loops.either(beta == 0.0, lambda: product, lambda: product + beta * element.read().cast(working))
+def _multiply_by_dots(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any, beta: Any) -> None:
+    """For a matrix and a few vectors. The CPU's vectors run along the rows of `a`."""
+    columns = with_contiguous_rows(b.transposed())
+
+    def entry(i: Any, j: int) -> None:
+        def term(k: Any) -> list[Any]:
+            return [a.get(i, k).cast(alpha.type) * columns.get(j, k).cast(alpha.type)]
+
+        (total,) = loops.reduce(a.shape[1:], term, ["add"])
+        loops.once(lambda: _blend(out.at(i, j), alpha * total, beta))
+
+    loops.in_turn(out.shape[0], lambda i: [entry(i, j) for j in range(out.shape[1])])
+
+
+def _blend(element: Any, product: Any, beta: Any) -> None:
+    value = loops.either(beta == 0.0, lambda: product, lambda: product + beta * element.read().cast(product.type))
+    element.write(value.cast(element.type))
 
 
 def _multiply_backward(
