@@ -45,6 +45,7 @@ def test_devices(double):
         ("cuda:2", 80),
     ]
     assert wp.get_device() == "cuda:0"
+    assert wp.get_device() == "cuda" != wp.get_device("cuda:1")
     assert wp.get_device().free_memory <= wp.get_device().total_memory
 
 

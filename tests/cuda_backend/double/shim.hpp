@@ -73,18 +73,26 @@ template <class T> T exchange(T* address, T value) {
     *address = value;
     return old;
 }
-template <class T, class U> T atomicAdd(T* address, U value) { return exchange<T>(address, *address + T(value)); }
-template <class T, class U> T atomicMin(T* address, U value) { return exchange<T>(address, value < *address ? value : *address); }
-template <class T, class U> T atomicMax(T* address, U value) { return exchange<T>(address, value > *address ? value : *address); }
-template <class T, class U> T atomicAnd(T* address, U value) { return exchange<T>(address, *address & value); }
-template <class T, class U> T atomicOr(T* address, U value) { return exchange<T>(address, *address | value); }
-template <class T, class U> T atomicXor(T* address, U value) { return exchange<T>(address, *address ^ value); }
-template <class T, class U> T atomicExch(T* address, U value) { return exchange<T>(address, value); }
-template <class T, class U, class V> T atomicCAS(T* address, U expected, V value) {
-    const T old = exchange<T>(address, *address == T(expected) ? value : *address);
-    if (old != T(expected)) double_yield();  // The caller may be waiting for another thread.
-    return old;
-}
+#define ATOMIC(T, name, updated) inline T name(T* at, T value) { return exchange<T>(at, updated); }
+#define INTEGER_ATOMICS(T)                                                                  \
+    ATOMIC(T, atomicAdd, *at + value)                                                       \
+    ATOMIC(T, atomicMin, value < *at ? value : *at)                                         \
+    ATOMIC(T, atomicMax, value > *at ? value : *at)                                         \
+    ATOMIC(T, atomicAnd, *at & value)                                                       \
+    ATOMIC(T, atomicOr, *at | value)                                                        \
+    ATOMIC(T, atomicXor, *at ^ value)                                                       \
+    ATOMIC(T, atomicExch, value)                                                            \
+    inline T atomicCAS(T* at, T expected, T value) {                                        \
+        const T old = exchange<T>(at, *at == expected ? value : *at);                       \
+        if (old != expected) double_yield(); /* The caller may be waiting for another thread. */ \
+        return old;                                                                         \
+    }
+INTEGER_ATOMICS(int)
+INTEGER_ATOMICS(unsigned)
+INTEGER_ATOMICS(long long)
+INTEGER_ATOMICS(unsigned long long)
+ATOMIC(float, atomicAdd, *at + value)
+ATOMIC(double, atomicAdd, *at + value)
 
 // What the prelude writes in inline PTX.
 namespace treadle::ptx {

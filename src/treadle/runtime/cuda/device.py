@@ -63,6 +63,11 @@ class CudaDevice(Device):
         self.captures: dict[int, graphs.Capture] = {}  # by the handle of the stream that began each
         self._stream: Stream | None = None
 
+    def __eq__(self, other: object) -> bool:
+        return get_device("cuda") is self if isinstance(other, str) and other == "cuda" else super().__eq__(other)
+
+    __hash__ = Device.__hash__
+
     def attribute(self, name: str) -> int:
         return driver.device_attribute(self.handle, name)
 
