@@ -7,6 +7,7 @@ from typing import Any
 
 from treadle import ir
 from treadle.errors import WarpCodegenError, WarpCodegenTypeError
+from treadle.frontend import limits
 from treadle.frontend.arrays import ArrayTerm, IndexedArrayTerm
 from treadle.frontend.calls import Instance
 from treadle.frontend.context import Context, Retype, Session, builder
@@ -134,7 +135,11 @@ def lower_kernel(
 
     session = Session(options)
     with Outermost():
-        function = lower_body(session, definition, scalars, bind, is_kernel=True).function
+        try:
+            function = lower_body(session, definition, scalars, bind, is_kernel=True).function
+            limits.check_size(function)
+        except RecursionError:
+            raise limits.too_deep(definition.name) from None
     function.name = name or definition.name
     positions = {value: position for position, value in enumerate(function.body.params)}
     arrays = [array for path, value in arguments.items() for array in _arrays_in(path, value, positions)]

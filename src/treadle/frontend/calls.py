@@ -16,6 +16,7 @@ from treadle.frontend.constructors import construct, is_constructible
 from treadle.frontend.context import Context, Session, builder, current
 from treadle.frontend.conversions import describe, parts_of, rebuilt, settled, signature_of, type_of_value
 from treadle.frontend.functions import Function, Overload, method
+from treadle.frontend.limits import DEEPEST_CALL
 from treadle.frontend.overloads import Choice, Temporary, choose, value_of
 from treadle.frontend.terms import Term
 from treadle.frontend.variables import Variable
@@ -139,7 +140,9 @@ def instantiate(session: Session, overload: Overload, values: tuple[Any, ...]) -
     """The function for arguments like `values`."""
     key = (overload, signature_of(values))
     if key not in session.instances:
-        if key in session.active or len(session.active) > _DEEPEST_CALL:
+        if key in session.active or len(session.active) > DEEPEST_CALL:
+            if all(active is not overload for active, _ in session.active):
+                raise WarpCodegenError(f"calls are nested more than {DEEPEST_CALL} deep; use a loop")
             raise WarpCodegenError(f"'{overload.definition.name}' calls itself; kernels cannot recurse, so use a loop")
         session.active.append(key)
         try:
@@ -147,9 +150,6 @@ def instantiate(session: Session, overload: Overload, values: tuple[Any, ...]) -
         finally:
             session.active.pop()
     return session.instances[key]
-
-
-_DEEPEST_CALL = 100
 
 
 def _lower(session: Session, overload: Overload, values: tuple[Any, ...]) -> Instance:

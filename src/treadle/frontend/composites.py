@@ -161,6 +161,8 @@ class CompositeTerm(Term):
         if member is not None:
             start, t = member
             return conversions.assemble(t, [c.value for c in self.components()[start : start + t._length_]])
+        if name == "length":
+            return self.type._length_
         if name in ("dtype", "shape"):
             return getattr(self, name)
         raise WarpCodegenAttributeError(f"a {type_repr(self.type)} has no component '{name}'")

@@ -17,6 +17,7 @@ class Session:
         self.options = options
         self.instances: dict[Hashable, Any] = {}  # each function, typed once for each signature
         self.active: list[Any] = []  # the calls under way, to find recursion
+        self.unrolled_passes = 1  # of all the unrolled loops under way together
         self.notes: dict[Hashable, Any] = {}  # for whatever a built-in wants to remember about this kernel
         self.remarks: list[tuple[Any, str]] = []  # see `ir.Kernel`
 

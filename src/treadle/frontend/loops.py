@@ -7,12 +7,12 @@ change another (through a reference, say), that is noted in `found_carried` and 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle import ir
 from treadle.errors import WarpCodegenError, WarpCodegenTypeError
-from treadle.frontend import registry
+from treadle.frontend import limits, registry
 from treadle.frontend.arrays import ArrayLikeTerm
 from treadle.frontend.composites import CompositeTerm, is_buffered
 from treadle.frontend.context import builder
@@ -93,9 +93,9 @@ def lower_for(code: Statements, node: ast.For) -> bool:
     if isinstance(items, RangeTerm):
         return _over_range(code, node, items)
     if isinstance(items, tuple | list):
-        return _unrolled(code, node, [from_python(item) for item in items])
+        return _unrolled(code, node, [from_python(item) for item in items], len(items))
     if isinstance(items, CompositeTerm) and not is_buffered(items.type):
-        return _unrolled(code, node, items.unpack())
+        return _unrolled(code, node, components := items.unpack(), len(components))
     if isinstance(items, CompositeTerm | ArrayLikeTerm):
         count = items.length()
         return _run_time_loop(code, node, settled(0), lambda i: (truth(i < count), lambda: items[i], lambda: i + 1))
@@ -126,8 +126,8 @@ def _over_range(code: Statements, node: ast.For, items: RangeTerm) -> bool:
     if constant is not None:
         is_short = len(constant) <= code.context.options.get("max_unroll", 16) and not (facts.breaks or facts.continues)
         if is_short or getattr(node.target, "id", None) in facts.static_names:
-            typed = constant if start.type is ir.I32 else [ScalarTerm(b.const(start.type, i)) for i in constant]
-            return _unrolled(code, node, typed)
+            typed = constant if start.type is ir.I32 else (ScalarTerm(b.const(start.type, i)) for i in constant)
+            return _unrolled(code, node, typed, len(constant))
 
     def advance(counter: ScalarTerm) -> _Step:
         return items.holds(counter.value), lambda: counter, lambda: ScalarTerm(b.op("add", counter.value, step))
@@ -165,7 +165,7 @@ def _one_pass(code: Statements, node: ast.For | ast.While, on_break: Join | None
     return code.scope(node, liveness.at_head[node], lower) if liveness.facts(node).continues else lower(None)
 
 
-def _unrolled(code: Statements, node: ast.For, items: Sequence[Any]) -> bool:
+def _unrolled(code: Statements, node: ast.For, items: Iterable[Any], count: int) -> bool:
     def lower(on_break: Join | None) -> bool:
         for item in items:
             code.assign(node.target, item)
@@ -174,7 +174,8 @@ def _unrolled(code: Statements, node: ast.For, items: Sequence[Any]) -> bool:
         return True
 
     liveness = code.definition.liveness
-    return code.scope(node, liveness.after[node], lower) if liveness.facts(node).breaks else lower(None)
+    with limits.unrolling(code.context.session, count):
+        return code.scope(node, liveness.after[node], lower) if liveness.facts(node).breaks else lower(None)
 
 
 def _run_time_loop(

@@ -32,7 +32,7 @@ from treadle.frontend.conversions import (
 )
 from treadle.frontend.terms import Place, ScalarTerm, Term
 from treadle.types import layout
-from treadle.types.annotations import ArrayBase
+from treadle.types.annotations import ArrayBase, is_composite_type
 from treadle.types.composites import Composite
 from treadle.types.scalars import ScalarValue
 
@@ -102,6 +102,8 @@ def attribute_of(owner: Any, name: str) -> Any:
         return owner
     if name == "dtype" and isinstance(owner, type) and issubclass(owner, Composite | ScalarValue):
         return layout.scalar_type_of(owner)
+    if name in ("length", "shape") and is_composite_type(owner):
+        return getattr(owner, f"_{name}_")
     if isinstance(owner, Term) or type(owner) in LITERALS:
         return as_term(owner).attribute(name)
     if isinstance(owner, ArrayBase) and name not in ("dtype", "ndim"):
