@@ -1,7 +1,10 @@
 """Unusual kernels in which an assumption of the back end is only just true, or only just false."""
 
+import signal
+
 import numpy as np
 import pytest
+from language.support import declare
 
 import treadle as wp
 
@@ -99,3 +102,25 @@ def test_a_row_and_a_column_that_cross_do_not_race(monkeypatch):
         wp.atomic_add(a, i, 500, 1)
 
     assert _is_safe_from_races(cross)
+
+
+ENDLESS = {
+    "clears a large array": "for k in range(2**31 - 1):\n t = wp.zeros(200_000, float)\n t[k % 7] = x\n x += t[k % 5]",
+    "steps over its limit": "k = wp.int8(0)\nwhile k < wp.int8(127):\n k += wp.int8(2)\n x += 1.0",
+    "has a short loop inside": "for k in range(2**31 - 1):\n for j in range(1000):\n  x = wp.exp(-x)",
+}
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX signals")
+@pytest.mark.parametrize("loop", ENDLESS)
+def test_a_signal_ends_a_loop_that(loop):
+    kernel = declare(f"x = a[wp.tid()]\n{ENDLESS[loop]}\na[wp.tid()] = x", "a: wp.array[float]")
+    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    kernel.compiled(wp.get_device("cpu")).program.prepare()
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.3)
+        with pytest.raises(KeyboardInterrupt):
+            wp.launch(kernel, 64, [wp.zeros(64)])
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)

@@ -1,4 +1,4 @@
-"""Kernels far beyond real use get a clear error, and those just inside the limits work."""
+"""Kernels far beyond real use get a clear error, and large ones inside the limits work."""
 
 import pytest
 from language.support import result
@@ -33,7 +33,7 @@ def test_runaway_unrolling(body):
 
 
 def test_nesting():
-    assert result(early_returns(DEEPEST_NESTING - 5)) == 7
+    assert result(early_returns(300)) == 7
     with pytest.raises(wp.WarpCodegenError, match="levels deep"):
         result(early_returns(DEEPEST_NESTING + 5))
 

@@ -95,7 +95,8 @@ def lower_for(code: Statements, node: ast.For) -> bool:
     if isinstance(items, tuple | list):
         return _unrolled(code, node, [from_python(item) for item in items], len(items))
     if isinstance(items, CompositeTerm) and not is_buffered(items.type):
-        return _unrolled(code, node, components := items.unpack(), len(components))
+        components = items.unpack()
+        return _unrolled(code, node, components, len(components))
     if isinstance(items, CompositeTerm | ArrayLikeTerm):
         count = items.length()
         return _run_time_loop(code, node, settled(0), lambda i: (truth(i < count), lambda: items[i], lambda: i + 1))
