@@ -75,7 +75,7 @@ def _stepped_by(code: Statements, node: ast.While) -> tuple[Term, Runs, ast.Name
             bindings = code.variables.snapshot()
         case _:
             return None
-    query = bindings.get(name)
+    query: Any = bindings.get(name)
     runs = query.runs() if isinstance(query, Term) else None
     if runs is None or code.value(func) is not registry.find(runs.stepper) or liveness.facts(node).breaks:
         return None
