@@ -48,7 +48,7 @@ def chase(links: wp.array[int], out: wp.array[int]):
 
 def test_each_launch_of_a_trial_runs_once_and_explain_names_the_winner(monkeypatch):
     clock = itertools.count()
-    monkeypatch.setattr(program.time, "perf_counter", lambda: np.log1p(next(clock)) * 1e3)
+    monkeypatch.setattr(program.time, "perf_counter", lambda: float(next(clock)))
     monkeypatch.setattr("treadle.cpu.tuning._CLEARLY_BETTER", 10.0)
     links, out = np.arange(1, 101, dtype=np.int32), np.zeros(100, np.int32)
     links[9::10] = -1

@@ -19,7 +19,7 @@ from treadle.cpu.planning import Plan, Planner
 from treadle.cpu.pool import Fault, Task, replay, usable_cores
 from treadle.cpu.pool.native import Cache
 from treadle.cpu.target import Target, host_target
-from treadle.cpu.tuning import Tuner
+from treadle.cpu.tuning import SHORTEST_TIMED, Tuner
 from treadle.cpu.variant import Variant
 from treadle.ir import Kernel, format_function, scalar_type
 from treadle.ir.blocks import reachable_nodes
@@ -77,8 +77,8 @@ class Program:
         if self._recording.acquire(blocking=False):
             tuner.record(width, seconds, plan.total * plan.inner_threads)
             self._recording.release()
-        if tuner.is_settled:
-            self._runners.pop(self._facts(block), None)
+        if tuner.is_settled or seconds < SHORTEST_TIMED:
+            self._runners[self._facts(block)] = self._runner_at(plan, tuner.best, len(block))
         return runner, fault
 
     def steps(self, block: bytes) -> list[replay.Step]:
@@ -142,8 +142,11 @@ class Program:
         plan = self._latest = plan._replace(variant=general) if general in self._loaded else plan
         if plan.variant not in self._tuners:
             binary = self._load(plan.variant).binary
-            may_vary = plan.variant.most_threads is None and not self._planner.is_reproducible
-            self._tuners[plan.variant] = Tuner(binary.width, binary.rivals * may_vary, len(binary.code))
+            rivals = binary.rivals
+            if plan.variant.most_threads is not None:  # most lanes are off, which matters if each thread is long
+                rivals = (1,) * (binary.width > 1 and not self._planner.is_predictable)
+            rivals = () if self._planner.is_reproducible else rivals
+            self._tuners[plan.variant] = Tuner(binary.width, rivals, len(binary.code))
         tuner = self._tuners[plan.variant]
         runner = self._runner_at(plan, tuner.best, len(block))
         if not tuner.is_settled:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 # In seconds.
+SHORTEST_TIMED = 15e-6  # timing a shorter launch would cost more than a better width could bring
 _LEAST_PATIENCE = 0.02
 _COMPILE_TIME_PER_BYTE = 2e-6
 _LEAST_TRIAL = 0.004
