@@ -166,7 +166,8 @@ def choose_width(body: Region, indices: Sequence[Value], target: Target) -> tupl
     vector = _vector_time(body, uniformity, lanes, target) / lanes
     scatters = any(_is_lane_by_lane(node, uniformity) for node in body.walk())
     diverges = any(node.op in ("loop", "call") for node in nodes) and bool(uniformity.divergent)
-    if vector > scalar:
+    # The search for a convoy's next run gathers, but it is far shorter than the model takes a loop to be.
+    if vector > scalar and not any(isinstance(node.attr, Convoy) for node in nodes):
         return Width(
             1, "most of its work is in accesses that each lane would have to make on its own", (lanes,)
         ), scalar
