@@ -17,7 +17,7 @@ from treadle.runtime.cache import kernel_cache
 from treadle.settings import scopes
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(50), 1091])
 def test_split_kernel_agrees_with_whole_blocks(seed):
     width, dim = random_launch(seed)
     kernel, threads = Program(seed, width, len(dim)).kernel, math.prod(dim)

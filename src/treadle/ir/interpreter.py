@@ -163,6 +163,8 @@ class _Thread:
         if node.op == "if":
             arm = 0 if operands[0] else 1
             turn = arms_in_order(node).index(arm) if self.block.width > 1 else 0
+            if turn and not self.in_parallel:
+                yield _Pause((*position, turn), node, [])  # until the other arm is done
             return (yield from self.region(node.regions[arm], (), (*position, turn)))
         body = node.attr.body if node.op == "call" else node.regions[0]
         for iteration in itertools.count():
