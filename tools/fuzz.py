@@ -21,11 +21,15 @@ import treadle as wp
 
 # With how many of every 200 seeds each gets. The last two take far longer than the others.
 CHECKS: dict[str, tuple[int, Callable[[int], object]]] = {
-    "vector": (110, lambda seed: check_against_interpreter(seed, widths=(True,))),
-    "scalar": (50, lambda seed: check_against_interpreter(seed, widths=(False,))),
-    "faults": (34, lambda seed: check_against_interpreter(seed, widths=(seed % 3 > 0,), faults=True)),
-    "widths": (4, check_widths_agree),
-    "gradients": (2, check_program),
+    "brief": (
+        150,
+        lambda seed: check_against_interpreter(seed, widths=(seed % 3 > 0,), faults=seed % 5 == 0, brief=True),
+    ),
+    "vector": (26, lambda seed: check_against_interpreter(seed, widths=(True,))),
+    "scalar": (10, lambda seed: check_against_interpreter(seed, widths=(False,))),
+    "faults": (10, lambda seed: check_against_interpreter(seed, widths=(seed % 3 > 0,), faults=True)),
+    "widths": (3, check_widths_agree),
+    "gradients": (1, check_program),
 }
 OPTIMISED_EVERY = 7  # LLVM's optimiser takes most of the time, and Treadle's own passes are the same without it
 

@@ -60,9 +60,9 @@ def _require_same(got, expected, program, seed):
             np.testing.assert_array_equal(np.signbit(got[name][zeros]), np.signbit(array[zeros]), err_msg=context)
 
 
-def check_against_interpreter(seed, *, widths=(True, False), faults=False, device="cpu"):
+def check_against_interpreter(seed, *, widths=(True, False), faults=False, brief=False, device="cpu"):
     """`widths` are the values of `cpu_vectorize` to try. Gives the interpreter's outcome."""
-    program = generate(seed, faults=faults)
+    program = generate(seed, faults=faults, brief=brief)
     with _declared(program, "generated_exact") as kernel:
         wp.set_module_options({"fuse_fp": False, "cpu_vectorize": widths[0]}, kernel.module)
         expected = _interpreted(kernel, program)

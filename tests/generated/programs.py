@@ -17,16 +17,17 @@ class Generated(NamedTuple):
     count: int
 
 
-def generate(seed, *, routines=False, faults=False):
-    """`routines` adds maths that the interpreter rounds differently. `faults` adds bad indices and divisors."""
-    return _Generator(seed, routines, faults).program()
+def generate(seed, *, routines=False, faults=False, brief=False):
+    """`routines` adds maths that the interpreter rounds differently. `faults` adds bad indices and divisors. A `brief`
+    kernel has one branch or loop at its top level, with less inside."""
+    return _Generator(seed, routines, faults, brief).program()
 
 
 class _Generator:
-    def __init__(self, seed, routines, faults):
+    def __init__(self, seed, routines, faults, brief):
         self.random = r = random.Random(seed)
         self.data = np.random.default_rng(seed)
-        self.routines, self.faults = routines, faults
+        self.routines, self.faults, self.brief = routines, faults, brief
         self.types = list(dict.fromkeys(["int32", "float32", r.choice(FLOATS + INTEGERS)]))
         self.other = self.types[-1]
         self.dim = r.choice(
@@ -149,7 +150,7 @@ class _Generator:
 
     def statement(self, level):
         choices = [self.assignment] * 3 + [self.vector_update]
-        if level < 4:
+        if level < (3 if self.brief else 4):
             choices += [self.branch, self.branch, self.leave] + [self.loop] * 2 * (self.loops < 2)
         if self.returned is None:
             choices += [self.store, self.atomic]
@@ -251,22 +252,25 @@ class _Generator:
         arrays |= {f"out_{type}": np.ones(self.dim, type) for type in self.types}
         arrays |= {"out_vector": np.ones((*self.dim, 3), "float32")}
         arrays |= {"sums": np.zeros(45, "int32"), "peaks": np.zeros(45, "int32")}
-        parameters = ["count: int"]
-        for name, array in arrays.items():
-            holds_vectors = name in ("points", "out_vector")
-            element = "vec3" if holds_vectors else array.dtype.name
-            parameters.append(f"{name}: wp.array(dtype=wp.{element}, ndim={array.ndim - holds_vectors})")
-        if self.chance(0.25):
+        if self.chance(0.25) and not self.brief:
             self.helper()
         own = ", ".join(self.tids)
         self.emit(0, "@wp.kernel")
-        self.emit(0, f"def kernel({', '.join(parameters)}):")
+        header = len(self.lines)
         self.emit(1, f"{own} = wp.tid()")
         self.locals(lambda type: f"in_{type}[{self.random.choice(self.tids)}]")
-        self.block(1, 3)
+        if not self.brief:
+            self.block(1, 3)
         self.random.choice([self.branch, self.loop, self.loop])(1)
         for type in self.types:
             self.emit(1, f"out_{type}[{own}] = {type}_0 + {type}_1")
         if any(line.lstrip().startswith(("vector[", "vector +=")) for line in self.lines):
             self.emit(1, f"out_vector[{own}] = vector")
+        body = "\n".join(self.lines[header:])
+        arrays, parameters = {name: array for name, array in arrays.items() if name in body}, ["count: int"]
+        for name, array in arrays.items():
+            holds_vectors = name in ("points", "out_vector")
+            element = "vec3" if holds_vectors else array.dtype.name
+            parameters.append(f"{name}: wp.array(dtype=wp.{element}, ndim={array.ndim - holds_vectors})")
+        self.lines.insert(header, f"def kernel({', '.join(parameters)}):")
         return Generated("\n".join([*self.lines, ""]), self.dim, arrays, self.random.randint(0, 4))
