@@ -10,7 +10,7 @@ from typing import Any
 from treadle import ir
 from treadle.errors import WarpCodegenError
 from treadle.frontend.composites import checked_position, member_of
-from treadle.frontend.context import builder
+from treadle.frontend.context import builder, current
 from treadle.frontend.conversions import assemble, coerce, part_types, try_coerce
 from treadle.frontend.structs import field_type
 from treadle.frontend.terms import IR_TYPES, Place
@@ -161,8 +161,10 @@ class Memory(Place):
 
     def update(self, operator: str, value: Any) -> bool:
         operation, scalar = _ATOMIC_OPERATORS.get(operator), IR_TYPES.get(layout.scalar_type_of(self.type))
-        # As in Warp, the small integers have no atomics.
-        if operation is None or scalar is None or not (scalar.is_float or scalar.bits >= 32):
+        if operation is None or scalar is None:
+            return False
+        # A GPU has no atomics for small integers. On the CPU Warp's threads take turns, so every update counts.
+        if scalar.is_int and scalar.bits < 32 and current().options.get("target") != "cpu":
             return False
         if not _supports(operation, scalar) or try_coerce(value, self.type) is None:
             return False
