@@ -124,3 +124,12 @@ def test_a_signal_ends_a_loop_that(loop):
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
+
+
+@pytest.mark.parametrize("dtype", [wp.uint8, wp.int16])
+@pytest.mark.parametrize("bins", [1, 7])
+def test_a_histogram_of_small_integers_loses_no_count(dtype, bins):
+    kernel = declare("counts[wp.tid() % bins] += dtype(1)", "counts: wp.array[dtype]", dtype=dtype, bins=bins)
+    counts = wp.zeros(bins, dtype=dtype)
+    wp.launch(kernel, 30_001, [counts])
+    np.testing.assert_array_equal(counts.numpy(), np.bincount(np.arange(30_001) % bins).astype(counts.numpy().dtype))
