@@ -44,6 +44,13 @@ def wrapping(x: wp.array2d[real], y: wp.array2d[real]):
 
 
 @wp.kernel
+def from_the_end(x: wp.array2d[real], y: wp.array2d[real]):
+    i = wp.tid()
+    for k in range(-y.shape[1], y.shape[1]):
+        y[i, k] = x[i, k] * wp.sin(y[i, k])
+
+
+@wp.kernel
 def repeated_update(x: wp.array2d[real], y: wp.array2d[real]):
     i = wp.tid()
     for k in range(5 * i):
@@ -78,7 +85,18 @@ def extremes(x: wp.array2d[real], y: wp.array2d[real]):
 
 
 @pytest.mark.parametrize(
-    "kernel", [in_place, bounce, running_products, wrapping, repeated_update, substitution, swapped_in_a_loop, extremes]
+    "kernel",
+    [
+        in_place,
+        bounce,
+        running_products,
+        wrapping,
+        from_the_end,
+        repeated_update,
+        substitution,
+        swapped_in_a_loop,
+        extremes,
+    ],
 )
 def test_a_kernel_that_reads_what_it_writes_twice_in_a_row(kernel):
     def work(x, y):

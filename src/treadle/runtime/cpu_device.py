@@ -48,7 +48,12 @@ class CpuDevice(Device):
 
     def copy(self, dest: Span, src: Span, stream: Any = None) -> None:
         if not (dest.is_dense and src.is_dense):
-            self._assign(memory.host_view(dest), memory.host_view(src))
+            target, source = memory.host_view(dest), memory.host_view(src)
+            if dest.strides != src.strides and np.may_share_memory(target, source):  # NumPy would copy in place.
+                staged = np.empty_like(source)
+                self._assign(staged, source)
+                source = staged
+            self._assign(target, source)
         elif self.recording is not None:
             self.recording.add_copy(dest, src)
         else:

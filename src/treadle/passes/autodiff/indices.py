@@ -23,8 +23,10 @@ def linear(value: Value, depth: int = 8) -> Linear:
     if value.const is not None:
         return Linear({}, value.const)
     node = value.node
-    if node is None or depth == 0 or node.op not in ("add", "sub", "mul"):
+    if node is None or depth == 0 or node.op not in ("add", "sub", "mul", "neg"):
         return Linear({value: 1}, 0)
+    if node.op == "neg":
+        return Linear({}, 0).plus(-1, linear(node.args[0], depth - 1))
     left, right = (linear(arg, depth - 1) for arg in node.args)
     if node.op == "mul":
         return Linear({value: 1}, 0) if right.terms else Linear({}, 0).plus(right.constant, left)
