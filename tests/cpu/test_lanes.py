@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import treadle as wp
+from treadle.passes import simplify
+from treadle.passes.buffers import assign_storage
 
 
 @pytest.fixture(autouse=True)
@@ -199,3 +201,24 @@ def test_threads_that_run_along_their_own_rows(start, stop):
     np.testing.assert_array_equal(out, expected)
     with pytest.raises(IndexError, match=r"index \(0, 21\) .* thread 0 "):
         wp.launch(own_rows, 37, [table, flat.ravel(), 2, 22, out])
+
+
+@wp.kernel
+def tally_odd(x: wp.array[int], out: wp.array[int]):
+    counts = wp.zeros(500, dtype=int)
+    for k in range(x.shape[0]):
+        if (x[k] + wp.tid()) % 2 == 0:
+            continue
+        counts[x[k]] += 1
+        if x[k] > 4:
+            continue
+        counts[0] += 1
+    out[wp.tid()] = counts[0] + 10 * counts[3] + 100 * counts[6]
+
+
+def test_a_local_array_is_updated_in_place_across_continue():
+    out = np.zeros(20, np.int32)
+    wp.launch(tally_odd, 20, [np.int32([3, 3, 6, 2, 7]), out])
+    np.testing.assert_array_equal(out, [22, 101] * 10)
+    storage = assign_storage(simplify(tally_odd.lower("cpu")[0].function))
+    assert len(set(storage.values())) == 1

@@ -8,7 +8,7 @@ from treadle.cpu.emit import scattered, support
 from treadle.cpu.emit.addresses import Addressing
 from treadle.cpu.emit.code import ZERO, memory_element, overload_suffix, shaped, vector_literal
 from treadle.cpu.emit.frame import Frame
-from treadle.ir import I64, Access, Node
+from treadle.ir import BOOL, I64, Access, Node
 
 
 class WideAccess:
@@ -87,6 +87,15 @@ def with_wide_path(
     def fast() -> Sequence[str] | None:
         return wide(WideAccess(f, addressing.access, pointer, pitch))
 
+    def unmasked() -> Sequence[str] | None:
+        with f.masked(None):
+            return fast()
+
+    has_masks = f.module.target.vector_bits >= (256 if addressing.access.type.size >= 4 else 512)
+    if f.mask is not None and not has_masks and abs(pitch) > 1:
+        # LLVM would make a branch for each scalar, which takes seconds to compile.
+        whole = f.scalar.op("and", BOOL, spaced, f.all(f.mask))
+        return f.code.choose(whole, types, unmasked, apart), "sometimes" if exact is None else "always"
     if exact is None:
         return f.code.choose(spaced, types, fast, apart), "sometimes"
     return f.code.choose(spaced, types, fast, slow, likely=True), "always"
