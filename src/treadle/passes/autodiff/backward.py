@@ -7,6 +7,7 @@ from typing import NamedTuple
 from treadle.ir import PTR, Function, Kernel, Value
 from treadle.passes.autodiff.adjoints import Adjoint, dense_or_zero
 from treadle.passes.autodiff.analysis import Analysis, Resolver, located
+from treadle.passes.autodiff.extraction import extract_calls
 from treadle.passes.autodiff.journal import Recorder, can_record, with_journal
 from treadle.passes.autodiff.memory import GRADIENT_SUFFIX
 from treadle.passes.autodiff.preparation import pointer_root, prepare
@@ -73,7 +74,7 @@ def _assemble(forward: Kernel, reversal: Function, versions: Versions, recorder:
     resolver = Resolver(analysis, reversal)
     copies = dict(zip((array.name for array in saved), resolver.b.body.params[count:], strict=True))
     resolver.roots = {site: copies[name] for site, name in early.items()}
-    function = simplify(resolver.run())
+    function = extract_calls(simplify(resolver.run()))
     function.name += "_backward"
     start = forward.argument_bytes + -forward.argument_bytes % PTR.size
     offsets = (*forward.offsets, *range(start, start + PTR.size * len(saved), PTR.size))
@@ -123,4 +124,4 @@ def adjoint_of(function: Function, block_dim: int = 1) -> Function:
     for site in analysis.needed_reads(reversal):
         if site in analysis.outcomes or versions.follows_write(site):
             raise versions.refusal(site)
-    return simplify(Resolver(analysis, reversal).run())
+    return extract_calls(simplify(Resolver(analysis, reversal).run()))

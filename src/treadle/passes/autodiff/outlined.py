@@ -1,6 +1,6 @@
 """Keeps a function with `inline=False`, and its adjoint, out of line in the backward pass.
 
-That is possible where both work on values alone. Accesses to memory have to be seen by the analyses of the kernel.
+This is the way for functions that work on values alone. `extraction.py` has the one for the others.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def works_on_values(function: Function) -> bool:
 
 
 def outline(function: Function) -> Outlined | None:
-    """None for a function that has to be inlined."""
+    """None for a function that the analyses have to see."""
     from treadle.passes.autodiff.backward import adjoint_of  # It prepares functions, and so needs this file.
 
     if function.inline is not False or not works_on_values(function):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from treadle.ir import BOOL, PTR, Function, Node, Region, Value
 from treadle.ir.blocks import Routine
 from treadle.ir.derivative import Opaque, declares_derivative
+from treadle.passes.autodiff.extraction import Calls, marked
 from treadle.passes.autodiff.outlined import Outlined, outline
 from treadle.passes.rewriter import Rewriter
 from treadle.passes.simplify import simplify
@@ -49,13 +50,19 @@ class _Preparer(Rewriter):
         self.simplified: dict[Function, Function] = {}
         self.outline = functools.cache(outline)
         self.differentiates = True  # False in a declared replay or adjoint, where calls are only run
+        self.calls: Calls = ()  # those being inlined that `extraction.py` is to restore
 
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
+        self.b.location = marked(self.b.location, self.calls)
         if node.op == "call" and (outlined := self.outline(node.attr)):
             return self.kept_out_of_line(outlined, args) if self.differentiates else self.b.call(outlined.forward, args)
         if node.op == "call":
             declared = self.differentiates and declares_derivative(node.attr)
-            return self.declared(node.attr, args) if declared else self.inline(node.attr, args)
+            outer = self.calls
+            self.calls += (node,) * (node.attr.inline is False)
+            results = self.declared(node.attr, args) if declared else self.inline(node.attr, args)
+            self.calls = outer
+            return results
         if node.op in ("eq", "ne") and args[1].const == 0 and pointer_root(args[0]) in self.present:
             return [self.b.const(BOOL, node.op == "ne")]
         if node.op == "ptr_add" and args[0].const == 0:
