@@ -82,6 +82,22 @@ def test_redefining_a_function_rebuilds_the_kernels_that_reach_it():
     assert result_of(cell["k"]) == 12
 
 
+def test_redefining_a_local_snippet_rebuilds_the_kernel_beside_it():
+    @wp.func_native("return 1;")
+    def number() -> int: ...
+
+    @wp.kernel
+    def user(out: wp.array[int]):
+        out[0] = number()
+
+    assert result_of(user) == 1
+
+    @wp.func_native("return 2;")
+    def number() -> int: ...  # noqa: F811
+
+    assert result_of(user) == 2
+
+
 def test_modules_know_which_others_they_use():
     @wp.func(module="helpers")
     def helper():

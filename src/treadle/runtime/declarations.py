@@ -116,6 +116,9 @@ def _declare_function(f: Any, decorator: str, options: Mapping[str, Any]) -> fro
         module = _unique_module(function.key, frontend.Definition(f).fingerprint())
     function.module = as_module(module)
     _replace(function.module.functions.get(function.key), f)
+    rebound = scope.get(f.__name__)
+    if isinstance(rebound, frontend.Function) and rebound.key == function.key:
+        unload_users_of(rebound)  # A local name changes too, for the kernels that were declared beside it.
     function.module.register_function(function)
     return function
 
