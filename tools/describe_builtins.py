@@ -138,12 +138,11 @@ def default_text(value):
 
 def stub_function(name, definition, doc):
     result = annotations.canonical_type(definition.annotations.get("return", Any))
-    keeps_type = generic_of(result) and result in definition.parameters.values()
+    required = {parameter: t for parameter, t in definition.parameters.items() if parameter not in definition.defaults}
+    keeps_type = generic_of(result) and result in required.values()
 
     def spell(parameter, t):
-        text = (
-            generic_of(t)[0] if keeps_type and t is result and parameter not in definition.defaults else checker_type(t)
-        )
+        text = generic_of(t)[0] if keeps_type and t is result and parameter in required else checker_type(t)
         return f"{text} | None" if definition.defaults.get(parameter, 0) is None and text != "Any" else text
 
     returns = generic_of(result)[0] if keeps_type else checker_type(result, True)

@@ -1023,11 +1023,11 @@ def nonzero(x: _AnyScalar) -> _AnyScalar:
     """0 for zero, and 1 for any other number."""
 
 @typing.overload
-def norm_huber(v: _Vector, delta: float = 1.0) -> _AnyFloat:
+def norm_huber(v: _Vector, delta: float = 1.0) -> Any:
     """Half the squared length up to a length of `delta`; beyond that it goes on as a straight line."""
 
 @typing.overload
-def norm_huber(v: _Quaternion, delta: float = 1.0) -> _AnyFloat:
+def norm_huber(v: _Quaternion, delta: float = 1.0) -> Any:
     """The same for a quaternion."""
 
 @typing.overload
@@ -1047,11 +1047,11 @@ def norm_l2(v: _Quaternion) -> Any:
     """The same for a quaternion."""
 
 @typing.overload
-def norm_pseudo_huber(v: _Vector, delta: float = 1.0) -> _AnyFloat:
+def norm_pseudo_huber(v: _Vector, delta: float = 1.0) -> Any:
     """`delta * sqrt(1 + length_sq(v) / delta**2)`: a length that is smooth at zero."""
 
 @typing.overload
-def norm_pseudo_huber(v: _Quaternion, delta: float = 1.0) -> _AnyFloat:
+def norm_pseudo_huber(v: _Quaternion, delta: float = 1.0) -> Any:
     """The same for a quaternion."""
 
 @typing.overload
@@ -1492,14 +1492,14 @@ def tile_map(op: Any, a: Any, b: Any) -> Any:
 
 @typing.overload
 def tile_matmul(a: Any, b: Any, alpha: float = 1.0, precision: Any = "default") -> Any:
-    """The tile `alpha * a @ b`, with the element type of `a`. `alpha` gets no gradient.
+    """The tile `alpha * a @ b`, with the element type of `a`.
 
     `precision="tf32"` is accepted, and computes in float32.
     """
 
 @typing.overload
 def tile_matmul(a: Any, b: Any, out: Any, alpha: Any = 1.0, beta: Any = 1.0, precision: Any = "default") -> None:
-    """Do `out = alpha * a @ b + beta * out`. If `beta` is zero, `out` is not read. The two scalars get no gradient."""
+    """Do `out = alpha * a @ b + beta * out`. If `beta` is zero, `out` is not read."""
 
 def tile_max(a: Any, axis: Any = None) -> Any:
     """The largest element as a tile of one element, or the largest along `axis`. NaN counts as missing."""
