@@ -235,6 +235,45 @@ def test_inline_covers_the_function_and_its_adjoint(tmp_path, inline):
     assert out_of_line == (set() if inline else {"cubed", "cubed_adjoint"})
 
 
+@pytest.mark.parametrize("block_dim", [600, 1024])
+def test_a_kernel_takes_no_more_registers_than_its_block_can_have(device, block_dim):
+    def products(a: wp.array[wp.mat44d], steps: int):
+        x, y, z = a[0], a[1], a[2]
+        for _ in range(steps):
+            x, y, z = y @ z, z @ x, x @ y
+        a[0] = x + y + z
+
+    values, hungry = np.random.default_rng(0).random((3, 4, 4)), kernel(products)
+    assert wp.get_cuda_kernel_properties(hungry)["register_count"] * block_dim > 65536
+    wp.launch(hungry, 1, [a := wp.array(values, dtype=wp.mat44d), 1], block_dim=block_dim)
+    x, y, z = values
+    np.testing.assert_allclose(a.numpy()[0], y @ z + z @ x + x @ y)
+
+
+@pytest.mark.parametrize("field", [{"cluster": 2}, {"programmatic_stream_serialization": True}])
+def test_code_for_an_older_gpu_cannot_use_what_it_has_no_barrier_for(double, field):
+    wp.config.ptx_target_arch = 80
+    with pytest.raises(ValueError, match=f"{next(iter(field))} needs code for sm_90"):
+        wp.launch(kernel(), inputs=[wp.ones(8)], config=wp.LaunchConfig(2, 2, **field))
+
+
+def test_the_adjoint_of_a_function_that_touches_arrays_is_out_of_line(device, tmp_path):
+    @wp.func(name="square_into", inline=False)
+    def helper(a: wp.array[float], b: wp.array[float], i: int):
+        b[i] = a[i] * a[i]
+
+    def calls(a: wp.array[float], b: wp.array[float]):
+        helper(a, b, wp.tid())
+
+    a, b = wp.array([1.0, 2.0, 3.0], dtype=float, requires_grad=True), wp.zeros(3, requires_grad=True)
+    with wp.Tape() as tape:
+        wp.launch(kernel(calls), 3, [a, b])
+    tape.backward(grads={b: wp.ones_like(b)})
+    assert a.grad.numpy().tolist() == [2, 4, 6]
+    (path,) = wp.compile_aot_module(kernel(calls).module, arch=90, module_dir=tmp_path, use_ptx=True)
+    assert re.search(r"\.func\b[^;{]*?square_into_adjoint", path.read_text())
+
+
 def test_verify_fp(double, capfd):
     wp.config.verify_fp = True
     wp.launch(kernel(), 1, [wp.array([1.0, 1.0, 1.0, 0.0], dtype=float)])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from treadle.cuda import nvrtc
 from treadle.cuda.errors import CudaError, bindings
-from treadle.cuda.target import Target
+from treadle.cuda.target import REGISTER_FLAG, Target
 
 # From libcublasdx.h and libcusolverdx.h.
 _OPERATORS = {
@@ -104,6 +104,7 @@ def link(kernel: bytes, functions: Sequence[DeviceFunction], target: Target, fla
         *["-ptx"] * (target.output == "ptx"),
     ]
     options += [option for flag in flags for option in _LINK_OPTIONS.get(flag, ())]
+    options += [flag[1:] for flag in flags if flag.startswith(REGISTER_FLAG)]
     with contextlib.ExitStack() as cleanup:
         handle = linker.create(len(options), options)
         cleanup.callback(linker.destroy, handle)

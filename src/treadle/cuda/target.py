@@ -12,6 +12,8 @@ CLUSTER_ARCH = 90  # the first with clusters, dependent launches and required bl
 DEFAULT_ARCH = 90
 _FIRST_WITH_SUFFIX = {"a": 90, "f": 100}
 _FAST_COMPILE = ("max", "mid", "min")  # NVRTC's own levels, for optimization_level 0 to 2
+_BLOCK_REGISTERS, _THREAD_REGISTERS = 65536, 255
+REGISTER_FLAG = "--maxrregcount="
 
 
 class Target(NamedTuple):
@@ -42,6 +44,15 @@ def explicit_target(arch: int, output: str) -> Target:
     return Target(int(arch), output)
 
 
+def _register_flags(block_dim: int) -> list[str]:
+    """The compiler does not know the block size, and may take more registers than such a block can be launched with.
+
+    They are given to four warps at a time, in steps of eight. A kernel's own bounds win over this flag.
+    """
+    most = _BLOCK_REGISTERS // (-(-block_dim // 128) * 128) // 8 * 8
+    return [f"{REGISTER_FLAG}{most}"] * (most < _THREAD_REGISTERS)
+
+
 def compiler_flags(options: Mapping[str, Any], target: Target, spills: bool) -> list[str]:
     suffix = options["cuda_arch_suffix"] or ""
     if suffix and target.arch < _FIRST_WITH_SUFFIX[suffix]:
@@ -51,6 +62,7 @@ def compiler_flags(options: Mapping[str, Any], target: Target, spills: bool) -> 
     # PTX is made for a real architecture too: only then does the assembler run and report its errors.
     flags = [f"--gpu-architecture=sm_{target.arch}{suffix}", "--std=c++17", "--no-cache"]
     flags += ["--use_fast_math"] * options["fast_math"] + ["--fmad=false"] * (not options["fuse_fp"])
+    flags += _register_flags(options["block_dim"])
     level = options["optimization_level"]
     if options["mode"] == "debug":
         flags.append("--device-debug")

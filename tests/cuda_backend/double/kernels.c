@@ -205,6 +205,8 @@ static CUresult decode(const CUlaunchConfig* config, CUfunction function, Grid* 
     REQUIRE(volume(grid->grid) && grid->grid.x < 1u << 31 && grid->grid.y < 65536 && grid->grid.z < 65536,
             INVALID_VALUE);
     REQUIRE(volume(grid->block) && volume(grid->block) <= function->most_threads && grid->block.z <= 64, INVALID_VALUE);
+    const unsigned long threads_with_registers = (volume(grid->block) + 127) / 128 * 128;
+    REQUIRE(threads_with_registers * ((function->registers + 7) / 8 * 8) <= 65536, LAUNCH_OUT_OF_RESOURCES);
     if (volume(grid->cluster)) TRY(check_cluster(function, grid->cluster, grid, attributes));
     if (volume(preferred)) {
         REQUIRE(divides(grid->cluster, preferred) && preferred.z == grid->cluster.z, INVALID_VALUE);

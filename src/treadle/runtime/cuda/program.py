@@ -122,11 +122,23 @@ class CudaProgram:
                 return stream
         return self.device.own_stream(settings.stream).cuda_stream
 
+    def _check_architecture(self, config: LaunchConfig) -> None:
+        """Older code has no cluster barrier and no wait for dependencies, so it would race on a GPU that overlaps."""
+        device, compiled_for = self.device, choose_target(self.options, self.device.arch).arch
+        if config.cluster and device.arch < CLUSTER_ARCH:
+            raise ArgumentValueError(f"LaunchConfig.cluster needs sm_90, but '{device}' is sm_{device.arch}")
+        for name in ("cluster", "programmatic_stream_serialization"):
+            if getattr(config, name) and compiled_for < CLUSTER_ARCH <= device.arch:
+                raise ArgumentValueError(
+                    f"LaunchConfig.{name} needs code for sm_90 on '{device}', but config.ptx_target_arch asks for "
+                    f"sm_{compiled_for}"
+                )
+
     def _prepare_launch(self, block: bytes, stream: int, settings: LaunchSettings) -> _Prepared:
         ndim, *dim = _DIM.unpack_from(block)
         config, width = settings.config, self.options["block_dim"]
-        if config is not None and config.cluster and self.device.arch < CLUSTER_ARCH:
-            raise ArgumentValueError(f"LaunchConfig.cluster needs sm_90, but '{self.device}' is sm_{self.device.arch}")
+        if config is not None:
+            self._check_architecture(config)
         variant = self.variant(block_layout(dim[:ndim], width) if self._specialises else None)
         geometry = plan(variant.interface, math.prod(dim), width, settings.max_blocks, config)
         shape = Shape(geometry, stream, config, variant.interface.limits.block is not None)
