@@ -1,15 +1,16 @@
-"""Kernels and the pool compile for the systems that the tests cannot run on."""
+"""Kernels and the pool compile for other systems, and run as they would on lesser processors."""
 
 import importlib
 import re
 from pathlib import Path
 
 import pytest
+from processes import run_python
 
 import treadle as wp
 from treadle.cpu import jit
 from treadle.cpu.pool.source import llvm_text
-from treadle.cpu.target import Target
+from treadle.cpu.target import Target, host_target
 
 # Each with what its object files have at some offset.
 PLATFORMS = {
@@ -45,3 +46,28 @@ def test_arm_code_is_vectorised():
     target, program = PLATFORMS["linux-arm"][0], waves.compiled(wp.get_device("cpu")).program
     text = program.translate(program._plan().variant, target).text
     assert re.search(r"fmla\s+v\d+\.4s", jit.assembly(text, target))
+
+
+@pytest.mark.parametrize(("cpu", "feature"), [("x86-64", "sse2"), ("haswell", "avx2")])
+def test_lesser_processors_give_the_same_results(cpu, feature):
+    if not host_target().has(feature):
+        pytest.skip(f"needs {feature}")
+    code = """
+        import numpy as np
+        import treadle as wp
+        from generated.comparison import check_against_interpreter
+
+        @wp.kernel
+        def reverse(a: wp.array[wp.vec3ub], out: wp.array[wp.vec3ub]):
+            i = wp.tid()
+            if i < 50 or i % 3 == 0:
+                out[i] = a[a.shape[0] - 1 - i]
+
+        pixels, out, i = np.arange(249, dtype=np.uint8).reshape(-1, 3), np.zeros((83, 3), np.uint8), np.arange(83)
+        wp.launch(reverse, 83, [pixels, out], device="cpu")
+        np.testing.assert_array_equal(out, pixels[::-1] * ((i < 50) | (i % 3 == 0))[:, None])
+        for seed in range(8):
+            wp.config.optimization_level = seed % 4
+            check_against_interpreter(seed, widths=(True,))
+    """
+    run_python(code, TREADLE_CPU=cpu)
