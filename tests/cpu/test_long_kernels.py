@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from generated.comparison import check_against_interpreter
+from processes import run_python
 
 import treadle as wp
 from treadle.cpu.emit import outlining
@@ -35,3 +36,37 @@ def test_generated_kernels_cut_into_tiny_pieces(seed, monkeypatch):
     for name, size in (("_LARGEST_WHOLE", 0), ("_PIECE", 30), ("_SMALLEST_PIECE", 3)):
         monkeypatch.setattr(outlining, name, size)
     check_against_interpreter(seed, widths=(seed % 3 > 0,), faults=seed % 2 == 0)
+
+
+def test_masks_pass_between_functions_without_optimisation():
+    """In a process of its own, since LLVM ends the process if it fails at this."""
+    run_python("""
+        import numpy as np
+        import treadle as wp
+
+        wp.config.optimization_level = 0
+
+        @wp.func(inline=False)
+        def signs(x: float):
+            return x > 0.0, x * 2.0, x < -1.0
+
+        @wp.kernel
+        def classify(x: wp.array[float], out: wp.array[float]):
+            i = wp.tid()
+            is_positive, doubled, is_low = signs(x[i])
+            if is_positive:
+                out[i] = doubled
+            if is_low:
+                out[i] = -1.0
+
+        x, out = np.linspace(-3, 3, 100, dtype=np.float32), np.zeros(100, np.float32)
+        wp.launch(classify, 100, [x, out], device="cpu")
+        np.testing.assert_array_equal(out, np.select([x > 0, x < -1], [2 * x, -1]))
+
+        from generated.comparison import check_against_interpreter
+        from treadle.cpu.emit import outlining
+
+        wp.config.cache_kernels = False
+        outlining._LARGEST_WHOLE, outlining._PIECE, outlining._SMALLEST_PIECE = 10, 45, 2
+        check_against_interpreter(7030, widths=(True,), faults=True)
+    """)

@@ -112,7 +112,9 @@ def _optimised(llvm_text: str, target: Target, level: int) -> Iterator[tuple[Any
     llvm = _llvm()
     # A context never frees its types and constants, so each module gets its own.
     with _lock(), llvm.create_context() as context, llvm.parse_assembly(llvm_text, context) as module:
-        machine, data_layout = _machine(target, level)
+        # The quick instruction selector of level 0 aborts on AVX-512 masks that pass between functions.
+        passes_masks = level == 0 and target.has("avx512f") and " x i1>" in llvm_text and " fastcc " in llvm_text
+        machine, data_layout = _machine(target, 1 if passes_masks else level)
         module.triple = target.triple
         module.data_layout = data_layout
         module.verify()
