@@ -60,3 +60,32 @@ def test_any_reuse_of_buffers_matches_finite_differences(seeds):
     for seed in seeds:
         values = np.random.default_rng(seed).uniform(-1, 1, (2, SIDE, SIDE))
         assert_matches_differences(lambda *grids, seed=seed: random_work(seed, grids), list(values), directions=1)
+
+
+@wp.kernel
+def bend_from_argument(x: wp.array[real], start: int, starts: wp.array[int]):
+    for k in range(x.shape[0] + 1):
+        x[start + k] = wp.sin(x[start + k])
+
+
+@wp.kernel
+def bend_from_element(x: wp.array[real], start: int, starts: wp.array[int]):
+    k = starts[0]
+    while k < x.shape[0]:
+        x[k] = wp.sin(x[k])
+        k += 1
+
+
+@wp.kernel
+def bend_from_expression(x: wp.array[real], start: int, starts: wp.array[int]):
+    for k in range((x.shape[0] - 6) / 2, x.shape[0]):
+        x[k] = wp.sin(x[k])
+
+
+@pytest.mark.parametrize("kernel", [bend_from_argument, bend_from_element, bend_from_expression])
+def test_a_negative_index_meets_the_last_element_again(kernel):
+    def work(x):
+        wp.launch(kernel, 1, [x, -1, wp.array([-1], dtype=int)])
+        return [x]
+
+    assert_matches_differences(work, [np.linspace(0.5, 1.2, SIDE)], directions=1)

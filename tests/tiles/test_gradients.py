@@ -59,6 +59,9 @@ PROGRAMS = [
     "wp.tile_upper_solve(heavy, b) + spread(wp.tile_lower_solve(heavy, b[0]))",
     "wp.tile_lu(a + b)[0]",
     "wp.tile_ldlt(a + b)[0] + wp.tile_ldlt(a * b, 'upper')[0]",
+    "wp.tile_matmul(a, b, alpha=y[0, 1])",
+    "wp.tile_matmul(a, b, heavy, x[2, 1], y[0, 1] * a[1, 1]); heavy * b",
+    "for i in range(n): wp.tile_matmul(a, b, a, y[i, 0] * y[0, i], y[i, 1])\n    ; a",
 ]
 
 
@@ -95,3 +98,19 @@ def test_blocks_that_store_to_their_own_elements_need_no_locks(step, is_private)
     assert (out.numpy() == np.bincount((np.arange(64)[:, None] * step + np.arange(32)).flat, minlength=64 * 32)).all()
     text = wp.explain(add, block_dim=4)
     assert ("on all cores" in text and "no lock" in text) is is_private
+
+
+def test_a_beta_of_zero_has_a_gradient_and_ignores_nan():
+    @wp.kernel
+    def blend(x: wp.array2d[float], beta: wp.array[float], out: wp.array2d[float]):
+        a, c = wp.tile_load(x, (2, 2)), wp.tile_load(out, (2, 2))
+        wp.tile_matmul(a, a, c, 1.0, beta[0])
+        wp.tile_store(out, c)
+
+    beta = wp.zeros(1, requires_grad=True)
+    out = wp.array([[1.0, np.nan], [3.0, 4.0]], dtype=float, requires_grad=True)
+    with wp.Tape() as tape:
+        wp.launch_tiled(blend, 1, [wp.ones((2, 2)), beta, out], block_dim=4)
+    tape.backward(grads={out: wp.ones_like(out)})
+    assert (out.numpy() == 2).all()
+    assert beta.grad.list() == [8.0]

@@ -25,9 +25,13 @@ def _vector_length(out: TileTerm) -> tuple[int, bool]:
     return min(out.shape[1], _NARROW), out.strides[1] == 1
 
 
+def _working_type(out: TileTerm) -> Any:
+    return scalars.float64 if out.dtype is scalars.float64 else scalars.float32
+
+
 def multiply(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any = 1.0, beta: Any = 0.0) -> None:
     """`out = alpha * a @ b + beta * out`, where `out` is not read if `beta` is zero."""
-    working = scalars.float64 if out.dtype is scalars.float64 else scalars.float32
+    working = _working_type(out)
     alpha, beta = convert(alpha, working), convert(beta, working)
     if loops.runs_on_cpu() and out.shape[1] < _NARROW and a.strides[1] == 1 and a.shape[1] >= _SHORTEST_DOT:
         _multiply_by_dots(a, b, out, alpha, beta)
@@ -55,14 +59,14 @@ def _multiply_by_dots(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any, beta:
     """For a matrix and a few vectors. The CPU's vectors run along the rows of `a`."""
     columns = with_contiguous_rows(b.transposed())
 
-    def entry(i: Any, j: int) -> None:
+    def entry(i: Any, j: Any) -> None:
         def term(k: Any) -> list[Any]:
             return [a.get(i, k).cast(alpha.type) * columns.get(j, k).cast(alpha.type)]
 
         (total,) = loops.reduce(a.shape[1:], term, ["add"])
         loops.once(lambda: _blend(out.at(i, j), alpha * total, beta))
 
-    loops.in_turn(out.shape[0], lambda i: [entry(i, j) for j in range(out.shape[1])])
+    loops.in_turn(out.shape[0], lambda i: loops.in_turn(out.shape[1], lambda j: entry(i, j)))
 
 
 def _blend(element: Any, product: Any, beta: Any) -> None:
@@ -107,12 +111,33 @@ def _run(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any, beta: Any) -> None
             _refuse_gradient()
     loops.converge("tile_matmul")
     a, b = (factor.duplicate() if factor.shares_memory_with(out) else factor for factor in (a, b))
-    run_routine("tile_matmul", multiply, backward, a, b, out, convert(alpha, out.dtype), convert(beta, out.dtype))
+    alpha, beta = convert(alpha, out.dtype), convert(beta, out.dtype)
+    if not session.options.get("enable_backward") or None not in (alpha.value.const, beta.value.const):
+        run_routine("tile_matmul", multiply, backward, a, b, out, alpha, beta)
+        return
+    # A routine passes no gradient to a scalar, so factors that may need one are applied outside it.
+    product = new_tile(_working_type(out), out.shape, "shared")
+    run_routine("tile_matmul", multiply, backward, a, b, product, convert(1, product.dtype), convert(0, product.dtype))
+    _scale_into(out, product, alpha.cast(product.dtype), beta.cast(product.dtype))
+
+
+def _scale_into(out: TileTerm, product: TileTerm, alpha: Any, beta: Any) -> None:
+    """Where `beta` is zero its gradient still needs the old elements, but a NaN among them must not spread."""
+
+    def element(i: Any, j: Any) -> Any:
+        value, old = alpha * product.get(i, j), out.get(i, j).cast(product.dtype)
+        is_ignored = primitive("and", beta == 0.0, old - old != 0.0)
+        return loops.either(is_ignored, lambda: value, lambda: value + beta * old).cast(out.dtype)
+
+    if beta.value.const == 0:
+        out.fill(lambda i, j: (alpha * product.get(i, j)).cast(out.dtype))
+    else:
+        out.fill(element)
 
 
 @intrinsic(python=False)
 def tile_matmul(a: TileTerm, b: TileTerm, alpha: Scalar = 1.0, precision: Any = "default") -> TileTerm:
-    """The tile `alpha * a @ b`, with the element type of `a`. `alpha` gets no gradient.
+    """The tile `alpha * a @ b`, with the element type of `a`.
 
     `precision="tf32"` is accepted, and computes in float32.
     """
@@ -126,6 +151,6 @@ def tile_matmul(a: TileTerm, b: TileTerm, alpha: Scalar = 1.0, precision: Any = 
 def tile_matmul__into(
     a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any = 1.0, beta: Any = 1.0, precision: Any = "default"
 ) -> None:
-    """Do `out = alpha * a @ b + beta * out`. If `beta` is zero, `out` is not read. The two scalars get no gradient."""
+    """Do `out = alpha * a @ b + beta * out`. If `beta` is zero, `out` is not read."""
     _check(a, b, out, precision)
     _run(a, b, out, alpha, beta)

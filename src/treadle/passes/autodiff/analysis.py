@@ -31,11 +31,12 @@ class Analysis:
         arrays: Sequence[ArrayParameter] = (),
         retained: Collection[str] = (),
         block_dim: int = 1,
+        negative: Collection[int] = (),
     ) -> None:
         """`function` is prepared. `retained` names the arrays whose gradient a store's adjoint does not clear."""
         self.function = function
         self.activity = Activity(function, inputs, {function.body.params[array.grad] for array in arrays})
-        self.ordering = Ordering(function)
+        self.ordering = Ordering(function, negative)
         self.origins = access_origins(function, arrays)
         self.retained = retained
         self.block_dim = block_dim

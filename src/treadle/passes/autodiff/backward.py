@@ -26,6 +26,7 @@ class Request(NamedTuple):
     gradients: frozenset[str]  # those that have one
     overlaps: frozenset[tuple[str, str]] = frozenset()  # see `versions.Overlaps`
     retained: frozenset[str] = frozenset()  # those whose gradient stays when a store's adjoint has used it
+    negative: frozenset[int] = frozenset()  # positions of negative integer arguments, which may be used as indices
 
 
 class Backward(NamedTuple):
@@ -51,7 +52,7 @@ def differentiate(kernel: Kernel, request: Request, block_dim: int = 1) -> Backw
     function = prepare(kernel.function, [array.grad for array in kernel.arrays if array.grad not in present], present)
     kernel, recorder = Kernel(function, kernel.offsets, (*kernel.arrays, *gradients)), None
     while True:
-        analysis = Analysis(kernel.function, (), kernel.arrays, request.retained, block_dim)
+        analysis = Analysis(kernel.function, (), kernel.arrays, request.retained, block_dim, request.negative)
         sweep = Sweep(analysis, kernel.function.body.params)
         sweep.through(kernel.function.body, ())
         reversal = remove_dead_code(sweep.b.finish(function.name), private_memory)

@@ -38,6 +38,10 @@ class Footprints:
         self._params = function.body.params
         self._offsets = dict(zip(self._params, kernel.offsets, strict=True))
         self._scalars = set(self._params) - {self._params[at] for array in kernel.arrays for at in array.shape}
+        layouts = {at for array in kernel.arrays for at in (*array.shape, *array.strides)}
+        self._integers = [
+            (at, param) for at, param in enumerate(self._params) if param.type.is_int and at not in layouts
+        ]
         self._counters = counters_of(function)
         gradients = [array._replace(name="", data=array.grad) for array in kernel.arrays]
         for node, origins in access_origins(function, [*kernel.arrays, *gradients]).items():
@@ -85,6 +89,14 @@ class Footprints:
             level = starts + [arg for node in nodes if node is not None and node.op in _FOLLOWED for arg in node.args]
         return False
 
+    def _argument(self, param: Value, arguments: bytes) -> int:
+        start = self._offsets[param]
+        return int(param.type.decode(arguments[start : start + param.type.size]))
+
+    def negative_arguments(self, arguments: bytes) -> frozenset[int]:
+        """The positions of the integers below zero among the packed `arguments`."""
+        return frozenset(at for at, param in self._integers if self._argument(param, arguments) < 0)
+
     def box(
         self, accesses: Sequence[Indices], shape: Sequence[int], dim: Sequence[int], arguments: bytes
     ) -> list[Interval]:
@@ -101,7 +113,7 @@ class Footprints:
             if value.const is not None:
                 return value.const, value.const
             if value in self._offsets:
-                return (value.type.decode(arguments[self._offsets[value] :][: value.type.size]),) * 2
+                return (self._argument(value, arguments),) * 2
             if counter is not None:
                 return _counted(interval(counter.start, depth), interval(counter.stop, depth), counter.step)
             if node is not None and node.op == "tid":

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import bisect
+from collections.abc import Collection
 
 from treadle.ir import ACCESSES, PRIMITIVES, AccessOperands, Function, Node, Region, Value
+from treadle.ir.blocks import shared_root
 from treadle.ir.folding import made_by
-from treadle.passes.autodiff.indices import counters_of, linear, may_be_negative
+from treadle.passes.autodiff.indices import Signs, linear
 from treadle.passes.autodiff.preparation import FORWARD
 
 
 class Ordering:
-    """Takes a prepared function."""
+    """Takes a prepared function, and the positions of its integer parameters that may be negative."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, negative: Collection[int] = ()) -> None:
         self.paths: dict[Node, tuple[tuple[Node, Region], ...]] = {}  # the regions around a node, outermost first
         self.writes: list[Node] = []  # of the forward pass
         self.backward_only: set[Node] = set()  # in a declared replay or adjoint
-        self._counters = counters_of(function)
+        self._signs = Signs(function, negative)
         self._positions: dict[Node, int] = {}
         self._barriers: list[int] = []  # their positions
         self._synchronised: set[Node] = set()  # the nodes around them
@@ -92,10 +94,10 @@ class Ordering:
         one, other = AccessOperands.of(first), AccessOperands.of(second)
         if one.array.data is not other.array.data or one.array.strides != other.array.strides:
             return []
-        axes = []
+        axes, is_tile = [], shared_root(one.array.data) is not None
         for x, y, stride in zip(map(linear, one.indices), map(linear, other.indices), one.array.strides, strict=True):
             if x.terms == y.terms and stride.const != 0:
-                signs = {may_be_negative(index, self._counters) for index in (x, y)}
+                signs = {self._signs.of_index(index, is_tile) for index in (x, y)}
                 if signs == {False} or (signs == {True} and not x.terms):  # Negative ones count from the end.
                     axes.append((x.terms, y.constant - x.constant))
         return axes

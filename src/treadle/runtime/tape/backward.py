@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import ArgumentTypeError, ArgumentValueError
-from treadle.passes.autodiff import INDIRECT, JOURNAL, SAVED_SUFFIX, Backward, Request
+from treadle.passes.autodiff import INDIRECT, JOURNAL, SAVED_SUFFIX, Backward
 from treadle.runtime import arguments, copying, memory
 from treadle.runtime.arrays import array
 from treadle.runtime.tape.areas import Snapshot
@@ -47,7 +47,7 @@ def launch_backward(launch: Launch) -> None:
 
 def _run(launch: Launch, traffic: Traffic, keep: list[Any]) -> None:
     saved, derivatives = launch.saved or Saved(), traffic.derivatives
-    backward = derivatives.backward(Request(traffic.gradients, traffic.overlaps, _retained(launch, derivatives)))
+    backward = derivatives.backward(traffic.request(traffic.gradients, _retained(launch, derivatives)))
     saved.check(backward)
     for message in (*backward.warnings, *_unsaved(launch, backward, saved)) if traffic.overlaps else backward.warnings:
         log.warn(message)

@@ -130,12 +130,17 @@ class Traffic:
             for written, other in self.writes.items()
             if area.overlaps(other)
         )
+        is_in_place = self.overlaps or derivatives.footprints.writes_indirectly
+        self._negative = derivatives.footprints.negative_arguments(packed) if is_in_place else frozenset()
+
+    def request(self, gradients: frozenset[str], retained: frozenset[str] = frozenset()) -> Request:
+        return Request(gradients, self.overlaps, retained, self._negative)
 
     @functools.cached_property
     def expected(self) -> Backward | None:
         """The backward pass, if the arrays keep their gradients. Outputs are often given theirs later."""
         choices = self.gradients | (self.writes.keys() - self.reads.keys()), self.gradients
-        passes = (self.derivatives.backward_if_possible(Request(names, self.overlaps)) for names in choices)
+        passes = (self.derivatives.backward_if_possible(self.request(names)) for names in choices)
         return next(filter(None, passes), None)
 
     def hulls(self, names: Collection[str]) -> dict[str, Area]:
