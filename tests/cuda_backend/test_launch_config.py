@@ -194,3 +194,9 @@ def test_a_taped_launch_keeps_its_shape(double):
         tape.backward(grads={y: wp.ones(24, dtype=float)})
     assert launches[0].items() >= {"grid": [2, 2, 1], "block": [2, 3, 1], "attributes": {"cluster": [2, 1, 1]}}.items()
     assert x.grad.numpy().tolist() == [0] * 12 + list(range(24, 48, 2))
+
+
+@pytest.mark.parametrize("build", [lambda array: wp.LaunchConfig(1, 1, stream=array), wp.ProgrammaticEvent])
+def test_an_array_is_neither_a_stream_nor_an_event(build):
+    with pytest.raises(TypeError, match="or its handle as an integer"):
+        build(wp.zeros(1, device="cpu"))

@@ -50,7 +50,7 @@ class MemSyncDomainMap(Record):
 class AccessPolicyWindow(Record):
     """A range of device memory that the L2 cache treats specially."""
 
-    base_ptr: Any = declare(Handle("a device array", "ptr", "data_ptr"), "Where the window starts.")
+    base_ptr: Any = declare(Handle("a device array", "ptr", "data_ptr", is_memory=True), "Where the window starts.")
     num_bytes: int = declare(Integer("Q", 0, 2**63 - 1), "Its size.")
     hit_ratio: float = declare(Fraction(), "The share of accesses that get `hit_prop`.", 1.0)
     hit_prop: str = declare(Choice("normal", "streaming", "persisting"), "Cache policy of hits.", "persisting")

@@ -144,10 +144,11 @@ class Handle(Kind):
 
     name = "handle"
 
-    def __init__(self, what: str, *attributes: str, may_be_null: bool = False) -> None:
+    def __init__(self, what: str, *attributes: str, may_be_null: bool = False, is_memory: bool = False) -> None:
         self.allowed = f"{what}, or its handle as an integer"
         self.attributes = attributes
         self.lowest = int(not may_be_null)
+        self.is_memory = is_memory
 
     def check(self, value: Any, field: str) -> Any:
         handle = self.numbers(value)[0]
@@ -163,6 +164,8 @@ class Handle(Kind):
     def numbers(self, value: Any) -> list[Any]:
         if _is_integer(value):
             return [operator.index(value)]
+        if hasattr(value, "shape") and not self.is_memory:  # An array has a `ptr` too, which would crash the driver.
+            return [None]
         for attribute in self.attributes:
             if hasattr(value, attribute):
                 shown = getattr(value, attribute)
