@@ -65,6 +65,12 @@ def test_a_program_in_another_folder_finds_its_neighbours(treadle, tmp_path):
     assert "[0, 1, 4, 9]" in treadle("run", str(folder / "main.py"))
 
 
+def test_a_warp_program_sees_the_version_of_warp_that_treadle_follows(treadle):
+    assert (
+        treadle("run", "sim.py", sim="import warp; print(warp.__version__, warp.config.version)") == "1.20.1 1.20.1\n"
+    )
+
+
 def test_submodules_are_treadles_own_and_missing_ones_are_named(treadle):
     program = """
     import warp.types, warp.utils, treadle

@@ -135,6 +135,9 @@ def test_every_public_name_exists():
     [
         (lambda: wp.Volume.load_from_nvdb(b""), "warp.Volume.load_from_nvdb"),
         (lambda: wp.Texture2D(), "warp.Texture2D"),
+        (lambda: wp.utils.AllocatorRmm(), "warp.utils.AllocatorRmm"),
+        (lambda: wp.zeros(1).ipc_handle(), "warp.array.ipc_handle"),
+        (lambda: wp.get_device().get_allocator(), "warp.Device.get_allocator"),
         (lambda: wp.render.UsdRenderer("a.usd"), "warp.render.UsdRenderer"),
         (lambda: importlib.import_module("treadle.sparse").bsr_zeros(1, 1), "warp.sparse.bsr_zeros"),
         (lambda: importlib.import_module("treadle.fem.utils").f(), "warp.fem.utils.f"),

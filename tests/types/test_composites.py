@@ -57,14 +57,14 @@ def test_transforms_compose_right_to_left():
     np.testing.assert_allclose(quarter_turn * quarter_turn, (1, 1, 0, 0, 0, 1, 0), atol=1e-15)
 
 
-def test_rows_and_parts_write_through_but_slices_are_copies():
+def test_rows_parts_and_slices_are_copies():
     m, t = wp.mat22(), wp.transform()
-    m[0][1] = 5.0
+    row, start, rotation = m[0], t.p, t.q
+    row[1], m[1, :][0], rotation.x = 5.0, 9.0, 1.0
     m[:, 0] = (1.0, 2.0)
-    m[1, :][0] = 9.0
-    t.p.x = 3.0
-    assert m == wp.mat22(1, 5, 2, 0)
-    assert t[0] == 3.0
+    t.p = (1.0, 2.0, 3.0)
+    assert m == wp.mat22(1, 0, 2, 0) and t == wp.transform(1, 2, 3, 0, 0, 0, 1)
+    assert row == wp.vec2(0, 5) and start == wp.vec3()
 
 
 def test_equal_types_are_one_class():

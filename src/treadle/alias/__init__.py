@@ -10,6 +10,7 @@ from types import ModuleType
 
 # Holds a `warp.py` that installs the alias. This is how it reaches processes that inherit only a search path.
 SEARCH_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "path")
+WARP_VERSION = "1.20.1"
 
 
 def install_as_warp() -> None:
@@ -17,6 +18,8 @@ def install_as_warp() -> None:
     treadle = sys.modules["treadle"]
     if sys.modules.setdefault("warp", treadle) is not treadle:
         raise RuntimeError("Warp has been imported already. Call install_as_warp() before anything imports it.")
+    # A program that checks the version of `warp` is asking which of Warp's interfaces it can use.
+    treadle.config.version = vars(treadle)["__version__"] = WARP_VERSION
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
     if SEARCH_FOLDER not in sys.path:

@@ -21,6 +21,7 @@ from treadle.runtime.devices import DeviceLike, get_device
 from treadle.runtime.memory import Region, Shape
 from treadle.types import layout, scalars
 from treadle.types.annotations import ArrayBase, ArrayType, FixedDimensions, canonical_type, is_generic, type_repr
+from treadle.types.missing import missing
 from treadle.types.predicates import type_ctype
 from treadle.types.structs import Struct
 
@@ -360,6 +361,8 @@ class array(ArrayOperators, Generic[Element, Rank]):
         if not self.device.is_cpu:
             raise ArgumentValueError(f"cptr() needs an array on the CPU, got one on '{self.device}'")
         return ctypes.cast(self.ptr or 0, ctypes.POINTER(type_ctype(self.dtype)))
+
+    ipc_handle = missing("array.ipc_handle")
 
     def __ctype__(self) -> array:
         """What `Launch.set_param_at_index_from_ctype` takes."""

@@ -7,6 +7,8 @@ import enum
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from treadle.types.missing import missing
+
 if TYPE_CHECKING:
     from treadle import ir
 
@@ -86,7 +88,12 @@ class Device(abc.ABC):
     uuid: str | None = None
     pci_bus_id: str | None = None
     is_primary = is_uva = is_mempool_supported = is_mempool_enabled = False
-    is_ipc_supported = is_managed_memory_supported = False  # Treadle has neither.
+
+    # Treadle has no handles between processes, managed memory or custom allocators, on any device.
+    is_ipc_supported = is_managed_memory_supported = is_concurrent_managed_access_supported = False
+    is_cpu_memory_access_from_gpu_supported = is_gpu_memory_access_from_cpu_supported = False
+    is_cpu_gpu_atomic_supported = False
+    get_allocator = missing("Device.get_allocator")
 
     def __init__(self, alias: str, name: str) -> None:
         self.alias = alias
@@ -153,6 +160,9 @@ class Device(abc.ABC):
     def can_access(self, other: Device | str) -> bool:
         """Whether kernels on this device can use memory of the other."""
         return self == other
+
+    def make_current(self) -> None:  # noqa: B027
+        """Make this device's CUDA context, if it has one, the calling thread's."""
 
     @property
     def stream(self) -> Any:

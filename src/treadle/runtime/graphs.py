@@ -15,6 +15,7 @@ from treadle.runtime.devices import DeviceLike, get_device
 from treadle.runtime.modules import force_load
 from treadle.types import scalars
 from treadle.types.annotations import describe_value
+from treadle.types.missing import missing
 
 
 class CaptureMode(enum.IntEnum):
@@ -27,6 +28,10 @@ class CaptureMode(enum.IntEnum):
 
 class Graph:
     """Recorded work, for `capture_launch`. It keeps its arrays and kernels alive."""
+
+    is_loaded = False  # Graphs cannot be saved, and only loaded ones have parameters.
+    get_param, get_param_ptr = missing("Graph.get_param"), missing("Graph.get_param_ptr")
+    set_param = missing("Graph.set_param")
 
     def __init__(self, device: Device, recorded: Any) -> None:
         self.device = device

@@ -233,7 +233,7 @@ class Transformation(Composite):
 
     @property
     def p(self) -> Any:
-        return vector(3, self._wp_scalar_type_)._wrap(self._data[:3])
+        return vector(3, self._wp_scalar_type_)._wrap(self._data[:3].copy())
 
     @p.setter
     def p(self, value: Any) -> None:
@@ -241,7 +241,7 @@ class Transformation(Composite):
 
     @property
     def q(self) -> Any:
-        return quaternion(self._wp_scalar_type_)._wrap(self._data[3:])
+        return quaternion(self._wp_scalar_type_)._wrap(self._data[3:].copy())
 
     @q.setter
     def q(self, value: Any) -> None:
@@ -273,8 +273,7 @@ class Matrix(Composite):
             return to_host(scalar, from_stored(scalar, part.item()))
         if part.ndim == 2:
             return matrix(part.shape if part.size else (0, 0), scalar)._wrap(part.flatten())
-        # A whole row is a view, so that `m[i][j] = x` reaches the matrix.
-        return vector(len(part), scalar)._wrap(part.copy() if isinstance(key, tuple) else part)
+        return vector(len(part), scalar)._wrap(part.copy())
 
     def __setitem__(self, key: Any, value: Any) -> None:
         part = self._select(key)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -59,6 +59,17 @@ _made: dict[str, Missing] = {}
 def missing(name: str) -> Missing:
     """The one stand-in for `wp.<name>`."""
     return _made.get(name) or _made.setdefault(name, Missing(name, (), {}))
+
+
+def module_lookup(module: str, *lacking: str) -> Callable[[str], Any]:
+    """The `__getattr__` of `wp.<module>`, where Warp has the names `lacking` and Treadle does not."""
+
+    def find(name: str) -> Any:
+        if name in lacking:
+            return missing(f"{module}.{name}")
+        raise AttributeError(f"module 'treadle.{module}' has no attribute '{name}'")
+
+    return find
 
 
 class _MissingModule(ModuleType):

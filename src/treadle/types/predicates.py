@@ -137,9 +137,9 @@ def is_array(x: Any) -> bool:
     return isinstance(x, ArrayBase | ArrayLikeType)
 
 
-def is_tile(x: Any) -> bool:
-    """Whether `x` has the tile type."""
-    return isinstance(x, TileBase)
+def is_tile(t: Any) -> bool:
+    """Whether `t` has the tile type."""
+    return isinstance(t, TileBase)
 
 
 def type_size(dtype: Any) -> int:

@@ -1,5 +1,6 @@
 """`wp.utils`: scans, sums, sorts and other work on whole arrays, in parallel on any device."""
 
+from treadle.types.missing import module_lookup as _module_lookup
 from treadle.utils.cast import array_cast
 from treadle.utils.coloring import (
     GraphColoringAlgorithm,
@@ -28,3 +29,5 @@ __all__ = [
     "runlength_encode",
     "segmented_sort_pairs",
 ]
+
+__getattr__ = _module_lookup("utils", "AllocatorRmm")

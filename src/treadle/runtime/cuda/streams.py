@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.runtime.cuda.lookup import cuda_device
 from treadle.runtime.devices import DeviceLike, ScopedDevice, get_device
+from treadle.types.missing import missing
 
 if TYPE_CHECKING:
     from treadle.runtime.cuda.device import CudaDevice
 
-_DISABLE_TIMING, _INTERPROCESS = 2, 4
 _NON_BLOCKING = 1
 
 
@@ -26,6 +26,12 @@ class Event:
     device: CudaDevice
     cuda_event: int
     owner: bool
+    ipc_handle = missing("Event.ipc_handle")
+
+    class Flags:
+        """The flags with which CUDA creates an event."""
+
+        DEFAULT, BLOCKING_SYNC, DISABLE_TIMING, INTERPROCESS = 0, 1, 2, 4
 
     def __init__(
         self,
@@ -41,8 +47,9 @@ class Event:
         self.interprocess = interprocess
         self.owner = cuda_event is None
         if cuda_event is None:
+            flags = self.Flags.DISABLE_TIMING * (not enable_timing) | self.Flags.INTERPROCESS * interprocess
             cu = self.device.cu
-            cuda_event = int(cu.cuEventCreate(_DISABLE_TIMING * (not enable_timing) | _INTERPROCESS * interprocess))
+            cuda_event = int(cu.cuEventCreate(flags))
             self.device.memory.release_with(self, cu.cuEventDestroy, cuda_event)
         self.cuda_event = cuda_event
 
