@@ -408,7 +408,7 @@ def add(a: Any, b: Any) -> Any:
     """`a + b`, component by component."""
 
 def address_of(expr: Any) -> Any:
-    """The address of an array element, or of a member of one, as a uint64."""
+    """The address of an array element, as a uint64. That of a variable can only go straight to a C++ snippet."""
 
 def argmax(a: _Vector) -> Any:
     """The index of the first largest component, as a uint32. NaNs are passed over."""

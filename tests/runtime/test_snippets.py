@@ -197,3 +197,37 @@ def test_bad_snippets_say_what_is_wrong(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(wp.WarpCodegenError, match="needs a C\\+\\+ compiler"):
         result_of("return 77;")
+
+
+@wp.func_native("*(float*)total += amount; return *(float*)total;")
+def deposit(amount: float, total: wp.uint64) -> float: ...
+
+
+def test_a_snippet_changes_variables_through_their_addresses():
+    @wp.kernel
+    def run(out: wp.array[wp.vec3]):
+        i = wp.tid()
+        count, v = float(0.0), wp.vec3(1.0)
+        for _ in range(i):
+            deposit(1.0, wp.address_of(count))
+        v.z = deposit(count, total=wp.address_of(v.y)) + 1.0
+        out[i] = v
+
+    n, out = np.arange(21), wp.zeros(21, wp.vec3)
+    wp.launch(run, 21, [out])
+    assert_array_equal(out.numpy(), np.stack([0 * n + 1, n + 1, n + 2], axis=1))
+
+
+def test_the_address_of_a_variable_cannot_be_kept_or_computed_with():
+    @wp.kernel
+    def keep(x: float):
+        address = wp.address_of(x)
+        deposit(1.0, address)
+
+    @wp.kernel
+    def offset(x: float):
+        deposit(1.0, wp.address_of(x) + wp.uint64(4))
+
+    for kernel in (keep, offset):
+        with pytest.raises(wp.WarpCodegenError, match="address of a variable"):
+            wp.launch(kernel, 1, [0.0])

@@ -12,6 +12,7 @@ import numpy as np
 from treadle import ir
 from treadle.errors import WarpCodegenError, WarpCodegenTypeError
 from treadle.frontend import local_arrays, registry
+from treadle.frontend.addresses import VariableAddress, choose_with_addresses
 from treadle.frontend.constructors import construct, is_constructible
 from treadle.frontend.context import Context, Session, builder, current
 from treadle.frontend.conversions import describe, parts_of, rebuilt, settled, signature_of, type_of_value
@@ -46,6 +47,8 @@ def call(callee: Any, /, *args: Any, **keywords: Any) -> Any:
         raise callee.error()
     callee = getattr(callee, "_builtin_", callee)
     if isinstance(callee, Function):
+        if any(isinstance(argument, VariableAddress) for argument in (*args, *keywords.values())):
+            return call_overload(choose_with_addresses(callee, args, keywords))
         if callee.key in _OPERATORS and callee.is_builtin() and not keywords:
             operands = tuple(map(value_of, args))
             for operand in operands:

@@ -104,7 +104,7 @@ def describe(value: Any) -> str:
         return "an array from outside the kernel (pass it as an argument)"
     if type(value).__name__ == "Function":
         return f"the function {value.__name__}"
-    return "None" if value is None else f"a Python {type(value).__name__}"
+    return "None" if value is None else getattr(type(value), "_described_", f"a Python {type(value).__name__}")
 
 
 def type_of_value(value: Any) -> Any:

@@ -4,7 +4,9 @@ from typing import Any
 
 from treadle import ir
 from treadle.errors import WarpCodegenError, WarpCodegenValueError
-from treadle.frontend import ArrayTerm, Memory, ScalarTerm, builder, coerce, constant_of, index_value
+from treadle.frontend import ArrayTerm, Memory, ScalarTerm, Term, builder, coerce, constant_of, index_value
+from treadle.frontend.addresses import VariableAddress
+from treadle.frontend.conversions import is_open
 from treadle.frontend.local_arrays import LocalAddress, LocalArrayTerm
 from treadle.library.define import Constant, Scalar, array_of, builtin, intrinsic, ref, wp
 from treadle.types import layout
@@ -57,13 +59,13 @@ def array(ptr: Any, shape: Any, dtype: Constant) -> Any:
 
 @intrinsic(python=False)
 def address_of(expr: Anything) -> Any:
-    """The address of an array element, or of a member of one, as a uint64."""
+    """The address of an array element, as a uint64. That of a variable can only go straight to a C++ snippet."""
     place = getattr(expr, "place", None)
-    if not isinstance(place, Memory):
-        raise WarpCodegenError(
-            "only the elements of arrays that are passed in have addresses; pass a variable to a wp.ref parameter"
-        )
-    return ScalarTerm(builder().bitcast(place.address(), ir.U64))
+    if isinstance(place, Memory):
+        return ScalarTerm(builder().bitcast(place.address(), ir.U64))
+    if place is None or not place.is_assignable or not isinstance(place.read(), Term) or is_open(place.read()):
+        raise WarpCodegenError("only an array element, or a variable that is not a plain literal, has an address")
+    return VariableAddress(place)
 
 
 @intrinsic

@@ -94,7 +94,7 @@ def func_native(
     from treadle.snippets.lowering import Snippets  # Most programs have none.
 
     snippets = Snippets(snippet, adj_snippet, replay_snippet)
-    for position, code in enumerate(snippets):
+    for position, code in enumerate((snippet, adj_snippet, replay_snippet)):
         if not isinstance(code, str) and (code is not None or position == 0):
             raise ArgumentTypeError(f'a snippet is a string, as in @wp.func_native("..."); got {describe_value(code)}')
 

@@ -126,7 +126,7 @@ _TABLE = (
     Option("legacy_scalar_return_types", BOOLEAN, False, GLOBAL, HONOURED,
            "In Python, components and results are plain numbers, not float64, int16 and so on."),
     Option("version", TEXT, VERSION, GLOBAL, HONOURED,
-           "Treadle's version, for programs to read."),
+           "Treadle's version, for programs to read. Under `treadle run`, that of the Warp that it follows."),
     # Decorator arguments
     Option("name", IDENTIFIER, None, KERNEL + FUNCTION, HONOURED,
            "The key of the kernel or function, which names its native code. None: from the Python function."),

@@ -19,11 +19,16 @@ class Parameter(NamedTuple):
     type: Any
     is_written: bool = False  # The snippet gets a reference, and the final value is among the results.
     is_adjoint: bool = False  # If it is an array, it may have no memory.
+    is_addressed: bool = False  # The snippet gets its address, as a uint64.
 
     @property
     def cpp_type(self) -> str:
         is_gradient = self.is_adjoint and isinstance(self.type, ArrayType)
         return f"wp::gradient_t<{cpp_type(self.type.dtype)}>" if is_gradient else cpp_type(self.type)
+
+    @property
+    def declaration(self) -> str:
+        return f"wp::uint64 {self.name}" if self.is_addressed else f"{self.cpp_type}{'&' * self.is_written} {self.name}"
 
 
 def entry(name: str, body: str, parameters: Sequence[Parameter], result: Any = None) -> Native:
@@ -32,11 +37,12 @@ def entry(name: str, body: str, parameters: Sequence[Parameter], result: Any = N
     The scalars of a value are in the order of `places`.
     """
     types = [*(p.type for p in parameters), *([] if result is None else [result])]
-    declared = ", ".join(f"{p.cpp_type}{'&' * p.is_written} {p.name}" for p in parameters)
+    declared = ", ".join(p.declaration for p in parameters)
     inputs = [place for k, p in enumerate(parameters) for place in places(p.type, f"a{k}")]
     outputs = [] if result is None else list(places(result, "result"))
     outputs += [place for k, p in enumerate(parameters) if p.is_written for place in places(p.type, f"a{k}")]
-    call = f"run({', '.join(f'a{k}' for k in range(len(parameters)))});"
+    passed = ", ".join(f"(wp::uint64)&a{k}" if p.is_addressed else f"a{k}" for k, p in enumerate(parameters))
+    call = f"run({passed});"
     definition = [
         *dict.fromkeys(text for t in types for text in _struct_definitions(t)),
         f"TREADLE_FUNCTION {'void' if result is None else cpp_type(result)} run({declared}) {{",

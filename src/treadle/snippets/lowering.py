@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 from treadle import ir
@@ -24,12 +24,13 @@ class Snippets(NamedTuple):
     forward: str
     adjoint: str | None = None
     replay: str | None = None
+    addressed: frozenset[str] = frozenset()  # The parameters to which this call gives the address of a variable.
 
     def lower(self, session: Session, definition: Definition, values: Sequence[Any]) -> Instance:
         """The function for arguments like `values`."""
-        signature = _Signature(session, definition, values)
+        signature = _Signature(session, definition, values, self.addressed)
         instance = signature.forward(self.forward)
-        _, adjoint, replay = self
+        adjoint, replay = self.adjoint, self.replay
         if adjoint is not None:
             instance.function.adjoint = lambda: signature.backward(adjoint, instance.result)
         if replay is not None:
@@ -38,13 +39,14 @@ class Snippets(NamedTuple):
 
 
 class _Signature:
-    def __init__(self, session: Session, definition: Definition, values: Sequence[Any]) -> None:
+    def __init__(self, session: Session, definition: Definition, values: Sequence[Any], addressed: Set[str]) -> None:
         self.session, self.name, self.values = session, definition.name, values
         self.parameters = []
         for (name, pattern), value in zip(definition.parameters.items(), values, strict=True):
             if not isinstance(value, Term):
                 raise WarpCodegenTypeError(f"{describe(value)} cannot be passed to a C++ snippet, as '{name}' is")
-            self.parameters.append(Parameter(name, value.type, isinstance(pattern, RefType)))
+            is_written = isinstance(pattern, RefType) or name in addressed
+            self.parameters.append(Parameter(name, value.type, is_written, is_addressed=name in addressed))
         result = definition.annotations.get("return")
         self.result_type = None if result is type(None) else result
 
