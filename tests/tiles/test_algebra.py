@@ -123,3 +123,18 @@ def test_ldlt():
         assert_array_equal(info, [0])
     assert kinds == {"pair", "exchange", "plain"}
     assert_array_equal(factor(np.diag([1.0, 2.0, 0.0] * 3))[2], [3])
+
+
+def test_a_function_may_get_one_tile_as_factor_and_output(width):
+    @wp.func
+    def add_square(factor: wp.tile[float, 16, 16], out: wp.tile[float, 16, 16]):
+        wp.tile_matmul(factor, factor, out)
+
+    @wp.kernel
+    def grow(x: wp.array2d[float]):
+        t = wp.tile_load(x, (16, 16))
+        add_square(t, t)
+        wp.tile_store(x, t)
+
+    x = uniform(16, 16)
+    np.testing.assert_allclose(launched(grow, x, width=width)[0], x @ x + x, atol=1e-5)

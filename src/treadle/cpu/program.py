@@ -26,7 +26,7 @@ from treadle.ir.blocks import reachable_nodes
 from treadle.ir.building import build_lock
 from treadle.ir.faults import fault_error
 
-_MOST_REMEMBERED = 256  # launch shapes
+_MOST_REMEMBERED = 4096  # kinds of launch; with atomics, each step of a taped simulation is one
 
 
 class _Loaded(NamedTuple):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import ctypes
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from treadle.errors import USER_ERRORS, ArgumentTypeError, ArgumentValueError
@@ -25,6 +25,7 @@ from treadle.types.structs import StructInstance, owned_copy, zero_value
 MAX_BLOCK_DIM = 1024
 _PLAIN = LaunchSettings()
 _SEQUENCES = (list, tuple)
+_SHARED = frozenset((array, float, int))  # the commonest arguments that need no copy
 
 
 class Launch:
@@ -79,9 +80,10 @@ class Launch:
 
     def copy(self) -> Self:
         """An equal launch that later changes to this one, or to its structs, do not reach."""
-        duplicate = copy.copy(self)
-        duplicate._args, duplicate.adj_args = list(map(owned_copy, self.args)), list(self.adj_args)
-        duplicate._shortcut = None
+        duplicate = object.__new__(type(self))
+        duplicate.__dict__ = self.__dict__.copy()
+        duplicate._args = [value if type(value) in _SHARED else owned_copy(value) for value in self.args]
+        duplicate.adj_args, duplicate._shortcut = list(self.adj_args), None
         return duplicate
 
     def set_dim(self, dim: int | Sequence[int]) -> None:
@@ -150,7 +152,10 @@ class Launch:
         compiled = self.compiled
         block = b"" if self.adjoint else compiled.pack(self.dim, self.args)
         watching = observers.active[:]
-        if not sum(bool(observer.before_launch(self)) for observer in watching):
+        has_run = False
+        for observer in watching:
+            has_run |= bool(observer.before_launch(self))
+        if not has_run:
             self._run(compiled, block)
         if global_values["verify_cuda"] and not self.device.is_capturing:
             self.device.synchronize()
@@ -162,9 +167,7 @@ class Launch:
 
     def _run(self, compiled: Compiled, block: bytes) -> None:
         if self.adjoint:
-            from treadle.runtime.tape.backward import launch_backward  # Most programs never need the gradient pass.
-
-            launch_backward(self)
+            _backward_launcher()(self)
         else:
             kept = [owned_copy(value) if isinstance(value, StructInstance) else value for value in self.args]
             self.device.launch(compiled.program, block, self.settings, kept)
@@ -172,6 +175,13 @@ class Launch:
     def __repr__(self) -> str:
         args = ", ".join(f"{name}={value!r}" for name, value in zip(self.kernel.parameters, self.args, strict=True))
         return f"kernel: {self.kernel.key}({args}) dim: {self.dim} device: {self.device}" + " adjoint" * self.adjoint
+
+
+@functools.cache
+def _backward_launcher() -> Callable[[Launch], None]:
+    from treadle.runtime.tape.backward import launch_backward  # Most programs never need the gradient pass.
+
+    return launch_backward
 
 
 def _needs_no_conversion(t: Any, value: Any, device: Device) -> bool:
@@ -218,6 +228,8 @@ def _device_of(stream: Any, otherwise: DeviceLike) -> DeviceLike:
 
 
 def _joined(inputs: Any, outputs: Any) -> list[Any]:
+    if type(inputs) in _SEQUENCES and type(outputs) in _SEQUENCES:
+        return [*inputs, *outputs]
     for what, given in (("inputs", inputs), ("outputs", outputs)):
         if given is not None and (not hasattr(given, "__iter__") or hasattr(given, "shape")):
             raise ArgumentTypeError(f"{what} must be a list of arguments, got {describe_value(given)}")

@@ -7,6 +7,7 @@ from treadle.frontend.composites import repeat
 from treadle.frontend.constructors import convert
 from treadle.frontend.context import current
 from treadle.frontend.conversions import primitive
+from treadle.ir.blocks import shared_root
 from treadle.library.define import Scalar, intrinsic
 from treadle.library.tiles import loops
 from treadle.library.tiles.arguments import TileTypeError, TileValueError, one_of
@@ -102,6 +103,14 @@ def _check(a: TileTerm, b: TileTerm, out: TileTerm | None, precision: Any) -> No
         raise TileValueError(f"the product of shapes {a.shape} and {b.shape} does not fit a tile of shape {out.shape}")
 
 
+def _may_be_overwritten(factor: TileTerm, out: TileTerm) -> bool:
+    """The caller of a function may pass one tile for both. On CUDA, shared memory is too scarce to allow for that."""
+    shares = factor.shares_memory_with(out)
+    if shares is not None:
+        return shares
+    return loops.runs_on_cpu() and factor.dtype is out.dtype and shared_root(out.parts[0]) is None
+
+
 def _run(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any, beta: Any) -> None:
     session = current().session
     backward: Callable[..., None] = _multiply_backward
@@ -110,7 +119,7 @@ def _run(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any, beta: Any) -> None
         if session.options.get("enable_backward"):
             _refuse_gradient()
     loops.converge("tile_matmul")
-    a, b = (factor.duplicate() if factor.shares_memory_with(out) else factor for factor in (a, b))
+    a, b = (factor.duplicate() if _may_be_overwritten(factor, out) else factor for factor in (a, b))
     alpha, beta = convert(alpha, out.dtype), convert(beta, out.dtype)
     if not session.options.get("enable_backward") or None not in (alpha.value.const, beta.value.const):
         run_routine("tile_matmul", multiply, backward, a, b, out, alpha, beta)

@@ -121,7 +121,12 @@ class AreaIndex(Generic[T]):
             self._items[area] += items
             return
         self._items[area], near = list(items), self._near(area)
-        zone, *others = self._zones[near] or [{}]
+        if near.start == near.stop:
+            self._lows.insert(near.start, area.low)
+            self._highs.insert(near.start, area.high)
+            self._zones.insert(near.start, {area: None})
+            return
+        zone, *others = self._zones[near]
         for other in others:
             zone.update(other)
         zone[area] = None

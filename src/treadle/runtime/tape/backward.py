@@ -32,9 +32,13 @@ def launch_backward(launch: Launch) -> None:
     if not launch.kernel.option("enable_backward"):
         raise RuntimeError(f"kernel '{launch.kernel.key}' has enable_backward=False, so it has no backward pass")
     traffic = traffic_of(launch)
-    if not launch.adj_args:
+    if launch.adj_args:
+        _run_with_given_gradients(launch, traffic)
+    else:
         _run(launch, traffic, [])
-        return
+
+
+def _run_with_given_gradients(launch: Launch, traffic: Traffic) -> None:
     derivatives, packed = traffic.derivatives, bytearray(traffic.packed)
     with ExitStack() as cleanup:
         given = _given_gradients(launch)
@@ -60,6 +64,9 @@ def _run(launch: Launch, traffic: Traffic, keep: list[Any]) -> None:
         block.redirect(name, name, saved.after[name])
     # Memory that no argument names cannot be redirected, so it gets its old contents back for a moment.
     older = saved.indirect if backward.reads_indirectly else []
+    if not older and backward.recorder is None:
+        block.launch()
+        return
     present = [Snapshot(snapshot.area, snapshot.device) for snapshot in older]
     try:
         for snapshot in reversed(older):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -36,7 +37,7 @@ class History:
     def save(self, written: Iterable[Area], stream: Any = None) -> dict[Area, Snapshot]:
         """Copy what a gradient needs of memory that is about to be overwritten."""
         snapshots: dict[Area, Snapshot] = {}
-        for area, readers in [hit for target in written for hit in self.unchanged.take(target)]:
+        for area, readers in itertools.chain(*map(self.unchanged.take, written)):
             for inputs, name in readers:
                 if not inputs.needs(name):
                     inputs.lost.add(name)
@@ -59,9 +60,10 @@ class History:
             inputs.before[name] = snapshots.get(area) or Snapshot(area, launch.device, stream)
         if not inputs.is_enabled:
             inputs.replaced = {name for name, area in traffic.writes.items() if self.was_used(area)}
+        self.note_use(written)
         for name, area in inputs.areas:
             self.unchanged.add(area, (inputs, name))
-        self.note_use([*written, *[area for _, area in inputs.areas]])
+            self._newly_used.append(area)
         return inputs
 
     def spoil(self, written: Iterable[Area], device: Device, culprit: str) -> None:

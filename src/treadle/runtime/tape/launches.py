@@ -17,8 +17,10 @@ FROM_OUTSIDE = ", from outside the tape. Make the change inside the tape's `with
 
 
 def written_areas(launch: Launch, traffic: Traffic) -> list[Area]:
-    indirect = indirect_arrays(launch) if traffic.derivatives.footprints.writes_indirectly else ()
-    return [*traffic.writes.values(), *map(Area.of_array, indirect)]
+    areas = list(traffic.writes.values())
+    if traffic.derivatives.footprints.writes_indirectly:
+        areas += map(Area.of_array, indirect_arrays(launch))
+    return areas
 
 
 class Inputs(Saved):

@@ -173,14 +173,24 @@ class Tape(observers.Observer):
 
     def _reverse(self, step: Any) -> None:
         if isinstance(step, RecordedLaunch):
-            arrays = [held for _, held in named_arrays(step.launch, step.launch.args)]
-            self._track(arrays + held_arrays(step.launch) if step.inputs.held else arrays)
-            self._track([value for value in step.given if isinstance(value, StructInstance)])
+            self._track_arguments(step)
             step.backward()
             return
         if isinstance(step, RecordedFill):
             self._track([step.dest, getattr(step, "src", None)])
         step()
+
+    def _track_arguments(self, step: RecordedLaunch) -> None:
+        is_plain = not step.inputs.held
+        for value in step.launch.args:
+            if type(value) is not array:
+                is_plain = is_plain and type(value) in (float, int)
+            elif (gradient := value.grad) is not None:
+                self.gradients[value] = gradient
+        if not is_plain:
+            self._track([held for _, held in named_arrays(step.launch, step.launch.args)])
+            self._track(held_arrays(step.launch) if step.inputs.held else ())
+            self._track([value for value in step.given if isinstance(value, StructInstance)])
 
     def _track(self, values: Sequence[Any]) -> None:
         for value in values:
