@@ -222,3 +222,19 @@ def test_a_local_array_is_updated_in_place_across_continue():
     np.testing.assert_array_equal(out, [22, 101] * 10)
     storage = assign_storage(simplify(tally_odd.lower("cpu")[0].function))
     assert len(set(storage.values())) == 1
+
+
+@wp.kernel
+def from_the_end(x: wp.array2d[int], out: wp.array[int]):
+    i = wp.tid()
+    out[i] = x[i, -1] + x[i + 2, -1 - i]
+
+
+def test_a_fault_shows_negative_indices_as_they_were_written():
+    x, out = np.arange(40 * 50, dtype=np.int32).reshape(40, 50), np.zeros(40, np.int32)
+    with pytest.raises(IndexError, match=r"index \(40, -39\) "):
+        wp.launch(from_the_end, 40, [x, out])
+    i = np.arange(38)
+    np.testing.assert_array_equal(out[:38], x[i, -1] + x[i + 2, -1 - i])
+    with pytest.raises(IndexError, match=r"index \(0, -1\) "):
+        wp.launch(from_the_end, 40, [x[:0], out])

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from treadle.cpu.negative_indices import counts_from_the_end, wrapped
 from treadle.cpu.nodes import Accumulated, Exclusive
 from treadle.cpu.updates import Update, Updates
 from treadle.cpu.variant import Variant
@@ -48,16 +49,6 @@ def is_sequential(options: Mapping[str, Any]) -> bool:
     return options["cpu_threads"] == 1 and not options["cpu_vectorize"]
 
 
-def _counts_from_the_end(index: Value) -> bool:
-    """Whether an index looks like `-1`, `-i`, `-1 - i` or `-i - 1`."""
-    if index.const is not None:
-        return index.const < 0
-    if (added := made_by(index, "add")) and (added[1].const or 0) < 0:
-        return made_by(added[0], "neg") is not None
-    subtracted = made_by(index, "sub")
-    return made_by(index, "neg") is not None or bool(subtracted and (subtracted[0].const or 0) < 0)
-
-
 def _is_grid_position(value: Value) -> bool:
     """Whether a float is an integer's value, give or take a constant."""
     if (added := made_by(value, "add")) and added[1].const is not None:
@@ -76,8 +67,8 @@ class _Specialiser(Rewriter):
         if op in ACCESSES:
             args[1] = b.const(PTR, 0)  # the gradient, whose address need not be worked out
             for axis, index in enumerate(args[3 : 3 + node.attr.ndim], 3):
-                if node.attr.checked and _counts_from_the_end(index):
-                    args[axis] = self.wrapped(index, args[axis + node.attr.ndim])
+                if node.attr.checked and counts_from_the_end(index):
+                    args[axis] = wrapped(b, index, args[axis + node.attr.ndim])
         if op == "atomic":
             attr = known.atomics[node](*node.attr)
             if any(result in known.uses for result in node.results):
@@ -97,12 +88,6 @@ class _Specialiser(Rewriter):
         if op in ("add", "sub") and known.fuses and args[0].type in (F32, F64) and (fused := self.fuse(node, args)):
             return [fused]
         return super().rewrite(node, args)
-
-    def wrapped(self, index: Value, extent: Value) -> Value:
-        """A negative index takes a slow path unless it is wrapped here. A bad one stays, for the message."""
-        b = self.b
-        moved = b.op("add", index, b.cast(extent, index.type))
-        return b.select(b.op("and", b.op("lt", index, 0), b.op("le", 0, moved)), moved, index)
 
     @staticmethod
     def unguarded(extent: Value) -> Value:

@@ -10,8 +10,10 @@ from treadle.cpu.emit.arithmetic import Arithmetic
 from treadle.cpu.emit.code import ZERO, llvm_type
 from treadle.cpu.emit.frame import Frame
 from treadle.ir import BOOL, I32, I64, AccessOperands, Node, Value
+from treadle.ir.folding import made_by
 from treadle.passes.uniformity import Stride
 
+_LARGEST_SHIFT = 1024
 _LONGEST_PITCH = 16  # scalars; past this, shuffling costs more than fetching each lane's own
 
 
@@ -61,11 +63,18 @@ class Addressing:
             )
         return start
 
-    def _first_address(self, indices: Sequence[str]) -> str:
+    def _first_pointer(self, indices: Sequence[str]) -> str:
         f, operands = self.f, self.operands
         start = f.scalar.op("add", I64, f.get(operands.array.data), f.scalar.cast(f.get(operands.offset), I32, I64))
-        terms = [(index, text, f.get(stride)) for (index, _, stride), text in zip(self.axes, indices, strict=True)]
-        return self._sum(f.scalar, start, terms)
+        terms, displacement = [], 0
+        for (index, _, stride), text in zip(self.axes, indices, strict=True):
+            # So that a[k], a[k + 1], ... share a register. A valid index less a positive number cannot overflow.
+            base, shift = made_by(index, "add") or (index, index)
+            is_shifted = 0 < (shift.const or 0) <= _LARGEST_SHIFT and base in f.values and f.stride(base) is not None
+            if is_shifted and stride.const is not None:
+                text, displacement = f.get(base), displacement + shift.const * stride.const
+            terms.append((index, text, f.get(stride)))
+        return f.code.offset(self.pointer(self._sum(f.scalar, start, terms)), displacement)
 
     def pointer(self, address: str) -> str:
         return self.f.code.pure(f"inttoptr i64 {address} to ptr")
@@ -77,10 +86,10 @@ class Addressing:
         def slowly() -> list[str]:
             row = support.resolve(f, self.node)
             lane = "0" if f.mask is None else f.code.intrinsic("cttz", "i64", f.bits(f.mask), flag=True)
-            return [f.code.load("i64", f.code.pure(f"getelementptr i64, ptr {row}, i64 {lane}"))]
+            return [f.code.load("ptr", f.code.pure(f"getelementptr i64, ptr {row}, i64 {lane}"))]
 
-        direct = self._first_address([f.get(index) for index in self.operands.indices])
-        return self.pointer(f.code.choose(self.valid(), ["i64"], lambda: [direct], slowly, likely=True)[0])
+        direct = self._first_pointer([f.get(index) for index in self.operands.indices])
+        return f.code.choose(self.valid(), ["ptr"], lambda: [direct], slowly, likely=True)[0]
 
     def split(self) -> tuple[str, list[tuple[Value, Value]]]:
         """The part of the address that all lanes share, and the other terms as (value, factor)."""
@@ -143,4 +152,4 @@ class Addressing:
             expected = f.spread(index.type, firsts[-1], f.uniformity.likely(index) or 0)
             matches.append(f.wide.op("eq", index.type, f.get(index), expected))
         valid = self.valid()
-        return self._both([valid], matches), self.pointer(self._first_address(firsts))
+        return self._both([valid], matches), self._first_pointer(firsts)

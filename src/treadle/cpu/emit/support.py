@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 from treadle.cpu.emit.code import llvm_type, memory_element, shaped
 from treadle.cpu.emit.frame import Frame, Site
+from treadle.cpu.negative_indices import as_written
 from treadle.cpu.pool import abi
 from treadle.ir import I32, I64, AccessOperands, Check, Node, Value
 from treadle.ir.faults import bounds_check
@@ -84,7 +85,9 @@ def poll(f: Frame) -> None:
 def _access(f: Frame, node: Node, action: int) -> str:
     access, operands = node.attr, AccessOperands.of(node)
     array, size = operands.array, access.count * access.type.size
-    rows = [*operands.indices, *array.shape, *array.strides, array.data, operands.offset]
+    written = zip(operands.indices, map(as_written, operands.indices, array.shape), strict=True)
+    indices = [original if original.const is not None or original in f.values else index for index, original in written]
+    rows = [*indices, *array.shape, *array.strides, array.data, operands.offset]
     facts = [access.ndim, access.type.size, access.count, f.width, action]
     _call(f, "treadle_access", bounds_check(access), rows, f.bits(f.mask), facts)
     return f.code.area("table", _SPARE + size)

@@ -1,0 +1,32 @@
+"""A negative index takes a slow path. So one that is plainly meant to count from the end is wrapped beforehand."""
+
+from __future__ import annotations
+
+from treadle.ir import Builder, Value
+from treadle.ir.folding import made_by
+
+
+def counts_from_the_end(index: Value) -> bool:
+    """Whether an index looks like `-1`, `-i`, `-1 - i` or `-i - 1`."""
+    if index.const is not None:
+        return index.const < 0
+    if (added := made_by(index, "add")) and (added[1].const or 0) < 0:
+        return made_by(added[0], "neg") is not None
+    subtracted = made_by(index, "sub")
+    return made_by(index, "neg") is not None or bool(subtracted and (subtracted[0].const or 0) < 0)
+
+
+def wrapped(b: Builder, index: Value, extent: Value) -> Value:
+    """An index that means the same. A bad one stays as it is."""
+    moved = b.op("add", index, b.cast(extent, index.type))
+    return b.select(b.op("and", b.op("lt", index, 0), b.op("le", 0, moved)), moved, index)
+
+
+def as_written(index: Value, extent: Value) -> Value:
+    """Undoes `wrapped`, for a message."""
+    condition, moved, original = made_by(index, "select") or (index, index, index)
+    tests = made_by(condition, "and") or [condition]
+    lower, fits = made_by(tests[0], "lt"), made_by(tests[-1], "le")
+    is_negative = lower[0] is original and lower[1].const == 0 if lower else (original.const or 0) < 0
+    is_wrap = is_negative and fits and fits[0].const == 0 and fits[1] is moved
+    return original if is_wrap and {*(made_by(moved, "add") or ())} == {original, extent} else index
