@@ -26,8 +26,8 @@ BOUNDS = {
 NUMPY = {
     "pow": np.power,
     "rem": np.fmod,
-    "asin": np.arcsin,
-    "acos": np.arccos,
+    "asin": lambda x: np.arcsin(np.clip(x, -1, 1)),  # the built-ins clamp, as Warp's do
+    "acos": lambda x: np.arccos(np.clip(x, -1, 1)),
     "atan": np.arctan,
     "atan2": np.arctan2,
     "erf": np.vectorize(math.erf),
@@ -36,6 +36,8 @@ NUMPY = {
 }
 MPMATH = {
     "pow": mpmath.power,
+    "asin": lambda x: mpmath.asin(min(max(x, -1), 1)),
+    "acos": lambda x: mpmath.acos(min(max(x, -1), 1)),
     "log2": lambda x: mpmath.log(x, 2),
     "cbrt": lambda x: mpmath.sign(x) * mpmath.cbrt(abs(x)),
     "erfc": lambda x: mpmath.erfc(max(x, -30)),
