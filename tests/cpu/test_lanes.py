@@ -238,3 +238,21 @@ def test_a_fault_shows_negative_indices_as_they_were_written():
     np.testing.assert_array_equal(out[:38], x[i, -1] + x[i + 2, -1 - i])
     with pytest.raises(IndexError, match=r"index \(0, -1\) "):
         wp.launch(from_the_end, 40, [x[:0], out])
+
+
+@wp.kernel
+def ramp(out: wp.array[wp.vec3i]):
+    i = wp.tid()
+    out[i] = wp.vec3i(i, -i, 7)
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_an_output_too_large_for_the_caches_at_any_alignment(start):
+    size = 4_500_001
+    out = wp.zeros(size + 2, dtype=wp.vec3i)
+    wp.launch(ramp, size, [out[start:]])
+    assert "store <" in next(line for line in wp.inspect(ramp, "llvm").splitlines() if "!nontemporal" in line)
+    written = out.numpy()[start : start + size]
+    assert (written[:, 0] == np.arange(size)).all()
+    assert (written.sum(1) == 7).all()
+    assert not out.numpy()[start + size :].any()

@@ -44,6 +44,10 @@ class Exclusive(Access):
     """The attribute of an atomic on memory that no other worker touches meanwhile, so it needs no lock."""
 
 
+class Streamed(Access):
+    """The attribute of a store that should bypass the caches, which saves reading the memory before writing it."""
+
+
 class Accumulated(Access):
     """The attribute of an atomic that scheduling turns into an accumulator."""
 

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 _MOST_FIXED_ROW_BYTES = 64
 _LEAST_THREADS_FOR_FIXED_ROWS = 4096
 
+_LEAST_STREAMED_BYTES = 48 << 20  # more than most last-level caches keep for the next kernel
+
 # In nanoseconds.
 _LOCKED_UPDATE = 8.0  # for each scalar
 _COPIED_BYTE = 0.12  # to clear it and to add it
@@ -124,7 +126,8 @@ class Planner:
             strides = tuple(size * _TYPICAL_EXTENT**k for k in reversed(range(ndim)))
             layouts.append(Layout((_TYPICAL_EXTENT,) * ndim, strides, size))
         with build_lock:
-            return self._plan(dim, layouts, ())
+            plan = self._plan(dim, layouts, ())
+        return plan._replace(variant=plan.variant._replace(streamed=()))
 
     def _plan(self, dim: Sequence[int], layouts: Sequence[Layout], aliased: tuple[int, ...]) -> Plan:
         threads, blocks, extents = math.prod(dim), None, list(dim)
@@ -140,10 +143,19 @@ class Planner:
         axis = len(extents) - 1 if self.prints or not self.options["cpu_vectorize"] else lane_axis(extents)
         strides = tuple(_fixed_strides(layout, threads) for layout in layouts)
         most_threads = None if blocks or threads > FEW_THREADS else 1 if threads == 1 else FEW_THREADS
-        variant = Variant(len(extents), axis, blocks, most_threads, strides, aliased)
+        variant = Variant(len(extents), axis, blocks, most_threads, strides, aliased, streamed=self._streamed(dim))
         workers = 1 if self.prints or self.is_reproducible else self.options["cpu_threads"]
         plan = Plan(variant, math.prod(extents[: axis + 1]), math.prod(extents[axis + 1 :]), workers)
         return self._plan_atomics(plan, layouts) if self.updates.atomics else plan
+
+    def _streamed(self, dim: Sequence[int]) -> tuple[int, ...]:
+        return tuple(
+            position
+            for position, array in enumerate(self.kernel.arrays)
+            if math.prod(dim) * array.element_size >= _LEAST_STREAMED_BYTES
+            and [node.op for node in self.updates.accesses[array]] == ["store"]
+            and not self.cooperates
+        )
 
     def _measure_contention(self, variant: Variant) -> tuple[float, dict[frozenset[Origin], float]]:
         """For one thread: its time without locks, and how many scalars of each array it has to lock."""

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle.cpu.negative_indices import counts_from_the_end, wrapped
-from treadle.cpu.nodes import Accumulated, Exclusive
+from treadle.cpu.nodes import Accumulated, Exclusive, Streamed
 from treadle.cpu.updates import Update, Updates
 from treadle.cpu.variant import Variant
 from treadle.ir import ACCESSES, F32, F64, I32, I64, PTR, Access, Function, Node, Value
@@ -20,6 +20,7 @@ from treadle.passes.rewriter import Rewriter
 class _Knowledge(NamedTuple):
     ndim: int
     atomics: Mapping[Node, type[Access]]
+    streamed: Collection[Node]
     uses: Counter[Value]
     checks_indices: bool
     fuses: bool
@@ -35,7 +36,8 @@ def specialise(updates: Updates, variant: Variant, options: Mapping[str, Any]) -
         delayed = kind is Update.ACCUMULATED and not is_sequential(options) and variant.most_threads != 1
         atomics[node] = Accumulated if delayed else Exclusive if alone else Access
     checks_indices = options["check_bounds"] is not False
-    known = _Knowledge(variant.ndim, atomics, count_uses(function), checks_indices, options["fuse_fp"], {})
+    streamed = [node for position in variant.streamed for node in updates.accesses[updates.arrays[position]]]
+    known = _Knowledge(variant.ndim, atomics, streamed, count_uses(function), checks_indices, options["fuse_fp"], {})
     specialiser = _Specialiser(function, known)
     for array, strides in zip(updates.arrays, variant.strides, strict=True):
         for position, stride in zip(array.strides, strides, strict=True):
@@ -69,6 +71,8 @@ class _Specialiser(Rewriter):
             for axis, index in enumerate(args[3 : 3 + node.attr.ndim], 3):
                 if node.attr.checked and counts_from_the_end(index):
                     args[axis] = wrapped(b, index, args[axis + node.attr.ndim])
+        if node in known.streamed:
+            return b.append(op, args, (), Streamed(*node.attr))
         if op == "atomic":
             attr = known.atomics[node](*node.attr)
             if any(result in known.uses for result in node.results):

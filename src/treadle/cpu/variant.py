@@ -24,4 +24,5 @@ class Variant(NamedTuple):
     aliased: tuple[int, ...] = ()  # arrays that overlap another, or themselves
     serial: bool = False  # one worker runs the whole launch
     copied: tuple[int, ...] = ()  # arrays of which each worker has its own copy
+    streamed: tuple[int, ...] = ()  # arrays that are only written, and too large for the caches
     width: int | None = None  # None leaves it to the cost model

@@ -22,6 +22,8 @@ def emit_kernel(module: Module, function: Function, offsets: Sequence[int]) -> s
         stored = f.code.load(memory_element(param.type), f.code.offset("%block", offset))
         f.values[param] = f.scalar.from_memory(param.type, stored)
     emit_region(f, function.body)
+    if module.streams:  # such stores are not ordered with the one that tells the caller that this worker is done
+        f.code.do("fence seq_cst")
     finish(f, f"define void @{ENTRY}(ptr %worker, ptr %block, i64 %begin, i64 %end)", "void", "void")
     tables = [f"{name} = private constant {contents}" for contents, name in module.tables.items()]
     return "\n\n".join([*module.definitions, *tables, *module.declarations.values(), METADATA, ""])

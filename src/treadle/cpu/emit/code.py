@@ -11,7 +11,8 @@ from treadle.ir.scalars import Number
 
 ZERO = "zeroinitializer"  # of any type. It also stands for undefined values, since poison would spread to the masks.
 LIKELY = "!0"
-METADATA = '!0 = !{!"branch_weights", i32 1000000, i32 1}'
+NONTEMPORAL = "!1"
+METADATA = '!0 = !{!"branch_weights", i32 1000000, i32 1}\n!1 = !{i32 1}'
 
 Typed = tuple[str, str]
 """An LLVM type and a value of it."""

@@ -38,6 +38,7 @@ class Module:
         self.sites: dict[Site, int] = {}
         self.notes: dict[tuple[Location | None, str], None] = {}  # what `explain` shows, in order
         self.scratch_bytes = 0
+        self.streams = False  # whether any store bypasses the caches
         self.weights: dict[Node, int] = {}  # these two are what `outlining` has counted
         self.uses: dict[Function, Counter[Value]] = {}
 

@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 
 from treadle.cpu.emit import scattered, support
 from treadle.cpu.emit.addresses import Addressing
-from treadle.cpu.emit.code import ZERO, memory_element, overload_suffix, shaped, vector_literal
+from treadle.cpu.emit.code import NONTEMPORAL, ZERO, memory_element, overload_suffix, shaped, vector_literal
 from treadle.cpu.emit.frame import Frame
+from treadle.cpu.nodes import Streamed
 from treadle.ir import BOOL, I64, Access, Node
+
+_CACHE_LINE = 64
 
 
 class WideAccess:
@@ -23,6 +26,7 @@ class WideAccess:
         self.used = abs(pitch) * (f.width - 1) + self.count
         self.length = max(abs(pitch) * f.width, self.used)
         self.type = f"<{self.length} x {self.element}>"
+        self.is_streamed = isinstance(access, Streamed) and self.length * access.type.size % _CACHE_LINE == 0
         self.owners = {self.position(lane, k): (lane, k) for lane in range(f.width) for k in range(self.count)}
 
     def position(self, lane: int, component: int) -> int:
@@ -62,7 +66,16 @@ class WideAccess:
             args = [(self.type, whole), ("ptr", self.pointer), (f"<{self.length} x i1>", mask)]
             code.call("void", f"llvm.masked.store.{overload_suffix(self.type)}.p0", args)
 
-        if mask is None:
+        def past_the_caches() -> None:
+            f.module.streams = True
+            code.do(f"store {self.type} {whole}, ptr {self.pointer}, align {_CACHE_LINE}, !nontemporal {NONTEMPORAL}")
+
+        if mask is None and self.is_streamed:
+            misalignment = f.scalar.op(
+                "and", I64, code.pure(f"ptrtoint ptr {self.pointer} to i64"), str(_CACHE_LINE - 1)
+            )
+            code.choose(f.scalar.op("eq", I64, misalignment, "0"), (), past_the_caches, plainly)
+        elif mask is None:
             plainly()
         elif f.mask is not None and len(self.owners) == self.length and f.module.target.vector_bits < 512:
             code.choose(f.all(f.mask), (), plainly, partly)  # masked stores are slow there
