@@ -47,7 +47,11 @@ def launcher(kernel, dim, args, clear=None, block_dim=None):
     """A call that zeroes the array `clear`, and then launches the kernel or runs the contender's equivalent."""
     if RUNS_KERNELS:
         tiled = {} if block_dim is None else {"block_dim": block_dim}
-        function, args, keywords = wp.launch_tiled if tiled else wp.launch, (kernel,), {"dim": dim, "inputs": args} | tiled
+        function, args, keywords = (
+            wp.launch_tiled if tiled else wp.launch,
+            (kernel,),
+            {"dim": dim, "inputs": args} | tiled,
+        )
     else:
         function = getattr(importlib.import_module(f"with_{CONTENDER}"), kernel.key.removesuffix("_kernel"), None)
         if function is None:
