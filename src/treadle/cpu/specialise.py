@@ -11,7 +11,7 @@ from treadle.cpu.nodes import Accumulated, Exclusive, Streamed
 from treadle.cpu.updates import Update, Updates
 from treadle.cpu.variant import Variant
 from treadle.ir import ACCESSES, F32, F64, I32, I64, PTR, Access, Function, Node, Value
-from treadle.ir.folding import made_by
+from treadle.ir.folding import made_by, unguarded
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.effects import count_uses
 from treadle.passes.rewriter import Rewriter
@@ -82,7 +82,7 @@ class _Specialiser(Rewriter):
         if op == "tid" and node.attr >= known.ndim:
             return [b.const(I32, 0)]
         if op == "extent":
-            return [self.unguarded(args[0])]
+            return [unguarded(args[0])]
         if not known.checks_indices and (op == "check" and node.attr.kind == "index"):
             return ()
         if op == "call":
@@ -92,12 +92,6 @@ class _Specialiser(Rewriter):
         if op in ("add", "sub") and known.fuses and args[0].type in (F32, F64) and (fused := self.fuse(node, args)):
             return [fused]
         return super().rewrite(node, args)
-
-    @staticmethod
-    def unguarded(extent: Value) -> Value:
-        while guarded := made_by(extent, "guard"):
-            extent = guarded[1]
-        return extent
 
     def fuse(self, node: Node, args: list[Value]) -> Value | None:
         """LLVM would choose differently at each width, and a thread's result must not depend on that."""

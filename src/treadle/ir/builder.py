@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from treadle.ir.folding import IDENTITIES, made_by
+from treadle.ir.folding import IDENTITIES, made_by, unguarded
 from treadle.ir.nodes import Access, AccessOperands, ArrayView, Check, Function, Location, Node, Parallel, Region, Value
 from treadle.ir.primitives import PRIMITIVES
 from treadle.ir.scalars import BOOL, I32, I64, PTR, U32, U64, BufferType, Number, ScalarType
@@ -167,8 +167,7 @@ class Builder:
 
     def extent(self, extent: Value) -> Value:
         """What `array.shape[axis]` gives the user for one of `ArrayView.shape`."""
-        while guarded := made_by(extent, "guard"):
-            extent = guarded[1]
+        extent = unguarded(extent)
         return extent if extent.const is not None else self._pure("extent", (extent,), I32)
 
     def index_value(self, index: Value) -> Value:

@@ -18,6 +18,13 @@ def made_by(value: Value, op: str) -> list[Value] | None:
     return value.node.args if value.node is not None and value.node.op == op else None
 
 
+def unguarded(extent: Value) -> Value:
+    """An extent as it was before any bad index could empty its view."""
+    while guarded := made_by(extent, "guard"):
+        extent = guarded[1]
+    return extent
+
+
 def _add(b: Builder, x: Value, y: Value) -> Value | None:
     if y.const == 0 and (x.type.is_int or math.copysign(1.0, y.const) < 0):
         return x
