@@ -6,7 +6,13 @@ import pytest
 import treadle as wp
 from treadle import utils
 
-SIZES = [0, 1, 37, 70_001]
+SIZES = [0, 1, 37, 70_001, 300_007]
+
+
+@pytest.fixture(params=[1, 3], ids=["alone", "shared"])
+def threads(request, monkeypatch):
+    """A thread that is alone takes other paths than those that share the work."""
+    monkeypatch.setattr(wp.config, "cpu_threads", request.param)
 
 
 def numbers(shape, dtype, low=-50, high=50):
@@ -17,7 +23,7 @@ def numbers(shape, dtype, low=-50, high=50):
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("dtype", [np.int32, np.float64])
 @pytest.mark.parametrize("inclusive", [True, False])
-def test_scan(size, dtype, inclusive):
+def test_scan(size, dtype, inclusive, threads):
     data = numbers(size, dtype)
     values = wp.array(data)
     utils.array_scan(values, values, inclusive)
@@ -26,12 +32,30 @@ def test_scan(size, dtype, inclusive):
 
 @pytest.mark.parametrize("dtype", [np.int64, np.float32])
 def test_a_scan_has_the_same_bits_on_any_number_of_cores(dtype, monkeypatch):
-    values, results = wp.array((numbers(70_001, float) * 1.37).astype(dtype)), []
+    values, results = wp.array((numbers(700_001, float) * 1.37).astype(dtype)), []
     for threads in (1, 3):
         monkeypatch.setattr(wp.config, "cpu_threads", threads)
         results.append(wp.empty_like(values))
         utils.array_scan(values, results[-1])
     np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("dtype", [wp.vec2i, wp.vec3, wp.mat33])
+def test_a_long_scan_of_vectors(dtype, threads):
+    values = wp.array(numbers((270_001, *dtype._shape_), np.int32), dtype=dtype)
+    expected = np.cumsum(values.numpy(), axis=0)
+    utils.array_scan(values, values)
+    np.testing.assert_array_equal(values.numpy(), expected)
+
+
+@pytest.mark.parametrize("inclusive", [True, False])
+def test_the_gradient_of_a_scan_of_several_chunks(inclusive):
+    seed = numbers(70_001, np.float32)
+    values, sums = (wp.zeros(len(seed), dtype=float, requires_grad=True) for _ in range(2))
+    with wp.Tape() as tape:
+        utils.array_scan(values, sums, inclusive)
+    tape.backward(grads={sums: wp.array(seed)})
+    np.testing.assert_array_equal(values.grad.numpy(), np.cumsum(seed[::-1])[::-1] - (0 if inclusive else seed))
 
 
 def test_scan_of_strided_vectors():
@@ -59,8 +83,16 @@ def test_sum_and_inner_along_an_axis(axis):
     np.testing.assert_array_equal(products.numpy(), (data * data).sum(axis, keepdims=True))
 
 
+def test_short_sums_of_strided_tables():
+    data = numbers((30, 70, 2), np.float32)
+    values = wp.array(data, dtype=wp.vec2)[:, ::2]
+    np.testing.assert_array_equal(utils.array_sum(values), data[:, ::2].sum((0, 1)))
+    assert utils.array_inner(values, values, count=1001) == (data[:, ::2].reshape(-1, 2)[:1001] ** 2).sum()
+
+
 def test_a_long_sum_stays_accurate():
     assert utils.array_sum(wp.full(4_000_000, 0.1, dtype=float)) == pytest.approx(400_000, rel=2e-6)
+    assert utils.array_sum(wp.full(65_000, 0.1, dtype=float)) == pytest.approx(6500, rel=2e-6)
 
 
 def test_gradients_of_inner_products_and_scans():
@@ -82,7 +114,7 @@ def test_cast():
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.float32, np.int64, np.float64])
-def test_radix_sort_is_stable(size, dtype):
+def test_radix_sort_is_stable(size, dtype, threads):
     data = (numbers(2 * size, np.int64, -9000, 9000) * 100_003).astype(dtype)
     keys, values = wp.array(data), wp.array(np.arange(2 * size, dtype=np.int32))
     utils.radix_sort_pairs(keys, values, size)
@@ -98,8 +130,40 @@ def test_radix_sort_of_some_bits():
     np.testing.assert_array_equal(values.numpy()[:100], np.argsort(data[:100] >> 4 & 31, kind="stable"))
 
 
+@pytest.mark.parametrize("size", [20, 999, 140_001])
+@pytest.mark.parametrize("bits", [(0, 64), (0, 0), (63, 64), (5, 50)])
+@pytest.mark.parametrize("pattern", ["random", "rising", "falling", "equal", "far bits", "last differs"])
+def test_radix_sort_whichever_bits_differ(size, bits, pattern, threads):
+    random, counting = np.random.default_rng(1).integers(0, 2**64, size, np.uint64), np.arange(size, dtype=np.uint64)
+    data = {
+        "random": random,
+        "rising": counting * 999,
+        "falling": counting[::-1] * 999,
+        "equal": np.full(size, random[0]),
+        "far bits": random & np.uint64(1 << 63 | 1 << 40 | 7 << 4),
+        "last differs": np.where(counting == size - 1, 0, random[0]),
+    }[pattern]
+    keys, values = wp.array(np.tile(data, 2)), wp.array(np.arange(4 * size).reshape(-1, 2), dtype=wp.vec2i)
+    utils.radix_sort_pairs(keys, values, size, *bits)
+    order = np.argsort(data & np.uint64(2 ** bits[1] - 2 ** bits[0]), kind="stable")
+    np.testing.assert_array_equal(values.numpy()[:size], 2 * order[:, None] + [0, 1])
+    np.testing.assert_array_equal(keys.numpy()[:size], data[order])
+
+
+@pytest.mark.parametrize("lengths", [np.arange(150), [900]], ids=["many", "one"])
+def test_segments_of_any_length(lengths, monkeypatch):
+    monkeypatch.setattr(wp.config, "cpu_threads", 4)
+    count, bounds = sum(lengths), np.cumsum([0, *lengths])
+    data = numbers(2 * count, np.float32) / 8
+    keys, values = wp.array(data), wp.array(np.arange(2 * count, dtype=np.int32))
+    utils.segmented_sort_pairs(keys, values, count, wp.array(bounds, dtype=int))
+    order = np.lexsort([data[:count], np.repeat(np.arange(len(lengths)), lengths)])
+    np.testing.assert_array_equal(values.numpy()[:count], order)
+    np.testing.assert_array_equal(keys.numpy()[:count], data[order])
+
+
 @pytest.mark.parametrize("dtype", [np.int32, np.float32])
-def test_segmented_sort_leaves_the_gaps_alone(dtype):
+def test_segmented_sort_leaves_the_gaps_alone(dtype, threads):
     data, starts, ends = numbers(2000, dtype), [600, 3, 500], [990, 410, 500]
     keys, values = wp.array(data), wp.array(np.arange(2000, dtype=np.int32))
     utils.segmented_sort_pairs(keys, values, 1000, wp.array(starts, dtype=int), wp.array(ends, dtype=int))
@@ -111,12 +175,22 @@ def test_segmented_sort_leaves_the_gaps_alone(dtype):
 
 
 @pytest.mark.parametrize("size", SIZES)
-def test_runlength_encode(size):
+def test_runlength_encode(size, threads):
     data = numbers(size, np.int32, 0, 2)
     runs, lengths = wp.zeros(size, dtype=int), wp.zeros(size, dtype=int)
     count = utils.runlength_encode(wp.array(data), runs, lengths)
     assert count == np.count_nonzero(np.diff(data, prepend=-1))
     np.testing.assert_array_equal(np.repeat(runs.numpy()[:count], lengths.numpy()[:count]), data)
+
+
+@pytest.mark.parametrize("last", [1, 40_000])
+def test_runs_that_cross_and_fill_chunks(last, threads):
+    expected = [3, 2**14 - 3, 2**14, 1, 70_000, 15, 16, 17, 1, 1, 14, 2**15, last]
+    data = np.repeat(np.arange(len(expected), dtype=np.int32) % 2, expected)
+    runs, lengths = wp.full(len(data), -1, dtype=int), wp.full(len(data), -1, dtype=int)
+    assert utils.runlength_encode(wp.array(data), runs, lengths) == len(expected)
+    assert lengths.numpy()[:14].tolist() == [*expected, -1]
+    assert runs.numpy()[:14].tolist() == [0, 1] * 6 + [0, -1]
 
 
 @pytest.mark.parametrize("algorithm", utils.GraphColoringAlgorithm)

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import treadle as wp
+from treadle.cpu.pool import usable_cores
 from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.runtime.device import Device
+from treadle.runtime.memory import contiguous_strides
 from treadle.types import layout, type_repr, type_size
 
 MAX_COUNT = 2**31 - 1
@@ -15,19 +17,32 @@ MAX_COUNT = 2**31 - 1
 
 def common_device(caller: str, **arrays: Any) -> Device:
     """Check that the arguments, other than those that are None, are arrays on one device."""
-    given = {name: value for name, value in arrays.items() if value is not None or name == next(iter(arrays))}
-    for name, value in given.items():
+    device = None
+    for name, value in arrays.items():
         if not isinstance(value, wp.array):
-            raise ArgumentTypeError(f"{caller}(): '{name}' must be a wp.array, got {type(value).__name__}")
-    devices = {value.device for value in given.values()}
-    if len(devices) > 1:
-        places = ", ".join(f"'{name}' on {value.device}" for name, value in given.items())
-        raise ArgumentValueError(f"{caller}() needs its arrays on one device, got {places}")
-    return devices.pop()
+            if value is not None or device is None:
+                raise ArgumentTypeError(f"{caller}(): '{name}' must be a wp.array, got {type(value).__name__}")
+        elif device is None:
+            device = value.device
+        elif value.device is not device:
+            places = ", ".join(f"'{key}' on {one.device}" for key, one in arrays.items() if isinstance(one, wp.array))
+            raise ArgumentValueError(f"{caller}() needs its arrays on one device, got {places}")
+    assert device is not None
+    return device
+
+
+def workers() -> int:
+    """How many threads share a launch on the CPU."""
+    return wp.config.cpu_threads or usable_cores()
+
+
+def is_for_one_thread(device: Device, count: int, least_shared: int) -> bool:
+    """Whether sharing out this many elements would only add passes and launches."""
+    return device.is_cpu and (count < least_shared or workers() == 1)
 
 
 def require_type(caller: str, name: str, actual: Any, allowed: Sequence[Any]) -> None:
-    if not any(wp.types.types_equal(actual, one) for one in allowed):
+    if actual not in allowed and not any(wp.types.types_equal(actual, one) for one in allowed):
         choices = " or ".join(map(type_repr, allowed))
         raise ArgumentTypeError(f"{caller}(): '{name}' must hold {choices}, got {type_repr(actual)}")
 
@@ -65,9 +80,10 @@ def as_line(values: wp.array) -> wp.array:
 
 def as_scalars(values: wp.array, shape: Sequence[int] | None = None) -> wp.array:
     """A view of the components of a contiguous array, in one dimension unless `shape` is given."""
-    shape = (values.size * type_size(values.dtype),) if shape is None else shape
-    assert math.prod(shape) == values.size * type_size(values.dtype)
-    return values.flatten().view(scalar_of(values.dtype)).reshape(shape)
+    shape = (values.size * type_size(values.dtype),) if shape is None else tuple(shape)
+    scalar = scalar_of(values.dtype)
+    assert values.is_contiguous and math.prod(shape) == values.size * type_size(values.dtype)
+    return values._view(0, shape, contiguous_strides(shape, layout.size_of(scalar)), scalar)
 
 
 def divide_up(dividend: int, divisor: int) -> int:

@@ -9,10 +9,16 @@ import treadle as wp
 from treadle.errors import ArgumentValueError
 from treadle.types import type_size
 from treadle.utils import operands
+from treadle.utils.unchecked import unchecked
 
 _TERMS_PER_THREAD = 64
 # Neighbouring threads read this many neighbouring numbers, which fills a SIMD register or a GPU's memory transaction.
 _LANES = 32
+# On the CPU, one thread sums this many scalars in less time than several launches take.
+_MOST_FOR_ONE_THREAD = 1 << 16
+_MOST_COMPONENTS_AT_ONCE = 4
+_GROUP = 8
+_BLOCK = _GROUP * _TERMS_PER_THREAD
 
 
 @wp.kernel
@@ -37,6 +43,40 @@ def _partial_dots(
         if term * width < length - first:
             total += a[row, first + term * width] * b[row, first + term * width]
     sums[row, part * width + lane] = total
+
+
+def _one_thread_kernel(term: Any) -> wp.Kernel:
+    """Sums `term(a, b, i)` in groups, the groups in blocks, and then the blocks."""
+
+    @wp.kernel
+    def sum_alone(a: wp.array[Any], b: wp.array[Any], count: int, out: wp.array[Any]) -> None:
+        total, rest = out.dtype(0), count - count % _GROUP
+        for i in range(rest, count):
+            total += term(a, b, i)
+        for begin in range(0, rest, _BLOCK):
+            block = out.dtype(0)
+            for i in range(begin, wp.min(begin + _BLOCK, rest), _GROUP):
+                group = term(a, b, i)
+                for k in range(1, _GROUP):
+                    group += term(a, b, i + k)
+                block += group
+            total += block
+        out[0] = total
+
+    return sum_alone
+
+
+@wp.func
+def _element(a: wp.array[Any], b: wp.array[Any], i: int) -> Any:
+    return unchecked(a)[i]
+
+
+@wp.func
+def _product(a: wp.array[Any], b: wp.array[Any], i: int) -> Any:
+    return unchecked(a)[i] * unchecked(b)[i]
+
+
+_sum_alone, _inner_alone = _one_thread_kernel(_element), _one_thread_kernel(_product)
 
 
 def array_sum(
@@ -79,20 +119,32 @@ def _reduce(
     if out.shape != shape:
         raise ArgumentValueError(f"{caller}(): 'out' must have the shape {shape}, got {out.shape}")
 
+    components = type_size(first.dtype)
+    is_small = components <= _MOST_COMPONENTS_AT_ONCE and count * components <= _MOST_FOR_ONE_THREAD
     if count == 0 or out.size == 0:
         out.zero_()
+    elif axis is None and first.device.is_cpu and is_small:
+        _reduce_alone(factors, count, out)
     else:
-        rows, columns = math.prod(before), math.prod(after) * type_size(first.dtype)
+        rows, columns = math.prod(before), math.prod(after) * components
         tables = [operands.as_scalars(factor.contiguous(), (rows, length * columns)) for factor in factors]
         sums = _sum_columns(tables, count, columns)
-        components = type_size(first.dtype) // type_size(dtype)
-        if components > 1:
+        if components > type_size(dtype):
             sums = _sum_columns([sums.reshape((out.size, components))], components, 1)
         dense = out if out.is_contiguous else _temporary(shape, dtype, factors)
         wp.copy(operands.as_scalars(dense), sums.flatten())
         if dense is not out:
             wp.copy(out, dense)
     return out.numpy()[0] if returns_value else out
+
+
+def _reduce_alone(factors: list[wp.array], count: int, out: wp.array) -> None:
+    a, b = factors[0], factors[-1]
+    if a.dtype is not out.dtype and len(factors) == 2:
+        a, b, count = *(operands.as_scalars(factor.contiguous()) for factor in factors), count * type_size(a.dtype)
+    elif a.ndim > 1:
+        a, b = a.contiguous().flatten(), b.contiguous().flatten()
+    wp.launch(_sum_alone if len(factors) == 1 else _inner_alone, 1, [a, b, count], [out], device=out.device)
 
 
 def _split_shape(caller: str, values: wp.array, axis: int | None) -> tuple[Sequence[int], int, Sequence[int]]:

@@ -1,57 +1,92 @@
-"""Prefix sums. Each thread totals a chunk, the totals are scanned in the same way, and each thread scans its chunk."""
+"""Prefix sums. Each thread totals a chunk, the totals are scanned, and each thread scans its chunk.
+
+The chunks decide how floats round. So a thread that is alone keeps to them, and finds their totals as it goes.
+"""
 
 from typing import Any
 
 import treadle as wp
-from treadle.cpu.pool import usable_cores
 from treadle.errors import ArgumentValueError
+from treadle.frontend import ArrayTerm
+from treadle.library.geometry.support import intrinsic_helper
 from treadle.types import layout, type_size
 from treadle.types.annotations import canonical_type
 from treadle.utils import operands
+from treadle.utils.unchecked import unchecked
 
 # A thread runs through its own stretch of memory, so the lanes of a vector would have to gather.
-# No index depends on the data, and checks would double the time.
-wp.set_module_options({"cpu_vectorize": False, "check_bounds": False})
+wp.set_module_options({"cpu_vectorize": False})
 
 _CPU_CHUNK, _GPU_CHUNK = 1 << 15, 64
-_UNROLL = 8
+_LEAST_SHARED = 1 << 18
+# A group is summed by itself, because each addition to a running sum has to wait for the one before it.
+_GROUP = 8
+_MOST_COMPONENTS_AT_ONCE = 4
+_SCALARS = (wp.int32, wp.int64, wp.float32, wp.float64)
+
+
+@intrinsic_helper
+def _is_exact(values: ArrayTerm) -> bool:
+    """Integers need no groups: their additions are quick, and their order does not matter."""
+    return wp.types.type_is_int(operands.scalar_of(values.dtype))
 
 
 @wp.kernel
 def _chunk_totals(values: wp.array[Any], chunk: int, totals: wp.array[Any]) -> None:
-    part = wp.tid()
-    # Four sums, because each addition has to wait for the one before it.
-    a, b, c, d = values.dtype(0), values.dtype(0), values.dtype(0), values.dtype(0)
-    for i in range(part * chunk, (part + 1) * chunk, 4):
-        a += values[wp.uint32(i)]
-        b += values[wp.uint32(i + 1)]
-        c += values[wp.uint32(i + 2)]
-        d += values[wp.uint32(i + 3)]
-    totals[part] = (a + b) + (c + d)
+    part, source, total = wp.tid(), unchecked(values), values.dtype(0)
+    for i in range(part * chunk, (part + 1) * chunk, _GROUP):
+        within = source[i]
+        for k in range(1, _GROUP):
+            within += source[i + k]
+        total += within
+    totals[part] = total
 
 
 @wp.func
-def _scan_one(values: wp.array[Any], i: wp.uint32, before: Any, inclusive: bool, out: wp.array[Any]) -> Any:
-    """The index is unsigned, since a signed one must be tested for counting from the end."""
-    after = before + values[i]
-    out[i] = wp.where(inclusive, after, before)
-    return after
+def _scan_range(values: wp.array[Any], begin: int, end: int, running: Any, inclusive: bool, out: wp.array[Any]) -> Any:
+    """Gives the total of the range, rounded as by `_chunk_totals`."""
+    source, target, total, earlier = unchecked(values), unchecked(out), values.dtype(0), running
+    rest = end - (end - begin) % _GROUP
+    for i in range(begin, rest, _GROUP):
+        within, before = source[i], running
+        after = running + within
+        for k in range(_GROUP):
+            if k > 0:
+                value = source[i + k]
+                within += value
+                after = before + value if _is_exact(values) else running + within
+            target[i + k] = wp.where(inclusive, after, before)
+            before = after
+        running, total = after, total + within
+    for i in range(rest, end):
+        value = source[i]
+        target[i] = wp.where(inclusive, running + value, running)
+        running, total = running + value, total + value
+    return running - earlier if _is_exact(values) else total
+
+
+@wp.func
+def _scan_chunk(values: wp.array[Any], chunk: int, part: int, earlier: Any, inclusive: bool, out: wp.array[Any]) -> Any:
+    begin = part * chunk
+    end = begin + wp.min(chunk, values.shape[0] - begin)
+    if inclusive:  # A loop for each case has nothing to choose.
+        return _scan_range(values, begin, end, earlier, True, out)
+    return _scan_range(values, begin, end, earlier, False, out)
 
 
 @wp.kernel
 def _scan_chunks(values: wp.array[Any], chunk: int, totals: wp.array[Any], inclusive: bool, out: wp.array[Any]) -> None:
-    part = wp.tid()
-    begin = part * chunk
-    running = values.dtype(0)
+    part, earlier = wp.tid(), values.dtype(0)
     if part > 0:
-        running = totals[part - 1]
-    end = begin + wp.min(chunk, values.shape[0] - begin)
-    rest = end - (end - begin) % _UNROLL
-    for i in range(begin, rest, _UNROLL):
-        for offset in range(_UNROLL):
-            running = _scan_one(values, wp.uint32(i + offset), running, inclusive, out)
-    for i in range(rest, end):
-        running = _scan_one(values, wp.uint32(i), running, inclusive, out)
+        earlier = totals[part - 1]
+    _scan_chunk(values, chunk, part, earlier, inclusive, out)
+
+
+@wp.kernel
+def _scan_alone(values: wp.array[Any], chunk: int, inclusive: bool, out: wp.array[Any]) -> None:
+    earlier = values.dtype(0)
+    for part in range((values.shape[0] - 1) // chunk + 1):
+        earlier += _scan_chunk(values, chunk, part, earlier, inclusive, out)
 
 
 def array_scan(
@@ -66,60 +101,65 @@ def array_scan(
     if in_array.size != out_array.size:
         raise ArgumentValueError(f"array_scan() needs arrays of one size, got {in_array.size} and {out_array.size}")
     operands.require_type("array_scan", "out_array", out_array.dtype, [in_array.dtype])
-    needed = array_scan_temp_storage_size(in_array.size, in_array.dtype, device)
-    for name, values in (("in_array", in_array), ("out_array", out_array)):
-        if values.ndim > 1:
-            operands.require_contiguous("array_scan", **{name: values})
+    scalar = operands.scalar_of(in_array.dtype)
+    operands.require_type("array_scan", "the input", scalar, _SCALARS)
+    if in_array.ndim > 1 or out_array.ndim > 1:
+        operands.checked_count("array_scan", "count", in_array.size, operands.MAX_COUNT)
+        arrays = {"in_array": in_array, "out_array": out_array}
+        operands.require_contiguous("array_scan", **{name: one for name, one in arrays.items() if one.ndim > 1})
+        in_array, out_array = map(operands.as_line, arrays.values())
+    storage = None
     if temp_storage is not None:
         operands.require_contiguous("array_scan", temp_storage=temp_storage)
+        needed, size = array_scan_temp_storage_size(in_array.size, scalar, device), layout.size_of(scalar)
         if temp_storage.capacity < needed:
             raise ArgumentValueError(f"array_scan(): 'temp_storage' needs {needed} bytes, got {temp_storage.capacity}")
+        # A tape needs the totals of every component kept, and a gradient for them.
+        if needed and not in_array.requires_grad:
+            storage = temp_storage._view(0, (needed // size,), (size,), scalar)
     if in_array.size == 0:
         return
 
-    scalar = operands.scalar_of(in_array.dtype)
-    storage = None
-    # A tape needs the totals of every component kept, and a gradient for them.
-    if temp_storage is not None and needed and not in_array.requires_grad:
-        storage = temp_storage._view(0, (needed // layout.size_of(scalar),), (layout.size_of(scalar),), scalar)
-    for source, target in zip(_components(in_array), _components(out_array), strict=True):
-        _scan(source, target, bool(inclusive), storage)
+    if in_array.dtype is scalar or (device.is_cpu and type_size(in_array.dtype) <= _MOST_COMPONENTS_AT_ONCE):
+        _scan(in_array, out_array, bool(inclusive), storage)
+    else:
+        for source, target in zip(_components(in_array), _components(out_array), strict=True):
+            _scan(source, target, bool(inclusive), storage)
 
 
 def array_scan_temp_storage_size(count: int, dtype: Any, device: Any = None) -> int:
     """How many bytes of `temp_storage` serve any scan of up to `count` elements of this scalar type. 0 on the CPU."""
     count = operands.checked_count("array_scan", "count", count, operands.MAX_COUNT)
     scalar = operands.scalar_of(canonical_type(dtype))
-    operands.require_type("array_scan", "the input", scalar, [wp.int32, wp.int64, wp.float32, wp.float64])
+    operands.require_type("array_scan", "the input", scalar, _SCALARS)
     if wp.get_device(device).is_cpu:
         return 0
     # Each level has at most 1/chunk of the elements of the one before.
     return operands.divide_up(count, _GPU_CHUNK - 1) * layout.size_of(scalar)
 
 
-def _components(values: wp.array) -> list[wp.array]:
-    line, scalar = operands.as_line(values), operands.scalar_of(values.dtype)
+def _components(line: wp.array) -> list[wp.array]:
+    scalar = operands.scalar_of(line.dtype)
     size = layout.size_of(scalar)
-    return [line._view(index * size, line.shape, line.strides, scalar) for index in range(type_size(values.dtype))]
-
-
-def _chunk_length(values: wp.array) -> int:
-    if not values.device.is_cpu:
-        return _GPU_CHUNK
-    # One worker needs no totals, but they decide how floats round, which must not depend on the number of cores.
-    is_alone = (wp.config.cpu_threads or usable_cores()) == 1
-    return values.size if is_alone and wp.types.type_is_int(values.dtype) else _CPU_CHUNK
+    return [line._view(index * size, line.shape, line.strides, scalar) for index in range(type_size(line.dtype))]
 
 
 def _scan(values: wp.array, out: wp.array, inclusive: bool, storage: wp.array | None) -> None:
-    device, chunk = values.device, _chunk_length(values)
+    device = values.device
+    chunk = _CPU_CHUNK if device.is_cpu else _GPU_CHUNK
     whole = (values.size - 1) // chunk  # every chunk but the last, whose total nobody needs
+    # The gradient adds up in the order of the launches, which therefore must not depend on the number of cores.
+    if not whole or (operands.is_for_one_thread(device, values.size, _LEAST_SHARED) and not values.requires_grad):
+        wp.launch(_scan_alone, 1, [values, chunk, inclusive], [out], device=device)
+        return
     if storage is None:
         totals = wp.empty(whole, dtype=values.dtype, device=device, requires_grad=values.requires_grad)
     else:
         totals, storage = storage[:whole], storage[whole:]
-    if whole:
-        wp.launch(_chunk_totals, whole, [values, chunk], [totals], device=device)
-        unscanned, totals = totals, wp.empty_like(totals) if totals.requires_grad else totals
-        _scan(unscanned, totals, True, storage)
-    wp.launch(_scan_chunks, whole + 1, [values, chunk, totals, inclusive], [out], device=device)
+    wp.launch(_chunk_totals, whole, [values, chunk], [totals], device=device)
+    scanned = wp.empty_like(totals) if totals.requires_grad else totals
+    if device.is_cpu:  # One by one, as a thread that is alone adds them.
+        wp.launch(_scan_alone, 1, [totals, 1, True], [scanned], device=device)
+    else:
+        _scan(totals, scanned, True, storage)
+    wp.launch(_scan_chunks, whole + 1, [values, chunk, scanned, inclusive], [out], device=device)

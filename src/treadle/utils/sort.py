@@ -9,7 +9,10 @@ from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.types import type_repr, type_size_in_bytes
 from treadle.utils import operands, radix
 
-wp.set_module_options({"enable_backward": False})
+wp.set_module_options({"cpu_vectorize": False, "enable_backward": False})
+
+_COST_OF_WIDE_KEYS = 3  # as a multiple of the time that each segment takes by itself
+_PARTS_PER_WORKER = 16
 
 
 def radix_sort_pairs(
@@ -35,36 +38,54 @@ def radix_sort_pairs(
     radix.sort_bits(keys, values, count, begin_bit, end_bit)
 
 
-# A segmented sort is one sort of 64-bit keys. The upper half of each is where its segment starts, or for an element
-# in no segment its own index, which keeps it in place.
+@wp.func
+def _is_segment(start: int, end: int, count: int) -> bool:
+    is_valid = start >= 0 and start <= end and end <= count
+    assert is_valid, "segmented_sort_pairs() needs 0 <= start <= end <= count for every segment"
+    return is_valid
 
 
 @wp.kernel
-def _widen_keys(
-    keys: wp.array[wp.uint32], always: wp.uint32, if_negative: wp.uint32, wide: wp.array[wp.uint64]
+def _sort_segments(
+    keys: wp.array[Any],
+    values: wp.array[int],
+    count: int,
+    starts: wp.array[int],
+    ends: wp.array[int],
+    share: int,
+    counts: wp.array2d[int],
 ) -> None:
+    part = wp.tid()
+    first = part * share
+    for segment in range(first, first + wp.min(share, ends.shape[0] - first)):
+        start, end = starts[segment], ends[segment]
+        if _is_segment(start, end, count):
+            radix.sort_range(keys, values, start, end, count, 0, 32, counts[part])
+
+
+# Where the threads far outnumber the segments, a segmented sort is one sort of 64-bit keys. The upper half of each is
+# where its segment starts, or for an element in no segment its own index, which keeps it in place.
+
+
+@wp.kernel
+def _widen_keys(keys: wp.array[Any], wide: wp.array[wp.uint64]) -> None:
     i = wp.tid()
-    wide[i] = (wp.uint64(i) << wp.uint64(32)) | wp.uint64(radix.in_order(keys[i], always, if_negative))
+    wide[i] = (wp.uint64(i) << wp.uint64(32)) | wp.uint64(radix.in_order(wp.cast(keys[i], wp.uint32), keys.dtype))
 
 
 @wp.kernel
 def _label_segments(starts: wp.array[int], ends: wp.array[int], wide: wp.array[wp.uint64]) -> None:
     segment = wp.tid()
     start, end = starts[segment], ends[segment]
-    is_valid = start >= 0 and start <= end and end <= wide.shape[0]
-    assert is_valid, "segmented_sort_pairs() needs 0 <= start <= end <= count for every segment"
-    if is_valid:
+    if _is_segment(start, end, wide.shape[0]):
         for i in range(start, end):
             wide[i] = (wp.uint64(start) << wp.uint64(32)) | wp.uint64(wp.uint32(wide[i]))
 
 
 @wp.kernel
-def _narrow_keys(
-    wide: wp.array[wp.uint64], always: wp.uint32, if_negative: wp.uint32, keys: wp.array[wp.uint32]
-) -> None:
+def _narrow_keys(wide: wp.array[wp.uint64], keys: wp.array[Any]) -> None:
     i = wp.tid()
-    key = wp.uint32(wide[i]) ^ always
-    keys[i] = wp.where((key & always) != wp.uint32(0), key ^ if_negative, key)
+    keys[i] = wp.cast(radix.out_of_order(wp.uint32(wide[i]), keys.dtype), keys.dtype)
 
 
 def segmented_sort_pairs(
@@ -100,12 +121,26 @@ def segmented_sort_pairs(
     if starts.size == 0:
         return
 
-    order, bits = radix.flips(keys.dtype), radix.as_unsigned(keys)
+    keys, values = operands.as_line(keys), operands.as_line(values)
+    if device.is_cpu and operands.workers() <= _COST_OF_WIDE_KEYS * starts.size:
+        share = operands.divide_up(starts.size, _PARTS_PER_WORKER * operands.workers())
+        parts = operands.divide_up(starts.size, share)
+        args = [
+            keys,
+            values,
+            count,
+            starts,
+            ends,
+            share,
+            wp.empty((parts, radix.MOST_DIGITS), dtype=int, device=device),
+        ]
+        wp.launch(_sort_segments, parts, args, device=device, record_tape=False)
+        return
     wide = wp.empty(2 * count, dtype=wp.uint64, device=device)
-    wp.launch(_widen_keys, count, [bits, *order, wide], device=device, record_tape=False)
+    wp.launch(_widen_keys, count, [keys, wide], device=device, record_tape=False)
     wp.launch(_label_segments, starts.size, [starts, ends, wide[:count]], device=device, record_tape=False)
     radix.sort_bits(wide, values, count, 0, 32 + (count - 1).bit_length())
-    wp.launch(_narrow_keys, count, [wide, *order, bits], device=device, record_tape=False)
+    wp.launch(_narrow_keys, count, [wide, keys], device=device, record_tape=False)
 
 
 def _check_pairs(caller: str, keys: wp.array, values: wp.array, count: Any) -> int:
