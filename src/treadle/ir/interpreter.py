@@ -6,15 +6,17 @@ Each thread is a generator that pauses at a cooperative node. Its block then ser
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
+import operator
 import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from treadle.ir.blocks import COOPERATIVE, DIVERGENCE_MESSAGE, arms_in_order, reduction_identity
 from treadle.ir.faults import bounds_check, fault_error
 from treadle.ir.nodes import AccessOperands, Check, Function, Kernel, Location, Node, Region, Value
-from treadle.ir.primitives import ACCESSES, PRIMITIVES
+from treadle.ir.primitives import PRIMITIVES
 from treadle.ir.scalars import BufferType, Number, ScalarType
 
 _UNDEFINED_BYTE = b"\xcd"  # fills fresh shared memory, so that code which counts on its contents shows up
@@ -33,7 +35,7 @@ _Ending = tuple[Region | None, list[Any]]
 
 def run_function(function: Function, args: Sequence[Any]) -> list[Any]:
     """Scalars are Python numbers, pointers are addresses, and buffers are tuples. The first fault is raised."""
-    return _Block(function.name, (), 0, 1).run(function, args, [()])[0]
+    return _Block(function.name, (), 0, 1, _Rules()).run(function, args, [()])[0]
 
 
 def run_kernel(
@@ -46,16 +48,18 @@ def run_kernel(
     params = kernel.function.body.params
     args = [p.type.decode(arguments[at : at + p.type.size]) for p, at in zip(params, kernel.offsets, strict=True)]
     threads = itertools.product(*map(range, dim if grid is None else grid))
+    rules = _Rules()
     for number, indices in enumerate(iter(lambda: list(itertools.islice(threads, block_dim)), [])):
-        _Block(kernel.function.name, dim, number, block_dim).run(kernel.function, args, indices)
+        _Block(kernel.function.name, dim, number, block_dim, rules).run(kernel.function, args, indices)
 
 
 class _Block:
-    def __init__(self, name: str, dim: Sequence[int], number: int, width: int) -> None:
+    def __init__(self, name: str, dim: Sequence[int], number: int, width: int, rules: _Rules) -> None:
         self.name = name
         self.dim = dim
         self.number = number
         self.width = width
+        self.rules = rules
         self.running = 0
         self.memory: list[Any] = []  # keeps shared memory alive
 
@@ -121,11 +125,11 @@ class _Thread:
         self.lane = lane
         self.index = index
         self.in_parallel = False
-        self.values: dict[Value, Any] = {}
+        self.values = _Values()
         self.location: Location | None = None
 
     def read(self, values: Sequence[Value]) -> list[Any]:
-        return [self.values[value] if value.const is None else _constant(value) for value in values]
+        return list(map(self.values.__getitem__, values))
 
     def alone(self, region: Region, args: Sequence[Any]) -> list[Any]:
         self.in_parallel = True
@@ -138,10 +142,15 @@ class _Thread:
 
     def region(self, region: Region, args: Sequence[Any], position: tuple[int, ...]) -> _Run[_Ending]:
         """Gives the body that is being left, if any, and the values that go with it."""
-        self.values.update(zip(region.params, args, strict=True))
+        values, rules = self.values, self.block.rules
+        read = values.__getitem__
+        values.update(zip(region.params, args, strict=True))
         for number, node in enumerate(region.nodes):
             self.location = node.location or self.location
-            operands = self.read(node.args)
+            if rule := rules[node]:
+                values[node.results[0]] = rule(*map(read, node.args))
+                continue
+            operands = list(map(read, node.args))
             if node.op == "break_if":
                 if operands[0]:
                     return region, operands[1:]
@@ -156,7 +165,7 @@ class _Thread:
                     yield _Pause((*position, number, sys.maxsize), node, [])  # the paths join here
             else:
                 results = self.evaluate(node, operands)
-            self.values.update(zip(node.results, results, strict=True))
+            values.update(zip(node.results, results, strict=True))
         return region.target, self.read(region.yields)
 
     def control(self, node: Node, operands: list[Any], position: tuple[int, ...]) -> _Run[_Ending]:
@@ -174,75 +183,91 @@ class _Thread:
         return (None if target is body else target), operands
 
     def evaluate(self, node: Node, operands: list[Any]) -> list[Any]:
-        op = node.op
-        if op in ACCESSES:
-            return self.access(node)
-        if op == "print":
-            sys.stdout.write(node.attr % tuple(operands))
-            return []
-        if op == "check":
-            if not operands[0]:
-                raise self.fault(node.attr, operands[1:])
-            return []
-        return [self.pure(node, operands)]
-
-    def pure(self, node: Node, operands: list[Any]) -> Any:
-        type = node.results[0].type
-        if evaluate := PRIMITIVES[node.op].evaluate:
-            return type.convert(evaluate(node.args[0].type, *operands))
-        operation: tuple[Any, ...] = (node.op, *operands)
-        match operation:
-            case "select", condition, yes, no:
-                return yes if condition else no
-            case "cast" | "extent" | "lowest_lane", number:
-                return type.convert(number)
-            case "bitcast", number:
-                return type.decode(node.args[0].type.encode(number))
-            case "lookup", index:
-                return type.convert(node.attr[min(max(index, 0), len(node.attr) - 1)])
-            case "ptr_add", pointer, offset:
-                return type.convert(pointer + offset)
-            case "guard", valid, extent:
-                return extent if valid else 0
-            case ("tid",):
-                return self.index[node.attr] if node.attr < len(self.index) else 0
-            case ("launch_dim",):
-                return self.block.dim[node.attr] if node.attr < len(self.block.dim) else 1
-            case ("lane",):
-                return self.lane
-            case ("block",):
-                return self.block.number
-            case "buffer_new", fill:
-                return (fill,) * type.length
-            case "buffer_extract", buffer, index:
-                return buffer[index]
-            case "buffer_insert", buffer, index, number:
-                return (*buffer[:index], number, *buffer[index + 1 :])
+        """For the nodes that have no rule in `_Rules`."""
+        match node.op:
+            case "load" | "store" | "atomic":
+                return self.access(node)
+            case "tid":
+                return [self.index[node.attr] if node.attr < len(self.index) else 0]
+            case "launch_dim":
+                return [self.block.dim[node.attr] if node.attr < len(self.block.dim) else 1]
+            case "lane":
+                return [self.lane]
+            case "block":
+                return [self.block.number]
+            case "print":
+                sys.stdout.write(node.attr % tuple(operands))
+                return []
+            case "check":
+                if not operands[0]:
+                    raise self.fault(node.attr, operands[1:])
+                return []
         raise NotImplementedError(f"the interpreter has no rule for '{node.op}'")
 
     def access(self, node: Node) -> list[Any]:
-        access, operands = node.attr, AccessOperands.of(node)
-        indices, shape = self.read(operands.indices), self.read(operands.array.shape)
-        if not all(-extent <= index < extent for index, extent in zip(indices, shape, strict=True)):
-            raise self.fault(bounds_check(access), indices + shape)
-        address = sum(self.read((operands.array.data, operands.offset)))
-        address += sum(i % n * s for i, n, s in zip(indices, shape, self.read(operands.array.strides), strict=True))
-        type, values = access.type, self.read(operands.values)
-        addresses = range(address, address + access.count * type.size, type.size)
-        old = [] if node.op == "store" else [type.decode(ctypes.string_at(at, type.size)) for at in addresses]
+        access, (array, offset, indices, stored), read = node.attr, self.block.rules.operands(node), self.values
+        address = read[array.data] + read[offset]
+        for index, extent, stride in zip(indices, array.shape, array.strides, strict=True):
+            if not -read[extent] <= read[index] < read[extent]:
+                raise self.fault(bounds_check(access), self.read(indices + array.shape))
+            address += read[index] % read[extent] * read[stride]
+        type, values = access.type, self.read(stored)
+        data = b"" if node.op == "store" else ctypes.string_at(address, access.count * type.size)
+        old = [type.decode(data[at : at + type.size]) for at in range(0, len(data), type.size)]
         if node.op == "atomic":
             values = [_updated(access.operation, type, x, values[k :: access.count]) for k, x in enumerate(old)]
-        for at, number in zip(addresses, values, strict=False):
-            ctypes.memmove(at, type.encode(number), type.size)
+        if values:
+            ctypes.memmove(address, b"".join(map(type.encode, values)), len(values) * type.size)
         return old
 
     def fault(self, check: Check, values: Sequence[int]) -> Exception:
         return fault_error(check, values, self.location, self.block.name, self.index)
 
 
-def _constant(value: Value) -> Any:
-    """The only constant buffers are undefined ones."""
-    return (value.type.element.convert(0),) * value.type.length if isinstance(value.type, BufferType) else value.const
+class _Values(dict[Value, Any]):
+    def __missing__(self, value: Value) -> Any:
+        if value.const is None:
+            raise KeyError(value)
+        is_buffer = isinstance(value.type, BufferType)  # the only constant buffers are undefined ones
+        self[value] = (value.type.element.convert(0),) * value.type.length if is_buffer else value.const
+        return self[value]
+
+
+class _Rules(dict[Node, Callable[..., Any] | None]):
+    """For each node whose one result follows from its operands alone, the function that gives it."""
+
+    def __init__(self) -> None:
+        self.operands = functools.cache(AccessOperands.of)
+
+    def __missing__(self, node: Node) -> Callable[..., Any] | None:
+        self[node] = _rule(node) if len(node.results) == 1 else None
+        return self[node]
+
+
+def _rule(node: Node) -> Callable[..., Any] | None:
+    type, source = node.results[0].type, node.args[0].type if node.args else None
+    if evaluate := PRIMITIVES[node.op].evaluate:
+        return lambda *operands: type.convert(evaluate(source, *operands))
+    match node.op:
+        case "select":
+            return lambda condition, yes, no: yes if condition else no
+        case "cast" | "extent" | "lowest_lane":
+            return type.convert
+        case "bitcast":
+            return lambda number: type.decode(node.args[0].type.encode(number))
+        case "lookup":
+            return lambda index: type.convert(node.attr[min(max(index, 0), len(node.attr) - 1)])
+        case "ptr_add":
+            return lambda pointer, offset: type.convert(pointer + offset)
+        case "guard":
+            return lambda valid, extent: extent if valid else 0
+        case "buffer_new":
+            return lambda fill: (fill,) * type.length
+        case "buffer_extract":
+            return operator.getitem
+        case "buffer_insert":
+            return lambda buffer, index, number: (*buffer[:index], number, *buffer[index + 1 :])
+    return None
 
 
 def _updated(operation: str, type: ScalarType, old: Number, operands: list[Number]) -> Number:
