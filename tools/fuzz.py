@@ -1,60 +1,142 @@
 """Check many generated kernels: python tools/fuzz.py FIRST_SEED COUNT. Prints each failure, and then the tally.
 
 A seed decides which check it gets, so a range of seeds is a fixed mix. The tests run the first few of each kind.
+The checks run in a second process, so that one which crashes or hangs is reported and the run goes on.
 """
 
 import argparse
 import contextlib
+import faulthandler
+import functools
 import io
+import multiprocessing
+import random
 import sys
+import tempfile
+import time
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from generated.comparison import check_against_interpreter, check_widths_agree
-from gradients.test_generated import check_program
+from cuda_backend.double import Double, can_build_double
+from cuda_backend.test_generated_code import check_block_program
+from generated.comparison import check_accesses, check_against_interpreter, check_widths_agree, every_width
+from generated.products import check_product
+from gradients.test_generated import check_brief_program, check_program
+from tiles import test_block_passes
 
 import treadle as wp
 
-# With how many of every 200 seeds each gets. The last two take far longer than the others.
-CHECKS: dict[str, tuple[int, Callable[[int], object]]] = {
-    "brief": (
-        150,
-        lambda seed: check_against_interpreter(seed, widths=(seed % 3 > 0,), faults=seed % 5 == 0, brief=True),
-    ),
-    "vector": (26, lambda seed: check_against_interpreter(seed, widths=(True,))),
-    "scalar": (10, lambda seed: check_against_interpreter(seed, widths=(False,))),
-    "faults": (10, lambda seed: check_against_interpreter(seed, widths=(seed % 3 > 0,), faults=True)),
-    "widths": (3, check_widths_agree),
-    "gradients": (1, check_program),
-}
 OPTIMISED_EVERY = 7  # LLVM's optimiser takes most of the time, and Treadle's own passes are the same without it
+LONGEST_CHECK = 300  # seconds
+
+
+def width(seed: int) -> int | None:
+    return random.Random(f"width {seed}").choice([None, *every_width()])
+
+
+def check_brief(seed: int) -> None:
+    check_against_interpreter(seed, widths=(seed % 11 > 0,), faults=seed % 5 == 0, brief=True, forced=width(seed))
+
+
+def check_blocks(seed: int) -> None:
+    test_block_passes.test_split_kernel_agrees_with_whole_blocks(seed)
+    test_block_passes.test_dissolved_kernel_agrees_with_blocks_of_one_lane(seed)
+    test_block_passes.check_machine_code(seed)
+
+
+@functools.cache
+def driver_double() -> tuple[Double, object]:
+    folder = tempfile.TemporaryDirectory(prefix="treadle-fuzz-")
+    return Double(folder.name), folder
+
+
+def check_cuda(seed: int) -> None:
+    """On a GPU if there is one. The driver double is none: it runs the generated C++ on the CPU."""
+    with contextlib.nullcontext() if wp.is_cuda_available() else driver_double()[0].in_place():
+        device, kind = wp.get_device("cuda:0"), random.Random(f"cuda {seed}").randrange(4)
+        if kind == 0:
+            check_block_program(device, seed)
+        elif kind == 1:
+            check_against_interpreter(seed, widths=(True,), device=device)
+        else:
+            check_accesses(seed, device=device)
+
+
+# With how many of every 1000 seeds each gets. The rare ones take far longer than the others.
+CHECKS: dict[str, tuple[int, Callable[[int], object]]] = {
+    "brief": (450, check_brief),
+    "vector": (50, lambda seed: check_against_interpreter(seed, widths=(True,), forced=width(seed))),
+    "scalar": (15, lambda seed: check_against_interpreter(seed, widths=(False,))),
+    "faults": (20, lambda seed: check_against_interpreter(seed, widths=(seed % 3 > 0,), faults=True)),
+    "widths": (10, check_widths_agree),
+    "accesses": (320, lambda seed: check_accesses(seed, widths=(width(seed),))),
+    "bad-accesses": (50, lambda seed: check_accesses(seed, widths=(width(seed),), faults=True)),
+    "large": (6, lambda seed: check_accesses(seed, widths=every_width(), large=True)),
+    "products": (15, check_product),
+    "blocks": (10, check_blocks),
+    "brief-gradients": (50, check_brief_program),
+    "gradients": (2, check_program),
+    "cuda": (2, check_cuda),
+}
+
+
+def mix_of(names: Sequence[str]) -> list[str]:
+    """Shuffled, so that a short run meets the common kinds."""
+    mix = [name for name in names for _ in range(CHECKS[name][0])]
+    random.Random(0).shuffle(mix)
+    return mix
+
+
+def run_checks(mix: Sequence[str], seed: Any, stop: int, failures: Any, seconds: Any) -> None:
+    """`seed`, `failures` and `seconds` are shared with the process that started this one."""
+    faulthandler.enable()
+    wp.config.cache_kernels = False
+    wp.set_device("cpu")
+    while seed.value < stop:
+        name, start = mix[seed.value % len(mix)], time.perf_counter()
+        wp.config.optimization_level = None if seed.value % OPTIMISED_EVERY == 0 else 0
+        faulthandler.dump_traceback_later(LONGEST_CHECK, exit=True)
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                CHECKS[name][1](seed.value)
+        except Exception:
+            failures.value += 1
+            print(f"FAILED {name} {seed.value}\n{traceback.format_exc(limit=-3)}", flush=True)
+        seconds[list(CHECKS).index(name)] += time.perf_counter() - start
+        seed.value += 1
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first_seed", type=int)
     parser.add_argument("count", type=int)
+    parser.add_argument("--only", nargs="+", choices=CHECKS, help="give every seed to these kinds")
     options = parser.parse_args()
-    wp.config.cache_kernels = False
-    wp.set_device("cpu")
-    mix = [name for name, (share, _) in CHECKS.items() for _ in range(share)]
-    tally: Counter[str] = Counter()
-    for seed in range(options.first_seed, options.first_seed + options.count):
-        name = mix[seed % len(mix)]
-        tally[name] += 1
-        wp.config.optimization_level = None if seed % OPTIMISED_EVERY == 0 else 0
-        try:
-            with contextlib.redirect_stdout(io.StringIO()):
-                CHECKS[name][1](seed)
-        except Exception:
-            tally["failed"] += 1
-            print(f"FAILED {name} {seed}\n{traceback.format_exc(limit=-3)}", flush=True)
-    print("TALLY", dict(tally))
-    return int("failed" in tally)
+    mix, stop = mix_of(options.only or list(CHECKS)), options.first_seed + options.count
+    if "cuda" in mix and not (wp.is_cuda_available() or (wp.get_cuda_supported_archs() and can_build_double())):
+        print("There is no GPU, and the driver double cannot be built: the seeds for CUDA get brief kernels.")
+        mix = ["brief" if name == "cuda" else name for name in mix]
+    processes = multiprocessing.get_context("spawn")
+    seed, failures = processes.RawValue("q", options.first_seed), processes.RawValue("q", 0)
+    seconds = processes.RawArray("d", len(CHECKS))
+    while seed.value < stop:
+        worker = processes.Process(target=run_checks, args=(mix, seed, stop, failures, seconds), daemon=True)
+        worker.start()
+        worker.join()
+        if worker.exitcode:
+            print(f"FAILED {mix[seed.value % len(mix)]} {seed.value}: exit code {worker.exitcode}", flush=True)
+            failures.value += 1
+            seed.value += 1
+    tally = Counter(mix[each % len(mix)] for each in range(options.first_seed, stop))
+    each = {name: round(1000 * spent / tally[name]) for name, spent in zip(CHECKS, seconds, strict=True) if tally[name]}
+    print("MILLISECONDS EACH", each)
+    print("TALLY", dict(tally + Counter(failed=failures.value)))
+    return int(failures.value > 0)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,7 @@
 import importlib.util
-import shutil
-import sys
 
 import pytest
-from cuda_backend.double import Double, cuda_include_folder
+from cuda_backend.double import Double, can_build_double
 
 import treadle as wp
 from treadle.settings.scopes import global_values
@@ -28,7 +26,7 @@ def _keeps_config():
 def _built_double(tmp_path_factory):
     if wp.is_cuda_available():
         pytest.skip("the driver double cannot be loaded beside a real driver")
-    if sys.platform != "linux" or not shutil.which("g++") or cuda_include_folder() is None:
+    if not can_build_double():
         pytest.skip("the driver double needs Linux, gcc, g++ and the package nvidia-cuda-runtime")
     return Double(tmp_path_factory.mktemp("double"))
 

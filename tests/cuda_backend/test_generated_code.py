@@ -5,7 +5,7 @@ import struct
 
 import numpy as np
 import pytest
-from generated.comparison import check_against_interpreter
+from generated.comparison import check_accesses, check_against_interpreter
 from tiles.block_programs import TABLE_SIZE, Program, outcome, random_launch
 
 import treadle as wp
@@ -122,9 +122,10 @@ def test_atomics_change_their_scalar_and_not_its_neighbours(device, type):
             assert_same(type, got[:, column], wanted[:, column], name)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_kernels(device, seed):
     check_against_interpreter(seed, widths=(True,), device=device)
+    check_accesses(seed, device=device)
 
 
 def check_block_program(device, seed):

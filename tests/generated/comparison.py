@@ -1,17 +1,30 @@
 """Runs a generated kernel in two ways, and compares all that it wrote or the error that it raised."""
 
 import contextlib
-import copy
+import random
+from unittest import mock
 
 import numpy as np
+from generated.accesses import generate_accesses
+from generated.elements import scalar_arrays
+from generated.memory import Memory
 from generated.programs import generate
 
 import treadle as wp
+from treadle.cpu import planning
+from treadle.cpu.target import host_target
 from treadle.cpu.variant import HEADER_BYTES
 from treadle.ir.interpreter import run_kernel
 from treadle.runtime import arguments
 
-_WRITTEN = ("out_", "sums", "peaks")
+# With these, a small launch gets the code of a large one: fixed rows, streamed stores, and atomics among workers.
+_THRESHOLDS = ("_LEAST_THREADS_FOR_FIXED_ROWS", "_LEAST_STREAMED_BYTES", "_SHARING_OVERHEAD", "_COPY_OVERHEAD")
+
+
+def every_width():
+    """All that the cost model may choose or the tuner try."""
+    lanes = host_target().vector_bits // 32
+    return 1, lanes, 2 * lanes
 
 
 @contextlib.contextmanager
@@ -22,17 +35,29 @@ def _declared(program, name):
     namespace["kernel"].module.unload()
 
 
+@contextlib.contextmanager
+def _planned(width, as_if_large=False):
+    """A `width` of None leaves it to the cost model."""
+    plan = planning.Planner.plan
+
+    def plan_at_width(planner, block):
+        usual = plan(planner, block)
+        return usual._replace(variant=usual.variant._replace(width=width))
+
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(planning.Planner, "plan", plan_at_width))
+        for name in _THRESHOLDS * as_if_large:
+            patches.enter_context(mock.patch.object(planning, name, 0))
+        yield
+
+
 def _outcome(kernel, program, run, device="cpu"):
-    hosts = {name: copy.copy(x) if name.startswith(_WRITTEN) else x for name, x in program.arrays.items()}
-    arrays = {
-        name: wp.array(host, dtype=kernel.parameters[name].dtype, device=device, copy=device != "cpu")
-        for name, host in hosts.items()
-    }
+    memory = Memory(program.arrays, kernel.parameters, device, fence_at_end=program.count != 1)
     try:
-        run([program.count, *arrays.values()])
+        run([program.count, *memory.arrays])
+        return memory.contents()
     except (IndexError, ZeroDivisionError) as error:
         return f"{type(error).__name__}: {error}"
-    return {name: array.numpy() for name, array in arrays.items() if name.startswith(_WRITTEN)}
 
 
 def _interpreted(kernel, program):
@@ -48,26 +73,46 @@ def _launched(kernel, program, device="cpu", **options):
     return _outcome(kernel, program, lambda args: wp.launch(kernel, program.dim, args, device=device), device)
 
 
-def _require_same(got, expected, program, seed):
-    context = f"seed {seed}, dim {program.dim}, count {program.count}:\n{program.source}"
+def _require_same(got, expected, program, case):
+    context = f"{case}, dim {program.dim}, count {program.count}:\n{program.source}"
     if isinstance(got, str) or isinstance(expected, str):
         assert got == expected, f"{got}\nis not\n{expected}\n{context}"
         return
-    for name, array in expected.items():
-        np.testing.assert_array_equal(got[name], array, err_msg=f"{name} of {context}")
-        if array.dtype.kind == "f":
-            zeros = array == 0
-            np.testing.assert_array_equal(np.signbit(got[name][zeros]), np.signbit(array[zeros]), err_msg=context)
+    for name in expected:
+        if got[name].tobytes() == expected[name].tobytes():
+            continue
+        for found, wanted in zip(scalar_arrays(got[name]), scalar_arrays(expected[name]), strict=True):
+            np.testing.assert_array_equal(found, wanted, err_msg=f"{name} of {context}")
+            if wanted.dtype.kind == "f":
+                zeros = wanted == 0
+                np.testing.assert_array_equal(np.signbit(found[zeros]), np.signbit(wanted[zeros]), err_msg=context)
 
 
-def check_against_interpreter(seed, *, widths=(True, False), faults=False, brief=False, device="cpu"):
-    """`widths` are the values of `cpu_vectorize` to try. Gives the interpreter's outcome."""
+def check_against_interpreter(seed, *, widths=(True, False), faults=False, brief=False, device="cpu", forced=None):
+    """`widths` are the values of `cpu_vectorize` to try, and `forced` a number of lanes that overrules the cost model.
+    Gives the interpreter's outcome."""
     program = generate(seed, faults=faults, brief=brief)
-    with _declared(program, "generated_exact") as kernel:
+    with _declared(program, "generated_exact") as kernel, _planned(forced):
         wp.set_module_options({"fuse_fp": False, "cpu_vectorize": widths[0]}, kernel.module)
         expected = _interpreted(kernel, program)
         for vectorize in widths:
-            _require_same(_launched(kernel, program, device, cpu_vectorize=vectorize), expected, program, seed)
+            got = _launched(kernel, program, device, cpu_vectorize=vectorize)
+            _require_same(got, expected, program, f"seed {seed}, forced width {forced}")
+    return expected
+
+
+def check_accesses(seed, *, widths=(None,), faults=False, large=False, device="cpu"):
+    """`widths` are numbers of lanes, or None for the cost model's choice. Gives the interpreter's outcome."""
+    program, choose = generate_accesses(seed, faults=faults, large=large), random.Random(f"launch {seed}").choice
+    as_if_large, workers = choose([False, False, not large]), choose([None, 3])
+    with _declared(program, "generated_accesses") as kernel:
+        wp.set_module_options({"fuse_fp": False, "cpu_threads": workers}, kernel.module)
+        expected = _interpreted(kernel, program)
+        for width in widths:
+            with _planned(width, as_if_large):
+                got = _launched(kernel, program, device)
+            _require_same(got, expected, program, f"seed {seed}, {width=}, {as_if_large=}, {workers=}")
+            kernel.unload()
     return expected
 
 
@@ -76,4 +121,4 @@ def check_widths_agree(seed):
     program = generate(seed, routines=True)
     with _declared(program, "generated_fused") as kernel:
         scalar = _launched(kernel, program, cpu_vectorize=False)
-        _require_same(_launched(kernel, program, cpu_vectorize=True), scalar, program, seed)
+        _require_same(_launched(kernel, program, cpu_vectorize=True), scalar, program, f"seed {seed}")

@@ -13,17 +13,17 @@ ROUTINES = ("sin", "cos", "exp", "tanh", "log", "atan")
 class Generated(NamedTuple):
     source: str  # defines `kernel`
     dim: tuple[int, ...]
-    arrays: dict[str, np.ndarray]  # in the order of the parameters, after `count`
+    arrays: dict[str, np.ndarray]  # in the order of the parameters, after `count`; views of one array alias
     count: int
 
 
 def generate(seed, *, routines=False, faults=False, brief=False):
     """`routines` adds maths that the interpreter rounds differently. `faults` adds bad indices and divisors. A `brief`
     kernel has one branch or loop at its top level, with less inside."""
-    return _Generator(seed, routines, faults, brief).program()
+    return Generator(seed, routines, faults, brief).program()
 
 
-class _Generator:
+class Generator:
     def __init__(self, seed, routines, faults, brief):
         self.random = r = random.Random(seed)
         self.data = np.random.default_rng(seed)
@@ -91,7 +91,9 @@ class _Generator:
 
     def converted(self, type, depth):
         source = self.random.choice(self.types)
-        value = self.expression(source, depth)
+        return self.cast(self.expression(source, depth), source, type)
+
+    def cast(self, value, source, type):
         if source in FLOATS and type not in FLOATS:  # other values have no defined result
             value = f"wp.max(wp.min({value}, wp.{source}(100.0)), wp.{source}(0.0))"
         return f"wp.{type}({value})"

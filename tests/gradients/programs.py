@@ -8,6 +8,10 @@ real = wp.float64
 vec5 = wp.types.vector(5, real)
 vec40 = wp.types.vector(40, real)
 """
+KERNEL = """@wp.kernel
+def kernel(x: wp.array2d[real], counts: wp.array[int], scratch: wp.array2d[real], out: wp.array2d[real]):
+    i = wp.tid()
+    n = counts[i]"""
 WIDTH = 6  # the columns of `x` and of `scratch`
 
 
@@ -20,8 +24,7 @@ class Program:
         for number in range(self.random.randrange(3)):
             self.define(f"@wp.func\ndef f{number}(x: wp.array2d[real], i: int, n: int, a: real, b: real):", False)
             self.functions.append(f"f{number}")
-        arrays = "x: wp.array2d[real], counts: wp.array[int], scratch: wp.array2d[real], out: wp.array2d[real]"
-        self.define(f"@wp.kernel\ndef kernel({arrays}):\n    i = wp.tid()\n    n = counts[i]", True)
+        self.define(KERNEL, True)
         self.source = "\n".join(self.lines) + "\n"
 
     def define(self, header, is_kernel):
@@ -126,3 +129,38 @@ class Program:
         self.emit(depth, f"{counter} = int(0)", f"while {counter} < n and ({counter} < 2 or {self.condition()}):")
         self.emit(depth + 1, f"{counter} += 1")
         self.loop_body(depth, counter)
+
+
+class BriefProgram(Program):
+    """One branch or loop with a statement or two, of arithmetic that is quick to compile."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.lines, self.serial, self.counters, self.is_kernel = [PREAMBLE, KERNEL], 0, [], True
+        self.memory = self.random.choice(["", "v", "scratch"])  # what it updates besides scalars
+        self.emit(1, "a = x[i, 0]", "b = x[i, 1]", *["v = vec5(a, b, 0.5, a * b, b)"] * (self.memory == "v"))
+        self.random.choice([self.branch, self.branch, self.counted_loop, self.while_loop, self.assignment])(1)
+        self.leave(1)
+        self.source = "\n".join(self.lines) + "\n"
+
+    def leave(self, depth):
+        self.emit(depth, "out[i, 0] = a * b" + " + wp.dot(v, v)" * (self.memory == "v"), "return")
+
+    def place(self):
+        stored = {"": "a", "v": f"v[{self.index(5)}]", "scratch": f"scratch[i, {self.index(WIDTH)}]"}
+        return self.random.choice(["a", "b", stored[self.memory]])
+
+    def value(self, depth):
+        p = self.place()
+        q = self.random.choice([self.place(), self.place(), f"x[i, {self.index(WIDTH)}]", "x[0, 4]"])
+        forms = [f"(0.5 * {p} - 0.3 * {q})", f"({p} / (1.5 + {q} * {q}))", f"wp.max({p}, 0.7 * {q} + 0.01)"]
+        return self.random.choice([*forms, f"wp.where({self.condition()}, {p}, {q})"])
+
+    def block(self, depth, length):
+        for _ in range(min(length, 2)):
+            self.random.choice([self.assignment] * 6 + [self.exit, self.branch] * (depth == 2))(depth)
+
+    def assignment(self, depth):
+        place, value = self.place(), self.value(1)
+        forms = [f"{place} = {value}", f"{place} += 0.2 * {value}", f"{place} *= wp.clamp({value}, -1.01, 1.01)"]
+        self.emit(depth, self.random.choice([*forms, f"a, b = b, {value}"]))

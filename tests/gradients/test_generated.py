@@ -1,34 +1,43 @@
 import numpy as np
 import pytest
 from gradients.differences import assert_matches_differences
-from gradients.programs import WIDTH, Program
+from gradients.programs import WIDTH, BriefProgram, Program
 
 import treadle as wp
 
-THREADS = 21
 SEEDS = range(10)
 
 
-def check_program(seed):
-    source = Program(seed).source
+def check_program(seed, kind=Program, threads=21):
+    source = kind(seed).source
     print(source)
     kernel, random = wp.exec_source(source)["kernel"], np.random.default_rng(seed)
-    counts = wp.array(random.choice([0, 1, 2, 3, 5, 18], THREADS), dtype=int)
+    counts = wp.array(random.choice([0, 1, 2, 3, 5, 18], threads), dtype=int)
 
     def work(x, scratch):
-        out = wp.zeros((THREADS, 2), dtype=wp.float64, requires_grad=True)
-        wp.launch(kernel, THREADS, [x, counts, scratch, out])
+        out = wp.zeros((threads, 2), dtype=wp.float64, requires_grad=True)
+        wp.launch(kernel, threads, [x, counts, scratch, out])
         return [out, scratch]
 
     slopes = assert_matches_differences(
-        work, list(random.uniform(-1, 1, (2, THREADS, WIDTH))), step=1e-7, tolerance=1e-4
+        work, list(random.uniform(-1, 1, (2, threads, WIDTH))), step=1e-7, tolerance=1e-4
     )
     assert all(slopes)
+
+
+def check_brief_program(seed):
+    """A launch of few threads has less code to compile."""
+    check_program(seed, BriefProgram, 21 if seed % 4 == 0 else 11)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_gradient_of_a_generated_kernel_matches_finite_differences(seed):
     check_program(seed)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_gradient_of_a_brief_kernel_matches_finite_differences(seed):
+    check_brief_program(seed)
 
 
 def test_the_seeds_cover_every_construct():

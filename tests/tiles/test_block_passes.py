@@ -40,11 +40,15 @@ def test_dissolved_kernel_agrees_with_blocks_of_one_lane(seed):
     assert outcome(lambda arguments: run_kernel(dissolved, dim, arguments), threads) == expected
 
 
-@pytest.mark.parametrize("seed", range(100, 125))
-def test_machine_code_agrees_with_the_interpreter(seed):
+def check_machine_code(seed):
     width, dim = random_launch(seed)
     kernel, threads = Program(seed, width, len(dim)).kernel, math.prod(dim)
     expected = outcome(lambda arguments: run_kernel(kernel, dim, arguments, width), threads)
     program = cpu.Program(kernel, scopes.resolve("cpu") | {"block_dim": width}, kernel_cache())
     header = struct.pack("5q", len(dim), *(*dim, 1, 1, 1)[:4])
     assert outcome(lambda arguments: program.launch(header + arguments), threads) == expected
+
+
+@pytest.mark.parametrize("seed", range(100, 125))
+def test_machine_code_agrees_with_the_interpreter(seed):
+    check_machine_code(seed)

@@ -11,7 +11,9 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -36,6 +38,10 @@ def cuda_include_folder():
         for path in Path(root).glob("cu*/include/cuda.h")
     )
     return next((header.parent for header in headers), None)
+
+
+def can_build_double():
+    return sys.platform == "linux" and bool(shutil.which("g++")) and cuda_include_folder() is not None
 
 
 class Double:
