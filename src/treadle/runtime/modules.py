@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.runtime.devices import DeviceLike, get_device, get_devices
 from treadle.settings.registry import check_options
-from treadle.settings.scopes import ScopeOptions, resolve
+from treadle.settings.scopes import ScopeOptions
 
 if TYPE_CHECKING:
     from treadle.runtime.kernels import Kernel
@@ -69,21 +69,10 @@ class Module:
 
     def get_module_identifier(self) -> str:
         """The name of this module's ahead-of-time files. Unless `strip_hash` is set, it ends in a hash of its code."""
-        import hashlib
+        from treadle.runtime.module_hash import module_hash
 
         name = "wp_" + re.sub(r"[^\w.-]", "_", self.name)
-        if self.options["strip_hash"]:
-            return name
-        facts = [
-            (
-                k.key,
-                k.definition.fingerprint(),
-                repr(k),
-                [resolve(target, self.options, k.options) for target in ("cpu", "cuda")],
-            )
-            for k in self.latest_kernels()
-        ]
-        return f"{name}_{hashlib.sha256(ascii(sorted(map(ascii, facts))).encode()).hexdigest()[:7]}"
+        return name if self.options["strip_hash"] else f"{name}_{module_hash(self.latest_kernels())}"
 
     def load(self, device: DeviceLike = None, block_dim: int | None = None) -> None:
         """Compile the kernels now, and not at their first launch.
