@@ -7,9 +7,12 @@ import pytest
 from processes import run_python
 
 import treadle as wp
-from treadle.aot import artifacts
+from treadle import ir
+from treadle.aot import artifacts, machine_code
 from treadle.cpu import compiler
-from treadle.cuda import nvrtc
+from treadle.cuda import nvrtc, translation
+from treadle.runtime.cuda import queries
+from treadle.runtime.cuda.program import CudaProgram
 
 SOURCE = """
 import treadle as wp
@@ -30,6 +33,13 @@ def scale(x: wp.array[float], y: wp.array[float]):
 def total(x: wp.array[float]):
     wp.tile_store(x, wp.tile_sum(wp.tile_load(x, shape=64)))
 """
+PRODUCT = """
+import treadle as wp
+
+@wp.kernel
+def scale(x: wp.array[float], y: wp.array[float]):
+    y[wp.tid()] = {factor} * x[wp.tid()]
+"""
 _numbers = itertools.count()
 
 
@@ -39,9 +49,9 @@ def define():
     name = f"ahead{next(_numbers)}"
     wp.set_module_options({"max_unroll": 100 + next(_numbers)}, name)
 
-    def define(factor):
+    def define(factor, source=SOURCE):
         scope = {"__name__": name}
-        wp.exec_source(SOURCE.format(factor=factor), scope)
+        wp.exec_source(source.format(factor=factor), scope)
         return wp.get_module(name)
 
     return define
@@ -106,13 +116,79 @@ def test_another_process_finds_the_files(define, tmp_path):
     assert run_python(code, module.name, SOURCE.format(factor=2.0), module.options["max_unroll"], tmp_path) == "1\n"
 
 
-def test_files_of_another_format_or_damaged_ones_are_refused(define, tmp_path, monkeypatch):
-    (path,) = wp.compile_aot_module(module := define(2.0), "cpu", module_dir=tmp_path)
+def test_cpu_code_of_another_build_is_neither_run_nor_kept(define, tmp_path, monkeypatch):
+    def write_useless_code(program, start):
+        return b"no object code", {"start": 0, "stop": 14, "records": b"no pickle".hex()}
+
     with monkeypatch.context() as patch:
-        patch.setattr(artifacts, "FORMAT_VERSION", 2)
-        with pytest.raises(RuntimeError, match=r"has format 1 .* not format 2"):
-            wp.load_aot_module(module, "cpu", module_dir=tmp_path)
-    path.write_bytes(path.read_bytes()[:-1])
+        patch.setattr(artifacts, "this_build", lambda: "another build")
+        patch.setattr(machine_code, "cpu_code", write_useless_code)
+        (path,) = wp.compile_aot_module(define(2.0), "cpu", module_dir=tmp_path, strip_hash=True)
+    wp.load_aot_module(module := define(3.0), "cpu", module_dir=tmp_path)
+    assert scaled(module, "cpu") == 2
+    wp.compile_aot_module(define(2.0), "cpu", module_dir=tmp_path)
+    assert path.read_bytes() != b"no object code"
+
+
+def test_an_image_for_another_launch_contract_is_not_run(double, define, tmp_path, monkeypatch):
+    wp.compile_aot_module(define(2.0), arch=90, module_dir=tmp_path, strip_hash=True)
+    monkeypatch.setattr(translation, "LAUNCH_CONTRACT", translation.LAUNCH_CONTRACT + 1)
+    monkeypatch.delattr(CudaProgram, "adopt")
+    wp.load_aot_module(module := define(3.0), module_dir=tmp_path)
+    assert scaled(module, "cuda:0") == 2
+
+
+def gradient(module):
+    x, y = wp.full(64, 3.0, dtype=float, requires_grad=True), wp.zeros(64, dtype=float, requires_grad=True)
+    with wp.Tape() as tape:
+        wp.launch(module.kernels["scale"], 64, [x, y])
+    tape.backward(grads={y: wp.ones(64, dtype=float)})
+    return x.grad.numpy()[0]
+
+
+def test_gradients_follow_the_source_beside_a_stripped_module_of_another_build(double, define, tmp_path, monkeypatch):
+    wp.compile_aot_module(define(2.0), arch=90, module_dir=tmp_path, strip_hash=True)
+    monkeypatch.setattr(artifacts, "this_build", lambda: "a later build")
+    wp.load_aot_module(module := define(3.0), module_dir=tmp_path)
+    assert (scaled(module, "cuda:0"), gradient(module)) == (2, 3)
+
+
+def test_a_stored_backward_pass_does_not_run_if_it_reads_what_the_tape_may_not_keep(
+    double, define, tmp_path, monkeypatch
+):
+    wp.compile_aot_module(define("x[wp.tid()]", PRODUCT), arch=90, module_dir=tmp_path, strip_hash=True)
+    monkeypatch.setattr(artifacts, "this_build", lambda: "a later build")
+    monkeypatch.setattr(queries, "get_cuda_supported_archs", list)
+    wp.load_aot_module(module := define(5.0, PRODUCT), module_dir=tmp_path)
+    assert gradient(module) == 5
+
+
+def test_files_that_need_a_later_treadle_are_refused(define, tmp_path, monkeypatch):
+    module, later = define(2.0), artifacts.FORMAT_VERSION + 1
+    with monkeypatch.context() as patch:
+        patch.setattr(artifacts, "FORMAT_VERSION", later)
+        wp.compile_aot_module(module, "cpu", module_dir=tmp_path)
+    with pytest.raises(RuntimeError, match=f"has format {later}.*upgrade Treadle"):
+        wp.load_aot_module(module, "cpu", module_dir=tmp_path)
+    wp.compile_aot_module(module, "cpu", module_dir=tmp_path)
+    monkeypatch.delitem(ir.PRIMITIVES, "mul")
+    with pytest.raises(RuntimeError, match=r"uses 'mul'.*upgrade Treadle"):
+        wp.load_aot_module(module, "cpu", module_dir=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("ending", "damage"),
+    [
+        ("", lambda data: data[:-1]),
+        (".meta", lambda data: data[:-1]),
+        (".meta", lambda data: data[:40]),
+        (".meta", lambda data: data.replace(b"format %d" % artifacts.FORMAT_VERSION, b"format 1")),
+    ],
+)
+def test_damaged_files_are_refused(define, tmp_path, ending, damage):
+    (path,) = wp.compile_aot_module(module := define(2.0), "cpu", module_dir=tmp_path)
+    path = path.with_name(path.name + ending)
+    path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(RuntimeError, match="damaged"):
         wp.load_aot_module(module, "cpu", module_dir=tmp_path)
 

@@ -1,47 +1,47 @@
-"""The file beside a module's compiled code that says what is in it."""
+"""The file beside a module's compiled code that says what is in it.
+
+It has three lines: what it is, its format and writer, and a checksum of the code and the rest. The rest is the entries,
+as JSON compressed with zlib. CONTRIBUTING.md says how to change it.
+"""
 
 from __future__ import annotations
 
 import functools
 import hashlib
-import io
+import json
 import os
 import pickle
+import re
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle import ir
 from treadle._version import VERSION
+from treadle.aot import format1
+from treadle.aot.stored_ir import restore_kernel, store_kernel
+from treadle.runtime.cache import SOURCE_SUFFIXES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAGIC = "Treadle ahead-of-time module"
-_RECORD_PACKAGES = ("treadle.ir.", "treadle.cpu.", "treadle.cuda.", "treadle.passes.", "treadle.aot.")
+_HEADING = re.compile(_MAGIC.encode() + rb"\nformat ([1-9]\d*) of ([ -~]+)\n(\w+)\n")
 
 
 class Entry(NamedTuple):
-    """One compiled kernel, or backward pass."""
+    """One compiled kernel, or the backward pass of the entry before it."""
 
-    key: str | None  # of a kernel; a backward pass is found by its `identity` alone
+    key: str | None  # of a kernel
     signature: str
-    identity: str  # as `runtime.device.build_identity` gives it
+    identity: str  # as the writer's `runtime.device.build_identity` gave it
     block_dim: int
-    kernel: ir.Kernel  # in normal form, for launches that need another variant
-    details: Any  # the back end's
+    kernel: ir.Kernel  # in normal form, for launches that the machine code does not serve
+    details: Any  # plain data about the machine code; see machine_code.py
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """Declared derivatives stay behind: they are Python code, and gradients come from the source."""
-        if isinstance(value, ir.Function):
-            return ir.Function, (value.name, value.body, value.inline, value.rare)
-        return NotImplemented
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if not module.startswith(_RECORD_PACKAGES) or "." in name:
-            raise pickle.UnpicklingError(f"{module}.{name} is not one of Treadle's records")
-        return super().find_class(module, name)
+class Contents(NamedTuple):
+    code: bytes
+    entries: list[Entry]
+    is_from_this_build: bool
 
 
 def _description_of(path: Path) -> Path:
@@ -49,18 +49,17 @@ def _description_of(path: Path) -> Path:
 
 
 @functools.cache
-def _compiler_digest() -> str:
+def this_build() -> str:
     """Tells apart builds of one version. It reads contents, not times, so it is the same on every machine."""
-    root, digest = Path(__file__).parents[1], hashlib.sha256()
-    for package in _RECORD_PACKAGES:
-        for path in sorted((root / package.split(".")[1]).rglob("*.py")):
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*")):
+        if path.suffix in SOURCE_SUFFIXES and path.is_file():
             digest.update(path.read_text(encoding="utf-8").encode())
-    return digest.hexdigest()[:8]
+    return f"Treadle {VERSION} (build {digest.hexdigest()[:16]})"
 
 
-def _heading(code: bytes, records: bytes) -> list[bytes]:
-    versions = f"format {FORMAT_VERSION} of Treadle {VERSION} (build {_compiler_digest()})"
-    return [_MAGIC.encode(), versions.encode(), hashlib.sha256(code + records).hexdigest().encode()]
+def _checksum(code: bytes, records: bytes) -> str:
+    return hashlib.sha256(code + records).hexdigest()
 
 
 def write_file(path: Path, contents: bytes) -> None:
@@ -72,22 +71,35 @@ def write_file(path: Path, contents: bytes) -> None:
 
 
 def write(path: Path, code: bytes, entries: list[Entry]) -> None:
-    stream = io.BytesIO()
-    _Pickler(stream).dump(entries)
-    records = stream.getvalue()
+    stored = [entry._asdict() | {"kernel": store_kernel(entry.kernel)} for entry in entries]
+    records = zlib.compress(json.dumps(stored).encode())
+    heading = f"{_MAGIC}\nformat {FORMAT_VERSION} of {this_build()}\n{_checksum(code, records)}\n"
     write_file(path, code)
-    write_file(_description_of(path), b"\n".join([*_heading(code, records), records]))
+    write_file(_description_of(path), heading.encode() + records)
 
 
-def read(path: Path) -> tuple[bytes, list[Entry]]:
-    """Raises FileNotFoundError, or RuntimeError for files that are damaged or from another version."""
-    code = path.read_bytes()
-    *found, records = _description_of(path).read_bytes().split(b"\n", 3)
-    expected = _heading(code, records)
-    if len(found) == len(expected) and found[0] == expected[0] and found[1] != expected[1]:
-        raise RuntimeError(
-            f"{path} has {found[1].decode(errors='replace')}, not {expected[1].decode()}; compile it again"
-        )
-    if found != expected:
-        raise RuntimeError(f"{path} is damaged, or is not a module that Treadle compiled; compile it again")
-    return code, _Unpickler(io.BytesIO(records)).load()
+def read(path: Path) -> Contents:
+    """Raises FileNotFoundError, or RuntimeError for files that are damaged or need a later Treadle."""
+    code, description = path.read_bytes(), _description_of(path).read_bytes()
+    damaged = RuntimeError(f"{path} is damaged, or is not a module that Treadle compiled; compile it again")
+    heading = _HEADING.match(description)
+    if heading is None:
+        raise damaged
+    version, writer, records = int(heading[1]), heading[2].decode(), description[heading.end() :]
+
+    def too_new(problem: str) -> RuntimeError:
+        return RuntimeError(f"{path} was written by {writer}, and {problem}; upgrade Treadle, or compile it again")
+
+    if version > FORMAT_VERSION:
+        raise too_new(f"has format {version}, while this Treadle reads up to format {FORMAT_VERSION}")
+    if heading[3].decode() != _checksum(code, records):
+        raise damaged
+    try:
+        stored = format1.upgrade(records) if version == 1 else json.loads(zlib.decompress(records))
+    except (pickle.UnpicklingError, zlib.error):  # The checksum does not cover the format's number.
+        raise damaged from None
+    try:
+        entries = [Entry(**each | {"kernel": restore_kernel(each["kernel"])}) for each in stored]
+    except KeyError as unknown:
+        raise too_new(f"uses {unknown}, which this Treadle does not know") from unknown
+    return Contents(code, entries, writer == this_build())

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle import ir
-from treadle.aot import artifacts
-from treadle.aot.artifacts import Entry
+from treadle.aot import artifacts, machine_code
+from treadle.aot.artifacts import Contents, Entry
 from treadle.errors import USER_ERRORS, ArgumentValueError
 from treadle.ir.building import build_lock
 from treadle.passes import simplify
+from treadle.passes.effects import access_origins
 from treadle.runtime.cache import kernel_cache
 from treadle.runtime.device import Device, build_identity
 from treadle.runtime.devices import get_device
@@ -27,6 +28,7 @@ from treadle.types.structs import Struct
 
 if TYPE_CHECKING:
     from treadle.cuda.target import Target
+    from treadle.passes.autodiff import Backward
 
 Folder = str | os.PathLike[str] | None
 
@@ -80,19 +82,54 @@ def load_aot_module(
     """Make launches of a module's kernels use what `compile_aot_module` wrote. Raises FileNotFoundError if it has not.
 
     With `strip_hash`, nothing ties the files to the source: they are run even if the kernels have changed since.
+    Files from any earlier Treadle load too.
     """
     module, stem = _locate(module, module_dir, strip_hash)
-    kernels = {(kernel.key, _signature(kernel)): kernel for kernel in module.latest_kernels()}
     for each in _devices(device):
-        code, entries = artifacts.read(_find(stem, each, arch, use_ptx))
-        for entry in entries:
-            kernel, identity = kernels.get((entry.key or "", entry.signature)), entry.identity
-            if kernel is not None and module.options["strip_hash"]:
-                identity = build_identity(*kernel.lower(each.target, entry.block_dim))
-            each.prebuilt[identity] = functools.partial(
-                _cpu_program if each.is_cpu else _cuda_program, each, code, entry
-            )
+        contents = artifacts.read(_find(stem, each, arch, use_ptx))
+        with build_lock:
+            for identity, entry in _identities(module, each, contents):
+                each.prebuilt[identity] = functools.partial(machine_code.stored_program, each, contents, entry)
     module.unload()
+
+
+def _identities(module: Module, device: Device, contents: Contents) -> Iterator[tuple[str, Entry]]:
+    """The builds that each entry stands in for.
+
+    An identity is a hash of IR, so another source or another Treadle gives another. Then kernels are matched by name.
+    """
+    kernels = {(kernel.key, _signature(kernel)): kernel for kernel in module.latest_kernels()}
+    is_stripped, is_foreign = module.options["strip_hash"], not contents.is_from_this_build
+    for entry, following in zip(contents.entries, [*contents.entries[1:], None], strict=False):
+        kernel = kernels.get((entry.key or "", entry.signature))
+        if kernel is None or not (is_stripped or is_foreign):
+            yield entry.identity, entry
+            continue
+        lowered, options = kernel.lower(device.target, entry.block_dim)
+        yield build_identity(lowered, options), entry
+        # Gradients follow the source, which without the hash may have changed. That takes NVRTC.
+        if is_foreign and following and following.key is None and not (is_stripped and _has_nvrtc()):
+            backward = _usual_backward(kernel, lowered, options)
+            if backward and _can_stand_in(following.kernel, backward):
+                yield build_identity(backward.kernel, options), following
+
+
+def _has_nvrtc() -> bool:
+    from treadle.runtime.cuda.queries import get_cuda_supported_archs
+
+    return bool(get_cuda_supported_archs())
+
+
+def _can_stand_in(stored: ir.Kernel, backward: Backward) -> bool:
+    """A tape passes the arguments of `backward`, and keeps only the arrays that it reads."""
+
+    def reads(kernel: ir.Kernel) -> set[Any]:
+        origins = access_origins(kernel.function, kernel.arrays)
+        return set().union(*(arrays for node, arrays in origins.items() if node.op != "store"))
+
+    wanted = backward.kernel
+    has_same_arguments = (stored.offsets, stored.arrays) == (wanted.offsets, wanted.arrays)
+    return backward.recorder is None and has_same_arguments and reads(stored) <= reads(wanted)
 
 
 def _listed(value: Any) -> list[Any]:
@@ -145,6 +182,7 @@ def _compilable_kernels(module: Module) -> list[Kernel]:
 
 
 def _signature(kernel: Kernel) -> str:
+    """Stored entries are matched by this text, so it must never change."""
     return ", ".join(f"{type_repr(t)}:{layout.size_of(t)}" for t in kernel.parameters.values())
 
 
@@ -158,8 +196,9 @@ def _job(kernel: Kernel | None, lowered: ir.Kernel, options: Mapping[str, Any]) 
 
 def _is_current(path: Path, jobs: list[_Job]) -> bool:
     with contextlib.suppress(OSError, RuntimeError):
-        written = [entry.identity for entry in artifacts.read(path)[1]]
-        return scopes.global_values["cache_kernels"] and written == [job.entry.identity for job in jobs]
+        contents = artifacts.read(path)
+        is_same = [entry.identity for entry in contents.entries] == [job.entry.identity for job in jobs]
+        return scopes.global_values["cache_kernels"] and contents.is_from_this_build and is_same
     return False
 
 
@@ -176,20 +215,11 @@ def _compile_for_cpu(kernels: list[Kernel], stem: str, device: Device) -> Path:
     path, code, entries = Path(stem + ".o"), b"", []
     if not _is_current(path, jobs):
         for job in jobs:
-            program: Any = device.new_program(job.kernel, job.options)
-            variant, processor, binary = program.typical_binary()
-            span = len(code), len(code) + len(binary.code)
-            entries.append(job.entry._replace(details=(variant, processor, binary._replace(code=b""), *span)))
-            code += binary.code
+            own_code, details = machine_code.cpu_code(device.new_program(job.kernel, job.options), len(code))
+            entries.append(job.entry._replace(details=details))
+            code += own_code
         artifacts.write(path, code, entries)
     return path
-
-
-def _cpu_program(device: Device, code: bytes, entry: Entry, options: Mapping[str, Any]) -> Any:
-    variant, processor, binary, start, stop = entry.details
-    program: Any = device.new_program(entry.kernel, options)
-    program.adopt(variant, processor, binary._replace(code=code[start:stop]))
-    return program
 
 
 # CUDA
@@ -209,16 +239,22 @@ def _float_arrays(parameters: Mapping[str, Any], prefix: str = "") -> Iterator[s
             yield prefix + name
 
 
-def _cuda_jobs(kernel: Kernel) -> Iterator[_Job]:
-    """The backward pass is for a gradient on every array of floats. One that has none fails when it is asked for."""
+def _usual_backward(kernel: Kernel, lowered: ir.Kernel, options: Mapping[str, Any]) -> Backward | None:
+    """For a gradient on every array of floats. A kernel that has none fails when it is asked for."""
     from treadle.passes.autodiff import Request, differentiate
 
-    lowered, options = kernel.lower("cuda")
-    yield _job(kernel, lowered, options)
     gradients = frozenset(_float_arrays(kernel.parameters))
     if gradients and kernel.option("enable_backward"):
         with contextlib.suppress(*USER_ERRORS):
-            yield _job(None, differentiate(lowered, Request(gradients), options["block_dim"]).kernel, options)
+            return differentiate(lowered, Request(gradients), options["block_dim"])
+    return None
+
+
+def _cuda_jobs(kernel: Kernel) -> Iterator[_Job]:
+    lowered, options = kernel.lower("cuda")
+    yield _job(kernel, lowered, options)
+    if backward := _usual_backward(kernel, lowered, options):
+        yield _job(None, backward.kernel, options)
 
 
 def _compile_for_cuda(kernels: list[Kernel], stem: str, target: Target) -> Path:
@@ -230,14 +266,9 @@ def _compile_for_cuda(kernels: list[Kernel], stem: str, target: Target) -> Path:
     if not _is_current(path, jobs):
         code, translations = compile_together([job[1:] for job in jobs], target, None, kernel_cache())
         artifacts.write_file(Path(stem + ".cu"), whole_source(translations).encode(errors="replace"))
-        entries = [job.entry._replace(details=each.interface) for job, each in zip(jobs, translations, strict=True)]
+        entries = [
+            job.entry._replace(details=machine_code.cuda_details(each.interface))
+            for job, each in zip(jobs, translations, strict=True)
+        ]
         artifacts.write(path, code, entries)
     return path
-
-
-def _cuda_program(device: Device, code: bytes, entry: Entry, options: Mapping[str, Any]) -> Any:
-    from treadle.cuda.compiler import Binary
-
-    program: Any = device.new_program(entry.kernel, options)
-    program.adopt(Binary(code, entry.details))
-    return program

@@ -25,6 +25,10 @@ from treadle.passes.blocks import BlockLayout, fuse_parallel_loops, lockstep
 from treadle.passes.effects import count_uses
 from treadle.passes.finite import report_non_finite
 
+# Ahead-of-time images with this number are launched as they are. Raise it if those of earlier builds no longer can be:
+# after a change to `Launch` or `Fault` in prelude/, to the grid that an entry expects, or to what `Interface` means.
+LAUNCH_CONTRACT = 1
+
 _BACKWARD_SUFFIX = "_backward"  # of the name of a backward kernel's function
 
 # The optional files of prelude/, and a pattern that shows that generated code needs each.

@@ -18,13 +18,13 @@ from treadle.settings import log
 from treadle.settings.scopes import global_values
 
 SIZE_LIMIT = 1 << 30
+SOURCE_SUFFIXES = (".py", ".ll", ".h", ".cuh", ".cu")
 
 _CHECKSUM_BYTES = 32
 _ENTRY_SUFFIX = ".treadle"
 # The folder may be one that the user keeps other things in, so nothing else is ever counted or deleted.
 _OWN_FILE = r"[0-9a-f]{64}\.(treadle|[0-9a-f]+\.partial)"
 _ABANDONED_AFTER_SECONDS = 3600
-_SOURCE_SUFFIXES = (".py", ".ll", ".h", ".cuh", ".cu")
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _LOAD_TIME = time.time_ns()
 
@@ -175,7 +175,7 @@ def _compiler_fingerprint() -> str:
 def _sources(folder: str) -> Iterator[tuple[str, int, int]]:
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.name.endswith(_SOURCE_SUFFIXES):
+            if entry.name.endswith(SOURCE_SUFFIXES):
                 with contextlib.suppress(FileNotFoundError):  # an editor's lock file may be a dangling link
                     status = entry.stat()
                     yield entry.name, status.st_size, status.st_mtime_ns

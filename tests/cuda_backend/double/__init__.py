@@ -97,6 +97,11 @@ class Double:
         if not any(any(entry.cluster) or entry.most_cluster_blocks for entry in entries.values()):
             for arch in set(ARCHS) - {entry.arch for entry in entries.values()}:
                 self._compile(source, name, [f"--gpu-architecture=sm_{arch}", *flags[1:]], "cubin")
+        self.introduce(image, entries, source, flags)
+        return image
+
+    def introduce(self, image, entries, source, flags=()):
+        """Say which source to run in place of an image."""
         stem = self.folder / f"{self.library.double_hash(image):x}"
         rows = ((name, *entry[:7], *entry.block, *entry.cluster) for name, entry in entries.items())
         stem.with_suffix(".entries").write_text("".join(" ".join(map(str, row)) + "\n" for row in rows))
@@ -109,4 +114,3 @@ class Double:
         command += ["-o", stem.with_suffix(".so"), self.library._name, "-lm", "-lc", "-lgcc"]
         built = shlex.quote(f"{stem}.so")
         stem.with_suffix(".sh").write_text(f"test -f {built} || {shlex.join(map(str, command))}\n")
-        return image
