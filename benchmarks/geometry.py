@@ -31,6 +31,26 @@ def neighbours():
     return compare(run, lambda: counts.numpy()[::100], expected, 1e-2)
 
 
+@wp.kernel
+def order_kernel(grid: wp.uint64, order: wp.array[int]):
+    order[wp.tid()] = wp.hash_grid_point_id(grid, wp.tid())
+
+
+@workload
+def grid_build():
+    """Sorts 100,000 points into two million cells. Their layers check the order."""
+    require_kernels()
+    data, width = uniform(63, (100_000, 3)), 1 / 128
+    grid, points, order = wp.HashGrid(128, 128, 128), wp.array(data, dtype=wp.vec3), wp.zeros(len(data), dtype=int)
+    layers = np.floor(data[:, 2] / width)
+
+    def ordered_layers():
+        wp.launch(order_kernel, len(data), [grid.id, order])
+        return layers[order.numpy()]
+
+    return compare(lambda: grid.build(points, width), ordered_layers, lambda: np.sort(layers), 0)
+
+
 def sphere(rings=128):
     """A unit sphere's vertices and indices."""
     down, around = np.meshgrid(np.linspace(1e-3, np.pi - 1e-3, rings), np.linspace(0, 2 * np.pi, 2 * rings))
@@ -95,3 +115,17 @@ def mesh_build():
         wp.launch(probe_kernel, 1, [mesh.id, out])
 
     return compare(run, out.numpy, lambda: 1.0, 1e-3)
+
+
+@workload
+def mesh_refit():
+    """Fits the tree of 65,000 triangles to a sphere that has doubled in size. One ray checks it."""
+    require_kernels()
+    mesh, out = wp.Mesh(*sphere()), wp.zeros(1, dtype=float)
+    mesh.points.assign(2 * mesh.points.numpy())
+
+    def radius():
+        wp.launch(probe_kernel, 1, [mesh.id, out])
+        return out.numpy()
+
+    return compare(mesh.refit, radius, lambda: 2.0, 1e-3)

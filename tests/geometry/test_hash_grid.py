@@ -55,6 +55,24 @@ def test_a_query_visits_each_point_of_the_covered_cells_once(dims, radius):
         assert np.array_equal(visits_of(grid, centres, radius, count), candidates(points, centres, radius, 0.5, dims))
 
 
+@pytest.mark.parametrize("dims", [(30, 1, 1), (19, 6, 5), (40, 100, 100)])
+def test_rows_of_many_points_and_of_few(dims):
+    rng, grid = np.random.default_rng(4), wp.HashGrid(*dims)
+    points, centres = on_lattice(rng, 9000), on_lattice(rng, 60)
+    grid.build(wp.array(points, dtype=wp.vec3), 0.25)
+    assert np.array_equal(visits_of(grid, centres, 0.5, 9000), candidates(points, centres, 0.5, 0.25, dims))
+
+
+def test_cells_repeat_exactly_as_far_as_an_int32_goes():
+    rng, dims = np.random.default_rng(5), (49, 3, 107)
+    cells = (rng.integers(-(2**31), 2**31, (3000, 3)) // dims * dims + rng.integers(-1, 2, (3000, 3))).clip(-(2**31))
+    cells[:2] = [[-(2**31)], [2**31 - 1]]
+    grid, order = wp.HashGrid(*dims, dtype=wp.float64), wp.empty(3000, dtype=int)
+    grid.build(wp.array(cells, dtype=wp.vec3d), 1.0)
+    wp.launch(read_order, 3000, [grid.id, order])
+    assert np.array_equal(order.numpy(), np.lexsort((cells % dims).T))
+
+
 def test_a_group_query_visits_only_its_group():
     rng, grid = np.random.default_rng(2), wp.HashGrid(5, 6, 7, dtype=wp.float64)
     points, groups = on_lattice(rng, 400), rng.choice([-(2**31), -1, 0, 5, 2**31 - 1], 400)

@@ -5,18 +5,20 @@ from typing import Any
 
 import treadle as wp
 from treadle.accel.arguments import checked_integer, checked_line
-from treadle.accel.identity import Identified, address
+from treadle.accel.identity import Identified, address, packed
 from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.library.geometry.hash_grid import cell_of, wrapped
-from treadle.library.geometry.records import GridRecord
+from treadle.library.geometry.records import LINE_MARGIN, GridRecord
 from treadle.runtime.devices import DeviceLike
 from treadle.types import layout, type_repr, vector
 from treadle.types.annotations import canonical_type
-from treadle.utils import radix
+from treadle.utils import operands, radix
+from treadle.utils.unchecked import unchecked
 
 wp.set_module_options({"enable_backward": False})
 
 _MOST_CELLS = 2**31 - 1
+_CPU_CHUNK, _GPU_CHUNK = 4096, 1
 
 
 @wp.func
@@ -53,19 +55,38 @@ def _gather_groups(groups: wp.array[int], order: wp.array[int], sorted_groups: w
     sorted_groups[i] = groups[order[i]]
 
 
-@wp.kernel
-def _index_rows(keys: wp.array[int], count: int, lines: wp.array[int], starts: wp.array2d[int]) -> None:
-    """The thread of a row's first point fills in the row, so the empty part of a large grid costs nothing."""
-    first, width = wp.tid(), starts.shape[1] - 1
-    row = keys[first] / width
-    if first == 0 or keys[first - 1] < row * width:
+@wp.func
+def _fill(line: wp.array[int], first: int, last: int, value: int) -> None:
+    """It overshoots, so that most stretches take one trip whatever their length."""
+    while True:
+        for k in range(LINE_MARGIN):
+            unchecked(line)[first + k] = value
+        first += LINE_MARGIN
+        if first > last:
+            break
+
+
+@wp.kernel(module="unique", module_options={"cpu_vectorize": False, "enable_backward": False})
+def _index_rows(cells: wp.array[int], count: int, chunk: int, lines: wp.array[int], starts: wp.array2d[int]) -> None:
+    """A thread fills in the rows whose first points are in its chunk, so the empty part of a grid costs nothing."""
+    position, keys, width = wp.tid() * chunk, unchecked(cells), starts.shape[1] - LINE_MARGIN
+    end = position + wp.min(chunk, count - position)
+    if position > 0:
+        next_row = (keys[position - 1] / width + 1) * width
+        while position < end and keys[position] < next_row:
+            position += 1
+    while position < end:
+        row, x = keys[position] / width, int(0)
         # There is a line for every row or for every point, whichever are fewer.
-        line, position = 1 + (row if starts.shape[0] > lines.shape[0] else first), first
-        lines[row] = line
-        for x in range(width + 1):
-            while position < count and keys[position] < row * width + x:
-                position += 1
-            starts[line, x] = position
+        line = 1 + (row if starts.shape[0] > lines.shape[0] else position)
+        lines[row], own = line, starts[line]
+        while position < count:
+            cell = keys[position] - row * width
+            if wp.uint32(cell) >= wp.uint32(width):
+                break
+            _fill(own, x, cell, position)
+            x, position = cell + 1, position + 1
+        _fill(own, x, width, position)
 
 
 class HashGrid(Identified):
@@ -84,7 +105,7 @@ class HashGrid(Identified):
         device = wp.get_device(device)
         self._dims, self._cell_bits = wp.vec3i(*dims), (math.prod(dims) - 1).bit_length()
         self._lines = wp.empty(dims[1] * dims[2], dtype=int, device=device)
-        self._starts = wp.empty((0, dims[0] + 1), dtype=int, device=device)
+        self._starts = wp.empty((0, dims[0] + LINE_MARGIN), dtype=int, device=device)
         self._keys, self._order, self._groups = (wp.empty(0, dtype=int, device=device) for _ in range(3))
         # A graph may bring back a record at any time, so what one has named is kept for good.
         self._named_in_graphs: dict[int, wp.array] = {}
@@ -92,7 +113,9 @@ class HashGrid(Identified):
         self.groups: wp.array | None = None
         self.reserved = False
         self._take_id(device, GridRecord)
-        self._publish(GridRecord(id=self.id))
+        self._fields: tuple[Any, ...] = ()
+        self._packed = packed(GridRecord(id=self.id))
+        self._publish(self._packed)
 
     def _tables(self) -> list[wp.array]:
         return [self._lines, self._starts, self._order, self._groups]
@@ -142,15 +165,16 @@ class HashGrid(Identified):
     def _sort(self, points: wp.array, inverse_width: float, groups: wp.array | None) -> None:
         count, keys, order = points.size, self._keys, self._order
 
-        def run(kernel: Any, *args: Any) -> None:
-            wp.launch(kernel, count, args, device=self.device, record_tape=False)
+        def run(kernel: Any, *args: Any, dim: int = count) -> None:
+            wp.launch(kernel, dim, args, device=self.device, record_tape=False)
 
         if groups is not None:  # The second sort keeps this order within each cell.
             run(_order_by_group, groups, keys, order)
             radix.sort_bits(keys, order, count, 0, 32)
         run(_find_cells, points, self._dims, inverse_width, groups is not None, keys, order)
         radix.sort_bits(keys, order, count, 0, self._cell_bits)
-        run(_index_rows, keys, count, self._lines, self._starts)
+        chunk = _CPU_CHUNK if self.device.is_cpu else _GPU_CHUNK
+        run(_index_rows, keys, count, chunk, self._lines, self._starts, dim=operands.divide_up(count, chunk))
         if groups is not None:
             run(_gather_groups, groups, order, self._groups)
 
@@ -158,4 +182,7 @@ class HashGrid(Identified):
         if self.device.is_capturing:
             self._named_in_graphs.update((address(table), table) for table in self._tables())
         bits, tables = 8 * layout.size_of(self.dtype), map(address, (self._lines, self._starts, self._order))
-        self._publish(GridRecord(self.id, self._dims, count, inverse_width, bits, *tables, groups))
+        fields = (count, inverse_width, bits, *tables, groups)
+        if fields != self._fields:  # Most builds have the same record as the last.
+            self._fields, self._packed = fields, packed(GridRecord(self.id, self._dims, *fields))
+        self._publish(self._packed)

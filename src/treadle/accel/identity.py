@@ -51,6 +51,11 @@ def address(table: wp.array | None) -> int:
     return 0 if table is None else table.ptr or 0
 
 
+def packed(record: Any) -> wp.array:
+    data = np.frombuffer(layout.pack(record._struct_, record), np.uint8)
+    return wp.array(data, dtype=wp.uint8, device="cpu")
+
+
 class Identified:
     """An object that kernels reach through its `id`. The id stays good while this, or a tape that used it, exists."""
 
@@ -67,10 +72,9 @@ class Identified:
         weakref.finalize(self._record, _release_slot, device, slot).atexit = False
         handles.live.add(self)
 
-    def _publish(self, record: Any) -> None:
-        """Have kernels see this record, from this point of the device's work on."""
-        packed = np.frombuffer(layout.pack(record._struct_, record), np.uint8)
-        wp.copy(self._record, wp.array(packed, dtype=wp.uint8, device="cpu"))
+    def _publish(self, record: wp.array) -> None:
+        """Have kernels see this `packed` record, from this point of the device's work on."""
+        wp.copy(self._record, record)
 
     def _tables(self) -> Iterable[wp.array | None]:
         """The arrays that the record points to."""

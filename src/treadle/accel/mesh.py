@@ -6,7 +6,7 @@ from typing import Any
 import treadle as wp
 from treadle.accel import fitting
 from treadle.accel.arguments import checked_integer, checked_line
-from treadle.accel.identity import Identified, address
+from treadle.accel.identity import Identified, address, packed
 from treadle.accel.tree import BvhConstructor, Tree, checked_constructor
 from treadle.errors import ArgumentValueError
 from treadle.library.geometry.mesh import at_corners
@@ -145,4 +145,4 @@ class Mesh(Identified, metaclass=_AlsoInKernels):
         self._gradients = [table.grad for table in self._tables() if table is not None]  # The record points to them.
         if self.device.is_capturing:
             self._named_in_graphs += [*before, *self._tables(), *self._gradients]
-        self._publish(self._in_use)
+        self._publish(packed(self._in_use))

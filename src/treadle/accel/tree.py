@@ -6,7 +6,7 @@ from typing import Any
 
 import treadle as wp
 from treadle.accel import fitting, splitting
-from treadle.accel.identity import Identified, address
+from treadle.accel.identity import Identified, address, packed
 from treadle.errors import ArgumentValueError
 from treadle.library.geometry.nodes import Node
 from treadle.library.geometry.records import TreeRecord
@@ -64,7 +64,7 @@ class Tree(Identified):
         self.nodes = wp.empty(max(2 * count - 1, 0), dtype=Node, device=device)
         self.items = wp.empty(count, dtype=Node, device=device)
         self.record = TreeRecord(self.id, address(self.nodes), address(self.items), address(self._groups), count)
-        self._publish(self.record)
+        self._publish(packed(self.record))
 
     def _tables(self) -> list[wp.array]:
         return [self.nodes, self.items, self._groups]
