@@ -94,7 +94,7 @@ class CpuEmbedder:
     def runtime(self) -> str:
         tests = [f'__builtin_cpu_supports("{name}")' for name in _CHECKED_FEATURES if self.processor.has(name)]
         text = jit.standalone_assembly(
-            [*self.modules.values(), support.source()], self.modules, self.processor, self.level
+            [*self.modules.values(), support.source(self.processor)], self.modules, self.processor, self.level
         )
         # The C compiler names its own labels in the same way, in the same file.
         text = re.sub(r"(?<![\w.])\.L(?=\w)", ".Ltreadle_", text)

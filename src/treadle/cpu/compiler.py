@@ -24,6 +24,7 @@ from treadle.ir import Check, Location
 CODE_OPTIONS = ("check_bounds", "optimization_level", "fuse_fp", "verify_fp", "cpu_vectorize", "cpu_threads")
 _EXTENT_OFFSETS = (8, 16, 24, 32)
 _DEFAULT_LEVEL = 2
+_MOST_COPIED_NODES = 500  # in a larger body the checks are a small part, and a second copy is slow to compile
 
 
 class Translation(NamedTuple):
@@ -38,9 +39,9 @@ def translate(
     scheduled = schedule(specialise(updates, variant, options), variant, target, options["cpu_vectorize"])
     is_small = variant.most_threads is not None
     function = expand_maths(scheduled.function if is_small else merge_row_loads(scheduled.function))
-    if not is_small:
-        function = split_interiors(function)
-    module = Module(target, options["check_bounds"] is not False)
+    check_bounds = options["check_bounds"] is not False
+    function, proofs = (function, {}) if is_small else split_interiors(function, _MOST_COPIED_NODES, check_bounds)
+    module = Module(target, check_bounds, proofs)
     text = emit_kernel(module, function, [*(HEADER_BYTES + offset for offset in offsets), *_EXTENT_OFFSETS])
     return Translation(text, module, scheduled)
 
@@ -81,12 +82,12 @@ class Binary(NamedTuple):
 
 def load(code: bytes, cache: Cache, snippets: Mapping[str, int]) -> jit.Library:
     """Link a `Binary`'s code with the slow paths that all kernels share, and with its snippets."""
-    shared = _support_library(cast(Hashable, cache))
+    shared = _support_library(cast(Hashable, cache), host_target())
     imports = {name: shared.address(name) for name in support.ROUTINES}
     return jit.load_object(code, {**imports, **snippets})
 
 
 @functools.cache
-def _support_library(cache: Any) -> jit.Library:
-    text = support.source()
-    return jit.load_object(cache.get_or_build(text, lambda: jit.compile_object(text, host_target(), level=0)))
+def _support_library(cache: Any, target: Target) -> jit.Library:
+    text = support.source(target)
+    return jit.load_object(cache.get_or_build(text, lambda: jit.compile_object(text, target, level=0)))

@@ -1,6 +1,8 @@
 """What the CPU's last passes add to the IR, and the emitter reads.
 
     lanes(start, stop) body      Runs the body for each int32 index in [start, stop), a vector at a time. attr: `Lanes`.
+                                 If the body may retreat, it gives the first index that has not run.
+    retreat_unless(condition)    Ends the `lanes` loop unless this holds in each running lane. See `retreats.py`.
     running(base, index, step)   From here on, a fault belongs to thread `base + index * step`.
     accumulator()                A running total in registers. attr: `Accumulator`.
     accumulate(total, value)     Each running lane adds its value to one.
@@ -24,6 +26,14 @@ from treadle.passes.rewriter import Rewriter
 class Lanes(NamedTuple):
     width: int
     full: bool = False  # the range is a multiple of the width, so no lane is ever off at the start
+    repeats: int = 1  # vectors in each trip; the range is a multiple of that many
+
+
+class Proof(NamedTuple):
+    """What is known about the indices of an access."""
+
+    valid: tuple[bool, ...]  # for each axis, in the running lanes
+    in_all_lanes: bool = False  # every index is valid in the other lanes too
 
 
 class Accumulator(NamedTuple):

@@ -61,7 +61,7 @@ class SimpleRange:
         self.first, self.end = (b.cast(value, I64) for value in get(lanes.args))
         self.possible = b.const(BOOL, True)
         self.is_periodic = False  # whether another probe would give another range
-        self.unchecked: set[Node] = set()
+        self.valid: set[tuple[Node, int]] = set()  # accesses, and their axes
         self.simpler: dict[Value, Callable[[], Value]] = {}
 
         body = lanes.regions[0]
@@ -118,10 +118,9 @@ class SimpleRange:
 
     def _access(self, node: Node) -> None:
         operands = AccessOperands.of(node)
-        spans = [self._span(index) for index in operands.indices]
-        if None not in spans and self._inner.isdisjoint(operands.array.shape):
-            self.unchecked.add(node)
-            for span, extent in zip(filter(None, spans), operands.array.shape, strict=True):
+        for axis, (index, extent) in enumerate(zip(operands.indices, operands.array.shape, strict=True)):
+            if extent not in self._inner and (span := self._span(index)) is not None:
+                self.valid.add((node, axis))
                 self._require(span, self._const(0), self.b.op("add", self._outside(extent), -1))
 
     def _decide(self, test: Node) -> None:

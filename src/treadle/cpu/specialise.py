@@ -1,4 +1,5 @@
-"""Writes what a variant knows into a kernel, and settles which multiplications fuse."""
+"""Writes what a variant knows into a kernel, settles which multiplications fuse, and drops loads of what has just
+been stored."""
 
 from __future__ import annotations
 
@@ -10,7 +11,7 @@ from treadle.cpu.negative_indices import counts_from_the_end, wrapped
 from treadle.cpu.nodes import Accumulated, Exclusive, Streamed
 from treadle.cpu.updates import Update, Updates
 from treadle.cpu.variant import Variant
-from treadle.ir import ACCESSES, F32, F64, I32, I64, PTR, Access, Function, Node, Value
+from treadle.ir import ACCESSES, F32, F64, I32, I64, PRIMITIVES, PTR, Access, Function, Node, Region, Value
 from treadle.ir.folding import made_by, unguarded
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.effects import count_uses
@@ -59,10 +60,15 @@ def _is_grid_position(value: Value) -> bool:
     return bool(source and source[0].type.is_int)
 
 
+def _place(access: Node, args: Sequence[Value]) -> tuple[Any, ...]:
+    return access.attr.type, access.attr.count, access.attr.checked, *args[: 3 + 3 * access.attr.ndim]
+
+
 class _Specialiser(Rewriter):
     def __init__(self, function: Function, known: _Knowledge) -> None:
         super().__init__(function)
         self.known = known
+        self.stored: tuple[tuple[Any, ...], list[Value], Region] | None = None  # the last write: where, what, in what
 
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
         op, b, known = node.op, self.b, self.known
@@ -71,6 +77,12 @@ class _Specialiser(Rewriter):
             for axis, index in enumerate(args[3 : 3 + node.attr.ndim], 3):
                 if node.attr.checked and counts_from_the_end(index):
                     args[axis] = wrapped(b, index, args[axis + node.attr.ndim])
+        if op == "load" and self.stored and self.stored[2].open and self.stored[0] == _place(node, args):
+            return self.stored[1]
+        if op == "store":
+            self.stored = _place(node, args), args[-node.attr.count :], b.region
+        elif op in ("loop", "parallel", "call") or PRIMITIVES[op].effect == "write":
+            self.stored = None
         if node in known.streamed:
             return b.append(op, args, (), Streamed(*node.attr))
         if op == "atomic":

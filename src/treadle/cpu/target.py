@@ -49,6 +49,11 @@ class Target:
             return 512
         return 256 if self.has("avx2") else 128
 
+    @property
+    def has_mask_registers(self) -> bool:
+        """With them come quick masked stores, and shuffles across all of two registers."""
+        return self.vector_bits == 512
+
 
 def host_target() -> Target:
     """This machine, or the lesser processor that the environment variable TREADLE_CPU names."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from treadle.cuda.tiles import TilePlan
 from treadle.ir import ACCESSES, Function, Node, Region
-from treadle.passes.blocks.variance import nodes_within
+from treadle.ir.nodes import nodes_within
 
 _OPAQUE = ("call", "native", "print")
 

@@ -17,7 +17,7 @@ ends at once, with the yields as its results. `passes.normalize_exits` rewrites 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from treadle.ir.scalars import Number, ScalarType
@@ -81,6 +81,14 @@ class Node:
         self.attr = attr
         self.regions = regions
         self.location = location
+
+
+def nodes_within(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes and all that their regions hold."""
+    for node in nodes:
+        yield node
+        for region in node.regions:
+            yield from region.walk()
 
 
 class Function:

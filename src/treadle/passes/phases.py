@@ -31,7 +31,8 @@ from treadle.ir import (
 )
 from treadle.ir.blocks import block_id, lane_id, shared_root
 from treadle.ir.grid import is_grid_sync
-from treadle.passes.blocks.variance import free_values, nodes_within
+from treadle.ir.nodes import nodes_within
+from treadle.passes.blocks.variance import free_values
 from treadle.passes.rewriter import Rewriter
 
 FINISHED = 2**31 - 1  # the progress of a thread that has ended

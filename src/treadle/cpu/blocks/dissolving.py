@@ -26,9 +26,9 @@ from treadle.ir import (
 )
 from treadle.ir.blocks import launch_extent, reduction_identity, shared_root
 from treadle.ir.faults import bounds_check
+from treadle.ir.nodes import nodes_within
 from treadle.passes import simplify
 from treadle.passes.blocks.footprint import escaped_roots
-from treadle.passes.blocks.variance import nodes_within
 from treadle.passes.rewriter import Rewriter
 
 MOST_BYTES = 16 << 10  # of one block's tiles; those of a whole vector of blocks have to stay in the cache

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from treadle.ir import I32, I64, PRIMITIVES, Builder, Function, Node, Region, Value
 from treadle.ir.blocks import reduction_identity, shared_root
+from treadle.ir.nodes import nodes_within
 from treadle.passes.blocks.rows import LaneRow
-from treadle.passes.blocks.variance import Variance, free_values, nodes_within
+from treadle.passes.blocks.variance import Variance, free_values
 from treadle.passes.rewriter import Rewriter
 
 _MOST_RECOMPUTED = 24  # operations behind one value

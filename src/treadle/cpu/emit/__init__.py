@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from treadle.cpu.emit.code import METADATA, memory_element
 from treadle.cpu.emit.control import emit_region
 from treadle.cpu.emit.frame import Frame, Module
 from treadle.cpu.emit.functions import finish
+from treadle.cpu.emit.spelling import METADATA, memory_element
 from treadle.ir import Function
 
 ENTRY = "treadle_entry"

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 
 from treadle.cpu.emit import support
 from treadle.cpu.emit.arithmetic import Arithmetic
-from treadle.cpu.emit.code import ZERO, llvm_type
 from treadle.cpu.emit.frame import Frame
-from treadle.ir import BOOL, I32, I64, AccessOperands, Node, Value
+from treadle.cpu.emit.spelling import ZERO, llvm_type
+from treadle.cpu.nodes import Proof
+from treadle.ir import BOOL, I32, I64, AccessOperands, Node, ScalarType, Value
 from treadle.ir.folding import made_by
 from treadle.passes.uniformity import Stride
 
@@ -27,6 +28,8 @@ class Addressing:
         self.operands = operands = AccessOperands.of(node)
         array = operands.array
         self.axes = list(zip(operands.indices, array.shape, array.strides, strict=True))
+        self.proof = f.module.proofs.get(node) or Proof((not node.attr.checked,) * node.attr.ndim)
+        self.is_proven = all(self.proof.valid)
         self.descriptor_is_uniform = f.uniform(array.data, *array.shape, *array.strides)
         self.is_uniform = self.descriptor_is_uniform and f.uniform(operands.offset, *operands.indices)
 
@@ -45,7 +48,9 @@ class Addressing:
     def valid(self) -> str:
         """Whether every running lane may take a fast path."""
         f, scalars, vectors = self.f, [], []
-        for index, extent, _ in self.axes if self.access.checked else ():
+        for (index, extent, _), is_valid in zip(self.axes, self.proof.valid, strict=True):
+            if is_valid:
+                continue
             stride = f.stride(index)
             if f.uniform(index, extent):
                 scalars.append(self._in_range(f.scalar, index, f.get(index), extent))
@@ -56,24 +61,38 @@ class Addressing:
                 vectors.append(self._in_range(f.wide, index, f.vector(index), extent))
         return self._both(scalars, vectors)
 
-    def _sum(self, arithmetic: Arithmetic, start: str, terms: Sequence[tuple[Value, str, str]]) -> str:
-        for index, text, stride in terms:
+    def _sum(self, arithmetic: Arithmetic, start: str, terms: Iterable[tuple[ScalarType, str, str]]) -> str:
+        for type, text, stride in terms:
             start = arithmetic.op(
-                "add", I64, start, arithmetic.op("mul", I64, arithmetic.cast(text, index.type, I64), stride)
+                "add", I64, start, arithmetic.op("mul", I64, arithmetic.cast(text, type, I64), stride)
             )
         return start
+
+    def _widened(self, index: Value, text: str, stride: Value) -> tuple[str, int]:
+        """A valid index as an i64 and a constant to add, so that a[k], a[k + 1], ... share a register.
+
+        It cannot have overflowed if it is a lane's index, which is never negative, plus anything; or if it is anything
+        plus a positive number.
+        """
+        f, (base, shift) = self.f, made_by(index, "add") or (index, index)
+        if index in f.lane_indices:
+            return f.lane_indices[index], 0
+        base, shift = (shift, base) if shift in f.lane_indices else (base, shift)
+        if base in f.lane_indices and f.stride(shift) is not None:
+            return f.scalar.op("add", I64, f.lane_indices[base], f.scalar.cast(f.get(shift), I32, I64)), 0
+        is_shifted = 0 < (shift.const or 0) <= _LARGEST_SHIFT and base in f.values and f.stride(base) is not None
+        if is_shifted and stride.const is not None:
+            return f.scalar.cast(f.get(base), base.type, I64), shift.const * stride.const
+        return f.scalar.cast(text, index.type, I64), 0
 
     def _first_pointer(self, indices: Sequence[str]) -> str:
         f, operands = self.f, self.operands
         start = f.scalar.op("add", I64, f.get(operands.array.data), f.scalar.cast(f.get(operands.offset), I32, I64))
         terms, displacement = [], 0
         for (index, _, stride), text in zip(self.axes, indices, strict=True):
-            # So that a[k], a[k + 1], ... share a register. A valid index less a positive number cannot overflow.
-            base, shift = made_by(index, "add") or (index, index)
-            is_shifted = 0 < (shift.const or 0) <= _LARGEST_SHIFT and base in f.values and f.stride(base) is not None
-            if is_shifted and stride.const is not None:
-                text, displacement = f.get(base), displacement + shift.const * stride.const
-            terms.append((index, text, f.get(stride)))
+            wide, constant = self._widened(index, text, stride)
+            terms.append((I64, wide, f.get(stride)))
+            displacement += constant
         return f.code.offset(self.pointer(self._sum(f.scalar, start, terms)), displacement)
 
     def pointer(self, address: str) -> str:
@@ -95,13 +114,13 @@ class Addressing:
         """The part of the address that all lanes share, and the other terms as (value, factor)."""
         f, one = self.f, Value(I64, const=1)
         terms = [(self.operands.array.data, one), (self.operands.offset, one), *((i, s) for i, _, s in self.axes)]
-        shared = [(value, f.get(value), f.get(factor)) for value, factor in terms if f.uniform(value, factor)]
+        shared = [(value.type, f.get(value), f.get(factor)) for value, factor in terms if f.uniform(value, factor)]
         return self._sum(f.scalar, "0", shared), [term for term in terms if not f.uniform(*term)]
 
     def direct_vector(self) -> str:
         """Each lane's address, for indices that are `valid`."""
         f, (shared, terms) = self.f, self.split()
-        varying = [(value, f.vector(value), f.vector(factor)) for value, factor in terms]
+        varying = [(value.type, f.vector(value), f.vector(factor)) for value, factor in terms]
         return self._sum(f.wide, f.spread(I64, shared, 0), varying)
 
     def resolved_vector(self) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from treadle.cpu.emit.code import ZERO, Code, literal, llvm_type, shaped
+from treadle.cpu.emit.code import Code
+from treadle.cpu.emit.spelling import ZERO, literal, llvm_type, shaped
 from treadle.ir import BF16, BOOL, F16, F32, F64, I32, I64, PRIMITIVES, U32, U64, ScalarType
 from treadle.ir.scalars import Number
 
@@ -26,9 +27,14 @@ class Arithmetic:
         return literal(type, number, self.width)
 
     def instruction(self, name: str, type: ScalarType, *operands: str) -> str:
-        return self.code.pure(f"{name} {llvm_type(type, self.width)} {', '.join(operands)}")
+        if type is BOOL and self.width > 1 and name in ("and", "or", "xor"):
+            return self.code.masks.combine(name, self.width, *operands)
+        result = self.code.pure(f"{name} {llvm_type(type, self.width)} {', '.join(operands)}")
+        return self.code.masks.compared(result, type.bits) if name.startswith(("icmp", "fcmp")) else result
 
     def select(self, condition: str, type: ScalarType, yes: str, no: str) -> str:
+        if type is BOOL and self.width > 1:
+            return self.code.masks.select(self.width, condition, yes, no)
         spelled = llvm_type(type, self.width)
         return self.code.pure(f"select {llvm_type(BOOL, self.width)} {condition}, {spelled} {yes}, {spelled} {no}")
 
@@ -48,6 +54,7 @@ class Arithmetic:
         result = self.select(self.instruction({"min": "fcmp olt", "max": "fcmp ogt"}[name], type, a, b), type, a, b)
         if last is not None and last == last:
             return result
+        result = self.code.intrinsic("arithmetic.fence", llvm_type(type, self.width), result)  # or LLVM would branch
         return self.select(self.instruction("fcmp uno", type, b, b), type, a, result)
 
     def _integer(self, name: str, type: ScalarType, args: tuple[str, ...], last: Number) -> str:
@@ -86,6 +93,8 @@ class Arithmetic:
         if name == "floordiv" and divisor is not None and divisor > 0 and divisor.bit_count() == 1:
             return op("shr", type, a, self.const(type, divisor.bit_length() - 1))
         if divisor not in (None, 0, -1):
+            if name == "rem":
+                return self.instruction("srem" if type.signed else "urem", type, a, b)
             quotient = self.instruction(spelling, type, a, b)
         else:
             by_zero = op("eq", type, b, ZERO)

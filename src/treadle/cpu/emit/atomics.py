@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from treadle.cpu.emit import packing
 from treadle.cpu.emit.addresses import Addressing
 from treadle.cpu.emit.arithmetic import Arithmetic
-from treadle.cpu.emit.code import ZERO, literal, llvm_type, memory_element, shaped
 from treadle.cpu.emit.frame import Frame
 from treadle.cpu.emit.memory import WideAccess, with_wide_path
 from treadle.cpu.emit.scattered import each_element
+from treadle.cpu.emit.spelling import ZERO, literal, llvm_type, memory_element, shaped
 from treadle.cpu.nodes import Exclusive, neutral_update
 from treadle.cpu.updates import REDUCTIONS
 from treadle.ir import F32, F64, I64, U8, U16, U32, U64, Access, Node, Value
@@ -65,6 +66,18 @@ def _update_locked(f: Frame, access: Access, pointer: str, operands: Sequence[st
     return olds[0]
 
 
+def _in_registers(f: Frame, values: Sequence[Value]) -> Iterator[tuple[int, str, str]]:
+    """Scalars as vectors whose lengths are powers of two, each with its position and its LLVM type."""
+    start, element = 0, llvm_type(values[0].type)
+    while start < len(values):
+        length = 1 << min(len(values) - start, 4).bit_length() - 1
+        part = values[start : start + length]
+        scalars = [f.get(value) for value in part]
+        whole = scalars[0] if length == 1 else (packing.packed(f, part) or [f.code.vector_of(element, scalars)])[0]
+        yield start, shaped(element, length), whole
+        start += length
+
+
 def _reduced(f: Frame, reduction: str, value: Value, neutral: Number) -> str:
     lanes = f.where_running(value.type, f.vector(value), f.wide.const(value.type, neutral))
     return f.wide.reduce(reduction, value.type, lanes)
@@ -86,14 +99,15 @@ def emit_atomic(f: Frame, node: Node) -> None:
     """The node has no results if they are unused."""
     addressing, access = Addressing(f, node), node.attr
     type, values, outputs = access.type, addressing.operands.values, [result.type for result in node.results]
+    is_plain_sum = isinstance(access, Exclusive) and access.operation == "add" and not outputs and type.size >= 4
 
     def add_in_place(pointer: str, spelled: str, element: str) -> None:
         total = f.code.emit(f"{'f' * type.is_float}add {spelled} {f.code.load(spelled, pointer)}, {element}")
         f.code.store(spelled, total, pointer)
 
     def one_by_one() -> list[str]:
-        if isinstance(access, Exclusive) and access.operation == "add" and not outputs and type.size >= 4:
-            each_element(addressing, [f.vector(value) for value in values], add_in_place)
+        if is_plain_sum:
+            each_element(addressing, add_in_place)
             return []
         inputs = [(I64, addressing.vector()), *((type, f.vector(value)) for value in values)]
         return f.each_lane(
@@ -107,7 +121,11 @@ def emit_atomic(f: Frame, node: Node) -> None:
         wide.store([f.wide.to_memory(type, new) for new in news])
         return olds[: len(outputs)]
 
-    if f.width == 1:
+    if f.width == 1 and is_plain_sum:
+        pointer, olds, how = addressing.scalar(), [], "one update"
+        for start, spelled, packed in _in_registers(f, values):
+            add_in_place(f.code.offset(pointer, start * type.size), spelled, packed)
+    elif f.width == 1:
         olds, how = _update_scalars(f, access, addressing.scalar(), [f.get(value) for value in values]), "one update"
     elif addressing.is_uniform and not outputs and access.operation in REDUCTIONS and type.size >= 4:
         totals = [_reduced(f, access.operation, value, neutral_update(access.operation, type)) for value in values]

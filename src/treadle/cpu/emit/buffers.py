@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.cpu.emit.code import ZERO, memory_element, shaped
 from treadle.cpu.emit.frame import Frame
+from treadle.cpu.emit.spelling import ZERO, memory_element, shaped
 from treadle.ir import I32, BufferType, Node, Value
 
 

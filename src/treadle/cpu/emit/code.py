@@ -1,61 +1,21 @@
-"""Writes the text of LLVM functions: types, constants, blocks and branches. It knows nothing of lanes or kernels."""
+"""Writes the text of LLVM functions: instructions, blocks and branches. It knows nothing of lanes or kernels."""
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from treadle.ir import BOOL, F32, F64, ScalarType
-from treadle.ir.scalars import Number
-
-ZERO = "zeroinitializer"  # of any type. It also stands for undefined values, since poison would spread to the masks.
-LIKELY = "!0"
-NONTEMPORAL = "!1"
-METADATA = '!0 = !{!"branch_weights", i32 1000000, i32 1}\n!1 = !{i32 1}'
-
-Typed = tuple[str, str]
-"""An LLVM type and a value of it."""
-
-
-def shaped(element: str, width: int) -> str:
-    return element if width == 1 else f"<{width} x {element}>"
-
-
-def llvm_type(type: ScalarType, width: int = 1) -> str:
-    """Pointers are integers, and 16-bit floats are their bits."""
-    return shaped("float" if type is F32 else "double" if type is F64 else f"i{type.bits}", width)
-
-
-def memory_element(type: ScalarType) -> str:
-    return "i8" if type is BOOL else llvm_type(type)
-
-
-def literal(type: ScalarType, number: Number, width: int = 1) -> str:
-    if type is BOOL:
-        text = "true" if number else "false"
-    elif type in (F32, F64):
-        text = "0x" + struct.pack(">d", number).hex().upper()
-    else:
-        text = str(int.from_bytes(type.encode(type.convert(number)), "little", signed=True))
-    return text if width == 1 else f"splat ({llvm_type(type)} {text})"
-
-
-def vector_literal(element: str, items: Iterable[object]) -> str:
-    return "<" + ", ".join(f"{element} {item}" for item in items) + ">"
-
-
-def overload_suffix(type: str) -> str:
-    """How the name of an intrinsic spells a type."""
-    length, _, element = type.strip("<>").rpartition(" x ")
-    return ("v" + length if length else "") + {"float": "f32", "double": "f64", "ptr": "p0"}.get(element, element)
+from treadle.cpu.emit.masks import MaskRegisters, MaskVectors
+from treadle.cpu.emit.spelling import LIKELY, ZERO, Typed, overload_suffix, shaped, vector_literal
+from treadle.cpu.target import Target
 
 
 class Code:
     """The body of one function. `declarations` collects what it calls, by name."""
 
-    def __init__(self, declarations: dict[str, str]) -> None:
+    def __init__(self, declarations: dict[str, str], target: Target) -> None:
         self.declarations = declarations
+        self.masks = MaskRegisters(self) if target.has_mask_registers else MaskVectors(self, target.vector_bits)
         self.prologue: list[str] = []
         self.lines: list[str] = []
         self.block = "%entry"
@@ -135,6 +95,12 @@ class Code:
         first = self.pure(f"insertelement {type} poison, {element} {scalar}, i32 0")
         return self.pure(f"shufflevector {type} {first}, {type} poison, <{width} x i32> {ZERO}")
 
+    def vector_of(self, element: str, scalars: Sequence[str]) -> str:
+        vector = "poison"
+        for k, scalar in enumerate(scalars):
+            vector = self.pure(f"insertelement <{len(scalars)} x {element}> {vector}, {element} {scalar}, i32 {k}")
+        return vector
+
     def shuffle(self, element: str, length: int, first: str, second: str, picks: Sequence[int | None]) -> str:
         """Pick from two vectors of `length` elements, which may be 1. None picks anything."""
         type, order = f"<{length} x {element}>", vector_literal("i32", ("poison" if p is None else p for p in picks))
@@ -147,6 +113,14 @@ class Code:
             vectors = [self.shuffle(element, length, x, y, range(2 * length)) for x, y in pairs]
             length *= 2
         return vectors[0], length
+
+    def collect(self, element: str, length: int, picks: Sequence[tuple[str, int] | None]) -> str:
+        """Each pick is a vector of `length` elements and a position in it."""
+        vectors = list(dict.fromkeys(pick[0] for pick in picks if pick))
+        joined, total = self.concatenate(element, length, vectors or ["poison"])
+        return self.shuffle(
+            element, total, joined, "poison", [p and vectors.index(p[0]) * length + p[1] for p in picks]
+        )
 
     # Control flow
 
@@ -162,8 +136,14 @@ class Code:
     def branch(self, condition: str, yes: str, no: str, likely: bool = False) -> None:
         self.do(f"br i1 {condition}, label {yes}, label {no}" + f", !prof {LIKELY}" * likely)
 
-    def phi(self, type: str, incoming: Iterable[tuple[str, str]]) -> str:
-        return self.emit(_phi(type, incoming))
+    def carried(self, types: Sequence[str], values: Sequence[str]) -> list[Typed]:
+        """Values that are about to leave this block for `merge`."""
+        return [self.masks.carried(type, value) for type, value in zip(types, values, strict=True)]
+
+    def merge(self, types: Sequence[str], incoming: Sequence[tuple[Sequence[Typed], str]]) -> list[str]:
+        """At the start of a block: the values that were `carried` from each of the blocks before it."""
+        phis = [self.emit(_phi([(values[k], block) for values, block in incoming])) for k in range(len(types))]
+        return [self.masks.arrived(type, phi) for type, phi in zip(types, phis, strict=True)]
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -189,10 +169,10 @@ class Code:
         for label, arm in zip(labels, (then, otherwise), strict=True):
             self.start(label)
             with self.scope():
-                values = (arm and arm()) or [ZERO] * len(types)
+                values = self.carried(types, (arm and arm()) or [ZERO] * len(types))
             ends.append((values, self.jump(join)))
         self.start(join)
-        return [self.phi(type, [(values[k], block) for values, block in ends]) for k, type in enumerate(types)]
+        return self.merge(types, ends)
 
     def unless(self, condition: str, rare: Callable[[], object]) -> None:
         def arm() -> None:
@@ -203,16 +183,19 @@ class Code:
     def loop(self, initial: Sequence[Typed], body: Callable[[list[str], str], Sequence[str]]) -> None:
         """`body(state, exit_label)` gives the next state, or branches out. Code goes on at the exit."""
         head, exit, names = self.fresh(), self.fresh(), [self.fresh() for _ in initial]
+        types = [type for type, _ in initial]
+        firsts = self.carried(types, [value for _, value in initial])
         before = self.jump(head)
         self.start(head)
         place = len(self.lines)
         self.lines.append("")
         with self.scope():
-            following = body(names, exit)
+            state = [self.masks.arrived(type, name) for type, name in zip(types, names, strict=True)]
+            following = self.carried(types, body(state, exit))
         latch = self.jump(head)
         self.lines[place] = "\n".join(
-            f"{name} = {_phi(type, [(first, before), (next, latch)])}"
-            for name, (type, first), next in zip(names, initial, following, strict=True)
+            f"{name} = {_phi([(first, before), (next, latch)])}"
+            for name, first, next in zip(names, firsts, following, strict=True)
         )
         self.start(exit)
 
@@ -235,5 +218,6 @@ class Code:
         self.loop([("i64", "0")], step)
 
 
-def _phi(type: str, incoming: Iterable[tuple[str, str]]) -> str:
-    return f"phi {type} " + ", ".join(f"[{value}, {block}]" for value, block in incoming)
+def _phi(incoming: Sequence[tuple[Typed, str]]) -> str:
+    (type, _), _ = incoming[0]
+    return f"phi {type} " + ", ".join(f"[{value}, {block}]" for (_, value), block in incoming)

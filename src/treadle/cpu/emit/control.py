@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from treadle.cpu.emit import atomics, buffers, functions, memory, operations
 from treadle.cpu.emit.buffers import Place, buffer_moves, copy_buffers, is_buffer, place_of
-from treadle.cpu.emit.code import ZERO, llvm_type, vector_literal
 from treadle.cpu.emit.frame import Frame, Module
 from treadle.cpu.emit.outlining import emit_in_pieces
 from treadle.cpu.emit.polling import LoopPolls
-from treadle.ir import BOOL, I32, PRIMITIVES, Function, Node, Region, Value
+from treadle.cpu.emit.spelling import ZERO, Typed, llvm_type, vector_literal
+from treadle.ir import BOOL, I32, I64, PRIMITIVES, Function, Node, Region, Value
 from treadle.passes.uniformity import Stride, Uniformity
 
 _MOST_UNGUARDED = 12  # pure nodes in an arm that cost less to run than to skip
@@ -103,35 +103,40 @@ def _emit_loop(f: Frame, node: Node) -> None:
         initial.append((llvm_type(BOOL, f.width), f.mask or f.wide.const(BOOL, True)))
         initial += [(f.type_of(result), ZERO) for result in results]
         f.note("loop: lanes leave it at different times, so it runs until the last one has")
-    exits: list[tuple[list[str], str]] = []
+    types = [f.type_of(result) for result in results]
+    exits: list[tuple[list[Typed], str]] = []
     polls = LoopPolls(f, node)
+
+    def leave_unless(condition: str, exit: str, values: Sequence[str]) -> None:
+        exits.append((code.carried(types, values), code.continue_if(condition, exit)))
 
     def leave_together(inner: Node, exit: str) -> None:
         condition, moves = f.get(inner.args[0]), buffer_moves(f, node.results, inner.args[1:])
         if moves:
             code.choose(condition, (), lambda: copy_buffers(f, moves))
-        values = _as(f, node.results, inner.args[1:])
-        exits.append((values, code.continue_if(f.scalar.op("not", BOOL, condition), exit)))
+        leave_unless(f.scalar.op("not", BOOL, condition), exit, _as(f, node.results, inner.args[1:]))
 
     def leave_by_lane(inner: Node, exit: str, settled: list[str]) -> list[str]:
         condition, sources = inner.args[0], inner.args[1:]
         together = f.uniform(condition)
-        leaving = f.mask if together else f.restrict(f.vector(condition))
-        assert leaving is not None
+        running = f.mask
+        assert running is not None
 
         def settle() -> list[str]:
+            """Lanes that stay get a value too, which a later exit replaces."""
             rows = zip(results, _scalars(sources), _as(f, node.results, sources), settled, strict=True)
-            return [old if s.undefined else f.wide.select(leaving, r.type, new, old) for r, s, new, old in rows]
+            return [old if s.undefined else f.wide.select(running, r.type, new, old) for r, s, new, old in rows]
 
         if moves := buffer_moves(f, node.results, sources):
+            leaving = running if together else f.restrict(f.vector(condition))
             with f.masked(leaving):
                 code.choose(f.get(condition) if together else f.any(leaving), (), lambda: copy_buffers(f, moves))
         if together:
-            exits.append((settle(), code.continue_if(f.scalar.op("not", BOOL, f.get(condition)), exit)))
+            leave_unless(f.scalar.op("not", BOOL, f.get(condition)), exit, settle())
             return settled
         settled = settle()
         f.mask = f.restrict(f.wide.op("not", BOOL, f.vector(condition)))
-        exits.append((settled, code.continue_if(f.any(f.mask), exit)))
+        leave_unless(f.any(f.mask), exit, settled)
         return settled
 
     def iterate(state: list[str], exit: str) -> list[str]:
@@ -152,30 +157,51 @@ def _emit_loop(f: Frame, node: Node) -> None:
             return [*following, f.mask, *settled] if divergent and f.mask else following
 
     code.loop(initial, iterate)
-    for k, result in enumerate(results):
-        f.values[result] = code.phi(f.type_of(result), [(v[k], block) for v, block in exits]) if exits else ZERO
+    f.bind(results, code.merge(types, exits) if exits else [ZERO] * len(results))
     polls.after_loop()
 
 
 def _emit_lanes(f: Frame, node: Node) -> None:
-    code, body, (width, full) = f.code, node.regions[0], node.attr
+    code, body, (width, full, repeats) = f.code, node.regions[0], node.attr
     start, stop = map(f.get, node.args)
+    first, end = (f.scalar.cast(text, I32, I64) for text in (start, stop))
     thread = f.thread
+    reached = code.variable("i32")
 
     def iterate(state: list[str], exit: str) -> list[str]:
-        f.values[body.params[0]] = index = state[0]
-        left = f.scalar.op("sub", I32, stop, index)
-        mask = None
-        if width > 1 and not full:
-            mask = f.wide.op("lt", I32, vector_literal("i32", range(width)), f.spread(I32, left, 0))
-        with f.masked(mask):
-            emit_region(f, body)
-        code.continue_if(f.scalar.op("lt", I32, str(width), left), exit)
-        return [code.emit(f"add nsw i32 {index}, {width}")]
+        wide_index, index = state
+        f.retreat = exit if node.results else None
+        for _ in range(repeats):
+            f.lane_indices[body.params[0]], f.values[body.params[0]], mask = wide_index, index, None
+            if width > 1 and not full:
+                left = f.spread(I32, f.scalar.op("sub", I32, stop, index), 0)
+                mask = f.wide.op("lt", I32, vector_literal("i32", range(width)), left)
+            code.store("i32", index, reached)
+            with f.masked(mask):
+                emit_region(f, body)
+            wide_index, index = (
+                code.emit(f"add nuw nsw i64 {wide_index}, {width}"),
+                code.emit(f"add nuw nsw i32 {index}, {width}"),
+            )
+        f.retreat = None
+        code.store("i32", stop, reached)
+        code.continue_if(f.scalar.op("lt", I64, wide_index, end), exit)
+        return [wide_index, index]
 
+    code.store("i32", stop, reached)
     with f.vectorised(width, Uniformity(body, {body.params[0]: 1}) if width > 1 else None):
-        code.choose(f.scalar.op("lt", I32, start, stop), (), lambda: code.loop([("i32", start)], iterate))
+        code.choose(
+            f.scalar.op("lt", I32, start, stop), (), lambda: code.loop([("i64", first), ("i32", start)], iterate)
+        )
+    f.bind(node.results, [code.load("i32", reached) for _ in node.results])
     f.thread = thread
+
+
+def _emit_retreat(f: Frame, node: Node) -> None:
+    condition = node.args[0]
+    assert f.retreat is not None
+    holds = f.get(condition) if f.uniform(condition) else f.everywhere(f.vector(condition))
+    f.code.continue_if(holds, f.retreat, likely=True)
 
 
 # Calls
@@ -235,6 +261,7 @@ EMITTERS: dict[str, Callable[[Frame, Node], None]] = {
     "if": _emit_if,
     "loop": _emit_loop,
     "lanes": _emit_lanes,
+    "retreat_unless": _emit_retreat,
     "call": _emit_call,
     "load": memory.emit_load,
     "store": memory.emit_store,

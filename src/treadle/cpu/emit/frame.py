@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from treadle.cpu.emit.arithmetic import Arithmetic
-from treadle.cpu.emit.code import ZERO, Code, literal, llvm_type, memory_element, shaped, vector_literal
+from treadle.cpu.emit.code import Code
+from treadle.cpu.emit.spelling import ZERO, literal, llvm_type, memory_element, shaped, vector_literal
+from treadle.cpu.nodes import Proof
 from treadle.cpu.pool import abi
 from treadle.cpu.target import Target
 from treadle.ir import BOOL, I32, I64, Check, Function, Location, Node, ScalarType, Value
@@ -28,8 +30,9 @@ class Site(NamedTuple):
 
 
 class Module:
-    def __init__(self, target: Target, check_bounds: bool) -> None:
+    def __init__(self, target: Target, check_bounds: bool, proofs: Mapping[Node, Proof]) -> None:
         self.target = target
+        self.proofs = proofs
         self.check_bounds = check_bounds
         self.declarations: dict[str, str] = {}
         self.definitions: list[str] = []
@@ -62,7 +65,7 @@ class Frame:
         self.module = module
         self.function = function
         self.room: int | None = None  # how much more code it takes before the rest is outlined; None: any amount
-        self.code = code = Code(module.declarations)
+        self.code = code = Code(module.declarations, module.target)
         self.scalar = self.wide = Arithmetic(code, 1)
         self.width = 1
         self.mask: Mask = None
@@ -73,6 +76,9 @@ class Frame:
         self.thread = ("0", "0", "0")  # the arguments of `running`
         self.location: Location | None = None
         self.abort = code.fresh()  # the block that returns at once
+        self.retreat: str | None = None  # the block that gives up a plain `lanes` loop
+        self.lane_indices: dict[Value, str] = {}  # as i64
+        self.packed_loads: dict[Node, list[str]] = {}  # see `packing.py`
         self.budget = code.variable("i64")
         code.store("i64", code.load("i64", self.worker_field("budget")), self.budget)
         self.scratch = code.load("ptr", self.worker_field("scratch"))
@@ -113,6 +119,10 @@ class Frame:
     def type_of(self, value: Value) -> str:
         return llvm_type(value.type, self.width_of(value))
 
+    def has(self, value: Value) -> bool:
+        """An outlined piece has only the values that its own nodes use."""
+        return value.const is not None or value in self.values
+
     def get(self, value: Value) -> str:
         return self.values[value] if value.const is None else literal(value.type, value.const)
 
@@ -150,21 +160,19 @@ class Frame:
         """A mask as an i64."""
         if mask is None:
             return str((1 << self.width) - 1)
-        return self.code.pure(f"zext i{self.width} {self._packed(mask)} to i64")
-
-    def _packed(self, mask: str) -> str:
-        return self.code.pure(f"bitcast <{self.width} x i1> {mask} to i{self.width}")
+        return self.code.pure(f"zext i{self.width} {self.code.masks.packed(self.width, mask)} to i64")
 
     def any(self, mask: str) -> str:
-        return self.code.pure(f"icmp ne i{self.width} {self._packed(mask)}, 0")
+        return self.code.masks.any(self.width, mask)
 
     def all(self, mask: str) -> str:
-        return self.code.pure(f"icmp eq i{self.width} {self._packed(mask)}, -1")
+        return self.code.masks.all(self.width, mask)
 
     def everywhere(self, condition: str) -> str:
         """Whether a vector condition holds in every running lane."""
-        failing = self.restrict(self.wide.op("not", BOOL, condition))
-        return self.code.pure(f"icmp eq i{self.width} {self._packed(failing)}, 0")
+        if self.mask is None:
+            return self.all(condition)
+        return self.scalar.op("not", BOOL, self.any(self.restrict(self.wide.op("not", BOOL, condition))))
 
     def where_running(self, type: ScalarType, value: str, otherwise: str) -> str:
         return value if self.mask is None else self.wide.select(self.mask, type, value, otherwise)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from treadle.cpu.emit import scattered, support
+from treadle.cpu.emit import packing, scattered, support, transposes
 from treadle.cpu.emit.addresses import Addressing
-from treadle.cpu.emit.code import NONTEMPORAL, ZERO, memory_element, overload_suffix, shaped, vector_literal
 from treadle.cpu.emit.frame import Frame
+from treadle.cpu.emit.spelling import NONTEMPORAL, memory_element, overload_suffix, shaped, vector_literal
 from treadle.cpu.nodes import Streamed
-from treadle.ir import BOOL, I64, Access, Node
+from treadle.ir import BOOL, I64, Access, Node, ScalarType, Value
 
 _CACHE_LINE = 64
+_LONGEST_SHUFFLED_PITCH = 3  # without AVX-512
 
 
 class WideAccess:
@@ -19,68 +20,110 @@ class WideAccess:
 
     def __init__(self, f: Frame, access: Access, pointer: str, pitch: int) -> None:
         self.f = f
-        self.count, self.pitch = access.count, pitch
+        self.scalar_type, self.count, self.pitch = access.type, access.count, pitch
         self.element = memory_element(access.type)
         self.first = max(-pitch, 0) * (f.width - 1)  # lane 0's position in the stretch
         self.pointer = f.code.offset(pointer, -self.first * access.type.size)
         self.used = abs(pitch) * (f.width - 1) + self.count
         self.length = max(abs(pitch) * f.width, self.used)
-        self.type = f"<{self.length} x {self.element}>"
         self.is_streamed = isinstance(access, Streamed) and self.length * access.type.size % _CACHE_LINE == 0
         self.owners = {self.position(lane, k): (lane, k) for lane in range(f.width) for k in range(self.count)}
 
     def position(self, lane: int, component: int) -> int:
         return self.first + lane * self.pitch + component
 
-    def _mask(self, touched: Callable[[int], bool]) -> str | None:
-        f, positions = self.f, range(self.length)
+    def _lane_pointer(self, lane: int) -> str:
+        return self.f.code.offset(self.pointer, self.position(lane, 0) * self.scalar_type.size)
+
+    def _mask(self, positions: range, touched: Callable[[int], bool]) -> str | None:
+        f = self.f
         if f.mask is None or self.pitch == 0:
             flags = list(map(touched, positions))
             return None if all(flags) else vector_literal("i1", map(int, flags))
         lanes = [self.owners[at][0] if at in self.owners else f.width for at in positions]
-        return f.code.shuffle("i1", f.width, f.mask, ZERO, lanes)
+        return f.code.masks.shuffle(f.width, f.mask, lanes)
 
     def load(self) -> list[str]:
-        code, lanes = self.f.code, range(self.f.width)
-        mask = self._mask(lambda at: at < self.used)
-        if mask is None:
-            whole = code.load(self.type, self.pointer)
+        f, code, lanes = self.f, self.f.code, range(self.f.width)
+        if f.mask is None and not _is_shuffled(f, self.scalar_type, self.pitch):
+            return transposes.read_lanes(f, self.scalar_type, self.count, self._lane_pointer)
+        if (
+            f.mask is None
+            and self.scalar_type.size < 4
+            and self.used < self.length
+            and not f.module.target.has_mask_registers
+        ):
+            whole, length = code.load(f"<{self.used} x {self.element}>", self.pointer), self.used
         else:
-            whole = code.masked_load(self.element, self.length, self.pointer, mask)
+            whole, length = self._load_whole(), self.length
         picks = ([self.position(lane, k) for lane in lanes] for k in range(self.count))
-        return [code.shuffle(self.element, self.length, whole, "poison", each) for each in picks]
+        return [code.shuffle(self.element, length, whole, "poison", each) for each in picks]
 
-    def store(self, vectors: Sequence[str]) -> None:
-        f, code = self.f, self.f.code
-        joined, length = code.concatenate(self.element, f.width, vectors)
-        owners = map(self.owners.get, range(self.length))
-        picks = [owner and owner[1] * f.width + owner[0] for owner in owners]
-        whole = code.shuffle(self.element, length, joined, "poison", picks)
-        mask = self._mask(self.owners.__contains__)
+    def _load_whole(self) -> str:
+        mask = self._mask(range(self.length), lambda at: at < self.used)
+        if mask is None:
+            return self.f.code.load(f"<{self.length} x {self.element}>", self.pointer)
+        return self.f.code.masked_load(self.element, self.length, self.pointer, mask)
+
+    def store(self, vectors: Sequence[str], values: Sequence[Value] = ()) -> None:
+        """With the `values` that the vectors hold, it may find a cheaper way to those."""
+        f, code, type, width = self.f, self.f.code, self.scalar_type, self.f.width
+        contents = packing.packed(f, values) if self.pitch == self.count else None
+        has_gaps = len(self.owners) < self.length
+        is_transposed = not _is_shuffled(f, type, self.pitch) or (has_gaps and not f.module.target.has_mask_registers)
+        if contents is None and f.mask is None and is_transposed and not self.is_streamed:
+            return transposes.write_lanes(f, type, vectors, self._lane_pointer)
+        # In pieces, because LLVM takes a vector apart between blocks unless its length is a power of two.
+        pieces, spelled = [range(at, at + width) for at in range(0, self.length, width)], shaped(self.element, width)
+        if contents is None:
+            owners = ([self.owners.get(at) for at in piece] for piece in pieces)
+            contents = [code.collect(self.element, width, [x and (vectors[x[1]], x[0]) for x in row]) for row in owners]
+        stores = [
+            (code.offset(self.pointer, piece.start * type.size), x) for piece, x in zip(pieces, contents, strict=True)
+        ]
 
         def plainly() -> None:
-            code.store(self.type, whole, self.pointer)
+            for pointer, content in stores:
+                code.store(spelled, content, pointer)
 
         def partly() -> None:
-            assert mask is not None
-            args = [(self.type, whole), ("ptr", self.pointer), (f"<{self.length} x i1>", mask)]
-            code.call("void", f"llvm.masked.store.{overload_suffix(self.type)}.p0", args)
+            for piece, (pointer, content) in zip(pieces, stores, strict=True):
+                mask = self._mask(piece, self.owners.__contains__) or "splat (i1 true)"
+                args = [(spelled, content), ("ptr", pointer), (shaped("i1", width), mask)]
+                code.call("void", f"llvm.masked.store.{overload_suffix(spelled)}.p0", args)
 
         def past_the_caches() -> None:
             f.module.streams = True
-            code.do(f"store {self.type} {whole}, ptr {self.pointer}, align {_CACHE_LINE}, !nontemporal {NONTEMPORAL}")
+            alignment = min(width * type.size, _CACHE_LINE)
+            for pointer, content in stores:
+                code.do(f"store {spelled} {content}, ptr {pointer}, align {alignment}, !nontemporal {NONTEMPORAL}")
 
-        if mask is None and self.is_streamed:
-            misalignment = f.scalar.op(
-                "and", I64, code.pure(f"ptrtoint ptr {self.pointer} to i64"), str(_CACHE_LINE - 1)
-            )
-            code.choose(f.scalar.op("eq", I64, misalignment, "0"), (), past_the_caches, plainly)
-        elif mask is None:
-            plainly()
-        elif f.mask is not None and len(self.owners) == self.length and f.module.target.vector_bits < 512:
-            code.choose(f.all(f.mask), (), plainly, partly)  # masked stores are slow there
-        else:
+        if has_gaps or (f.mask is not None and f.module.target.has_mask_registers):
             partly()
+        elif f.mask is not None:
+            code.choose(f.all(f.mask), (), plainly, partly)  # masked stores are slow there
+        elif self.is_streamed:
+            address = code.pure(f"ptrtoint ptr {self.pointer} to i64")
+            misalignment = f.scalar.op("and", I64, address, str(_CACHE_LINE - 1))
+            code.choose(f.scalar.op("eq", I64, misalignment, "0"), (), past_the_caches, plainly)
+        else:
+            plainly()
+
+
+def _is_shuffled(f: Frame, type: ScalarType, pitch: int) -> bool:
+    """Whether it is best to move the whole stretch, and leave the shuffle to LLVM."""
+    return f.module.target.has_mask_registers or type.size < 4 or abs(pitch) <= _LONGEST_SHUFFLED_PITCH
+
+
+def _can_be_masked(addressing: Addressing, pitch: int) -> bool:
+    """Where the processor has no such instruction, LLVM makes a branch for each scalar."""
+    f, access = addressing.f, addressing.access
+    if f.module.target.has_mask_registers:
+        return True
+    has_gaps = addressing.node.op != "load" and access.count < abs(pitch)
+    return (
+        f.module.target.has("avx2") and access.type.size >= 4 and _is_shuffled(f, access.type, pitch) and not has_gaps
+    )
 
 
 def with_wide_path(
@@ -104,9 +147,9 @@ def with_wide_path(
         with f.masked(None):
             return fast()
 
-    has_masks = f.module.target.vector_bits >= (256 if addressing.access.type.size >= 4 else 512)
-    if f.mask is not None and not has_masks and abs(pitch) > 1:
-        # LLVM would make a branch for each scalar, which takes seconds to compile.
+    if addressing.node.op == "load" and exact is not None and addressing.proof.in_all_lanes:
+        return list(unmasked() or ()), "always"
+    if f.mask is not None and not _can_be_masked(addressing, pitch):
         whole = f.scalar.op("and", BOOL, spaced, f.all(f.mask))
         return f.code.choose(whole, types, unmasked, apart), "sometimes" if exact is None else "always"
     if exact is None:
@@ -124,7 +167,9 @@ def emit_load(f: Frame, node: Node) -> None:
         pointer = addressing.scalar()
         loaded = [f.code.load(element, f.code.offset(pointer, k * access.type.size)) for k in range(access.count)]
         f.bind(node.results, [f.scalar.from_memory(access.type, value) for value in loaded])
-        if f.width > 1:
+        if f.width == 1:
+            packing.offer_load(f, node, pointer)
+        else:
             f.note(f"read {access.name}: one load for all lanes")
     else:
         types = [shaped(element, f.width)] * access.count
@@ -135,6 +180,12 @@ def emit_load(f: Frame, node: Node) -> None:
         def gather() -> list[str]:
             return f.code.choose(addressing.valid(), types, lambda: scattered.gather(addressing), slow, likely=True)
 
+        if (
+            addressing.is_proven
+            and addressing.pitch() == access.count
+            and (f.mask is None or addressing.proof.in_all_lanes)
+        ):
+            packing.offer_load(f, node, addressing.evenly_spaced()[1])
         loaded, wide = with_wide_path(addressing, types, WideAccess.load, gather, slow)
         f.bind(node.results, [f.wide.from_memory(access.type, value) for value in loaded])
         f.note(f"read {access.name}: {_DESCRIPTIONS[wide].format('load', 'gather')}")
@@ -147,10 +198,23 @@ _DESCRIPTIONS = {
 }
 
 
+def _store_in_scalar_code(addressing: Addressing) -> None:
+    f, type, values = addressing.f, addressing.access.type, addressing.operands.values
+    pointer, start = addressing.scalar(), 0
+    while start < len(values):
+        parts = (values[start : start + length] for length in (4, 3, 2))
+        first = values[start : start + 1], [f.scalar.to_memory(type, f.get(values[start]))]
+        part, (content,) = next(((part, whole) for part in parts if (whole := packing.packed(f, part))), first)
+        f.code.store(shaped(memory_element(type), len(part)), content, f.code.offset(pointer, start * type.size))
+        start += len(part)
+
+
 def emit_store(f: Frame, node: Node) -> None:
     addressing, access = Addressing(f, node), node.attr
     code, type, values = f.code, access.type, addressing.operands.values
 
+    if f.width == 1:
+        return _store_in_scalar_code(addressing)
     if addressing.is_uniform:
         if f.uniform(*values):
             scalars = [f.get(value) for value in values]
@@ -164,17 +228,14 @@ def emit_store(f: Frame, node: Node) -> None:
         pointer = addressing.scalar()
         for k, scalar in enumerate(scalars):
             code.store(memory_element(type), f.scalar.to_memory(type, scalar), code.offset(pointer, k * type.size))
-        if f.width > 1:
-            f.note(f"write {access.name}: one store for all lanes")
+        f.note(f"write {access.name}: one store for all lanes")
         return
 
     def scatter() -> None:
-        scattered.each_element(
-            addressing, stored, lambda pointer, spelled, element: code.store(spelled, element, pointer)
-        )
+        scattered.each_element(addressing, lambda pointer, spelled, element: code.store(spelled, element, pointer))
 
     stored = [f.wide.to_memory(type, f.vector(value)) for value in values]
     wide = with_wide_path(
-        addressing, (), lambda w: w.store(stored), scatter, lambda: support.transfer(f, node, stored)
+        addressing, (), lambda w: w.store(stored, values), scatter, lambda: support.transfer(f, node, stored)
     )[1]
     f.note(f"write {access.name}: {_DESCRIPTIONS[wide].format('store', 'scatter')}")

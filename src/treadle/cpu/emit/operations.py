@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from treadle.cpu.emit import support
 from treadle.cpu.emit.arithmetic import Arithmetic
-from treadle.cpu.emit.code import ZERO, literal, llvm_type, memory_element
 from treadle.cpu.emit.frame import Frame, Site
+from treadle.cpu.emit.spelling import ZERO, literal, llvm_type, memory_element
 from treadle.ir import BOOL, I32, I64, Check, Node
 from treadle.ir.blocks import reduction_identity
 

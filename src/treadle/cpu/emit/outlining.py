@@ -9,6 +9,7 @@ from treadle.cpu.emit.buffers import is_buffer
 from treadle.cpu.emit.frame import Frame
 from treadle.cpu.emit.functions import define, invoke, new_frame
 from treadle.ir import ACCESSES, Node, Value
+from treadle.ir.nodes import nodes_within
 from treadle.passes.effects import count_uses
 
 # In units of about one instruction.
@@ -78,7 +79,7 @@ def _outline(f: Frame, nodes: Sequence[Node], room: int | None, emit: Emit) -> N
     uses: Counter[Value] = Counter()
     defined: set[Value] = set()
     totals: set[Value] = set()  # accumulators, which are held as pointers
-    for node in [*nodes, *(inner for outer in nodes for region in outer.regions for inner in region.walk())]:
+    for node in nodes_within(nodes):
         uses.update(node.args)
         defined.update(node.results)
         totals.update(node.args[:1] if node.op in ("accumulate", "total") else ())
@@ -94,6 +95,7 @@ def _outline(f: Frame, nodes: Sequence[Node], room: int | None, emit: Emit) -> N
 
     inner = new_frame(f.module, f.function, f.storage)
     inner.places, inner.location, inner.room = f.places, f.location, room
+    inner.retreat = inner.abort  # `invoke` tells the two apart
     with inner.vectorised(f.width, f.uniformity), inner.masked(f.mask and "%mask"):
         inner.bind(inputs, [f"%p{k}" for k in range(len(inputs))])
         _emit_all(inner, nodes, emit)

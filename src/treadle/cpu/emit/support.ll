@@ -36,7 +36,7 @@ stored:
 }
 
 ; Faults for the lowest lane in %mask. The values of the message are the first operands.
-define $CONVENTION void @treadle_report(ptr %worker, ptr %record, ptr %table, i64 %thread, i64 %step, i64 %mask) noinline {
+define $CONVENTION void @treadle_report(ptr %worker, ptr %record, ptr %table, i64 %thread, i64 %step, i64 %mask) noinline nounwind $ATTRIBUTES {
 entry:
   %values = alloca [$FAULT_VALUES x i64]
   %lane = call i64 @llvm.cttz.i64(i64 %mask, i1 false)
@@ -60,7 +60,7 @@ done:
   ret void
 }
 
-define $CONVENTION void @treadle_poll(ptr %worker) {
+define $CONVENTION void @treadle_poll(ptr %worker) nounwind $ATTRIBUTES {
 entry:
   %field = getelementptr i8, ptr %worker, i64 $POLL
   %poll = load ptr, ptr %field
@@ -77,7 +77,7 @@ done:
 
 ; Wraps and checks the indices of each lane in %mask. A bad lane faults. The operands are the indices, the extents, the
 ; strides, the data pointer and the offset. Then it writes the lane's address, or moves its scalars.
-define $CONVENTION void @treadle_access(ptr %worker, ptr %record, ptr %table, i64 %thread, i64 %step, i64 %mask) {
+define $CONVENTION void @treadle_access(ptr %worker, ptr %record, ptr %table, i64 %thread, i64 %step, i64 %mask) nounwind $ATTRIBUTES {
 entry:
   %ndim = call i64 @field(ptr %record, i64 $NDIM)
   %size = call i64 @field(ptr %record, i64 $SIZE)

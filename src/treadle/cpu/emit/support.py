@@ -12,10 +12,11 @@ import os
 import string
 from collections.abc import Sequence
 
-from treadle.cpu.emit.code import llvm_type, memory_element, shaped
 from treadle.cpu.emit.frame import Frame, Site
+from treadle.cpu.emit.spelling import llvm_type, memory_element, shaped
 from treadle.cpu.negative_indices import as_written
 from treadle.cpu.pool import abi
+from treadle.cpu.target import Target
 from treadle.ir import I32, I64, AccessOperands, Check, Node, Value
 from treadle.ir.faults import bounds_check
 
@@ -27,10 +28,21 @@ _SPARE = _ADDRESSES + _ROW_BYTES
 _FACTS = ("ndim", "size", "count", "width", "action")
 _CONSTANT = 3
 _RESOLVE, _LOAD, _STORE = range(3)
-_CONVENTION = "preserve_mostcc"  # the callee saves the integer registers, so each call site is small
 
 
-def source() -> str:
+def _saves_vectors(target: Target) -> bool:
+    """Without that, a loop that may call a routine keeps its values on the stack, if it has only 16 registers."""
+    return target.architecture == "x86_64" and not target.has_mask_registers and "windows" not in target.triple
+
+
+def _convention(target: Target) -> str:
+    """The callee saves registers, so each call site is small."""
+    return "preserve_allcc" if _saves_vectors(target) else "preserve_mostcc"
+
+
+def source(target: Target) -> str:
+    # LLVM would clear the upper halves of the vector registers just after restoring them.
+    attributes = f'"target-features"="{target.features},-vzeroupper"' * (_saves_vectors(target) and target.has("avx"))
     with open(os.path.join(os.path.dirname(__file__), "support.ll"), encoding="utf-8") as file:
         return string.Template(file.read()).substitute(
             ROW_BYTES=_ROW_BYTES,
@@ -41,7 +53,8 @@ def source() -> str:
             CONSTANTS=2 + len(_FACTS),
             RESOLVE=_RESOLVE,
             LOAD=_LOAD,
-            CONVENTION=_CONVENTION,
+            ATTRIBUTES=attributes,
+            CONVENTION=_convention(target),
             **{name.upper(): offset for name, offset in abi.WORKER_OFFSETS.items()},
             **{name.upper(): position for position, name in enumerate(_FACTS, 2)},
         )
@@ -69,7 +82,7 @@ def _call(
     record = f.module.table(f"[{len(fields)} x i64]", f"[{', '.join(f'i64 {field}' for field in fields)}]")
     pointers = [("ptr", "%worker"), ("ptr", record), ("ptr", table)]
     args = [*pointers, ("i64", f.first_thread()), ("i64", f.thread[2]), ("i64", lanes)]
-    code.call("void", routine, args, convention=_CONVENTION)
+    code.call("void", routine, args, convention=_convention(f.module.target))
 
 
 def report(f: Frame, check: Check, values: Sequence[Value], lanes: str) -> None:
@@ -79,14 +92,14 @@ def report(f: Frame, check: Check, values: Sequence[Value], lanes: str) -> None:
 
 def poll(f: Frame) -> None:
     """Afterwards the worker's budget is full, or negative if the kernel must return."""
-    f.code.call("void", "treadle_poll", [("ptr", "%worker")], convention=_CONVENTION)
+    f.code.call("void", "treadle_poll", [("ptr", "%worker")], convention=_convention(f.module.target))
 
 
 def _access(f: Frame, node: Node, action: int) -> str:
     access, operands = node.attr, AccessOperands.of(node)
     array, size = operands.array, access.count * access.type.size
     written = zip(operands.indices, map(as_written, operands.indices, array.shape), strict=True)
-    indices = [original if original.const is not None or original in f.values else index for index, original in written]
+    indices = [original if f.has(original) else index for index, original in written]
     rows = [*indices, *array.shape, *array.strides, array.data, operands.offset]
     facts = [access.ndim, access.type.size, access.count, f.width, action]
     _call(f, "treadle_access", bounds_check(access), rows, f.bits(f.mask), facts)

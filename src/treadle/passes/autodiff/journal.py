@@ -25,11 +25,11 @@ from treadle.ir import (
     Value,
 )
 from treadle.ir.blocks import launch_extent, shared_root
+from treadle.ir.nodes import nodes_within
 from treadle.passes.autodiff.analysis import Analysis, Resolver
 from treadle.passes.autodiff.indices import row_major
 from treadle.passes.autodiff.preparation import FORWARD, Declared
 from treadle.passes.autodiff.tiles import private_memory
-from treadle.passes.blocks.variance import nodes_within
 from treadle.passes.dead_code import remove_dead_code
 from treadle.passes.rewriter import Rewriter
 from treadle.passes.simplify import simplify

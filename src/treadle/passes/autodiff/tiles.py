@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from treadle.ir import ACCESSES, I32, PTR, U8, Builder, Node, Value
 from treadle.ir.blocks import SharedScalars, shared_root
+from treadle.ir.nodes import nodes_within
 from treadle.passes.autodiff.preparation import pointer_root
-from treadle.passes.blocks.variance import nodes_within
 
 if TYPE_CHECKING:
     from treadle.passes.autodiff.sweep import Sweep

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from treadle.ir import ACCESSES, AccessOperands, Function, Node, Value
 from treadle.ir.blocks import shared_root
-from treadle.passes.blocks.variance import nodes_within
+from treadle.ir.nodes import nodes_within
 
 
 def escaped_roots(function: Function) -> set[Node | None]:

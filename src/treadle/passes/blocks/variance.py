@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from treadle.ir import BufferType, Function, Node, Region, Value
 from treadle.ir.blocks import COOPERATIVE
+from treadle.ir.nodes import nodes_within
 
 _PER_LANE = frozenset(("lane", "tid", "atomic", "print", "call", "native", "buffer_new"))
-
-
-def nodes_within(nodes: Iterable[Node]) -> Iterator[Node]:
-    """The nodes and all that their regions hold."""
-    for node in nodes:
-        yield node
-        for region in node.regions:
-            yield from region.walk()
 
 
 def free_values(nodes: Iterable[Node]) -> list[Value]:
