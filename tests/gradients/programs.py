@@ -59,8 +59,8 @@ class Program:
         if depth == 0:
             return self.random.choice([self.place(), self.place(), f"x[i, {self.index(WIDTH)}]", "x[0, 4]"])
         p, q = self.value(depth - 1), self.value(self.random.randrange(depth))
-        callable_here = self.functions if len(self.counters) <= self.is_kernel else ()  # deep nests compile slowly
-        calls = [f"{function}(x, i, n, {p}, {q})" for function in callable_here]
+
+        calls = [f"{function}(x, i, n, {p}, {q})" for function in self.functions]
         return self.random.choice(
             [
                 f"wp.sin({p} + {q})",

@@ -166,3 +166,32 @@ def test_the_adjoint_of_a_function_gives_one_value_for_each_parameter():
     by_coefficients, by_t, by_n = run_function(adjoint_of(function), [(3.0, 5.0, 7.0) + (9.0,) * 37, 2.0, 3, 10.0])
     assert by_coefficients == (40.0, 20.0, 10.0) + (0.0,) * 37
     assert (by_t, by_n) == (170.0, 0)
+
+
+def nest_with_late_exits(depth):
+    """Each loop may be left before and after the one inside it."""
+    lines = ["@wp.kernel", "def nest(x: wp.array[real], n: int, out: wp.array[real]):"]
+    lines += ["    i = wp.tid()", "    a = x[i]", "    b = x[0]"]
+    for level in range(1, depth + 1):
+        body = [f"for k{level} in range(n):", f"    a = wp.sin(a + b * x[k{level}])", "    if a < -0.8: break"]
+        lines += ["    " * level + line for line in body]
+    for level in range(depth, 0, -1):
+        body = ["b = 0.7 * b + 0.4 * a", f"if (i + k{level}) % 4 == {level % 4}: break", "a *= wp.cos(b)"]
+        lines += ["    " * (level + 1) + line for line in body]
+    return wp.exec_source("\n".join([*lines, "    out[i] = a + b\n"]), {"wp": wp, "real": real})["nest"]
+
+
+def test_loops_that_are_left_after_an_inner_loop():
+    kernel = nest_with_late_exits(3)
+
+    def work(x):
+        out = wp.zeros(20, dtype=real, requires_grad=True)
+        wp.launch(kernel, 20, [x, 3, out])
+        return [out]
+
+    assert_matches_differences(work, [np.linspace(-0.9, 0.9, 20)])
+
+
+def test_the_code_of_a_backward_pass_grows_with_the_square_of_the_depth_at_most():
+    shallow, deep = (len(list(backward_pass(nest_with_late_exits(n)).kernel.function.body.walk())) for n in (4, 8))
+    assert deep < 4 * shallow

@@ -114,3 +114,19 @@ def test_a_beta_of_zero_has_a_gradient_and_ignores_nan():
     tape.backward(grads={out: wp.ones_like(out)})
     assert (out.numpy() == 2).all()
     assert beta.grad.list() == [8.0]
+
+
+@pytest.mark.parametrize("width", WAYS, indirect=True)
+def test_a_loop_over_tiles_that_is_left_after_an_inner_loop(width):
+    @wp.kernel
+    def relax(x: wp.array[wp.float64], out: wp.array[wp.float64]):
+        t = wp.tile_load(x, 9)
+        for outer in range(x.shape[0]):
+            for _ in range(outer):
+                t = wp.tile_map(wp.sin, t + wp.tile_load(x, 9))
+            if outer == 2:
+                break
+            t += wp.tile_map(wp.cos, t)
+        wp.tile_store(out, t)
+
+    check_gradient(relax, uniform(9, dtype=np.float64), output_shape=(9,), width=width)

@@ -3,12 +3,15 @@
 A loop is some complete iterations and then a tail: the part of one more that leads up to the `break_if` that is taken.
 The reversal of one iteration is built first, as a function of its own. What is left of that without its dead code shows
 which of the loop's state it reads. Counters among that are computed, the rest comes from checkpoints.
+
+The tail has code of its own, unless it holds a loop: two copies at each level would grow exponentially with the depth.
+Then the same code reverses it, as one more iteration that is cut short.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from treadle.ir import BOOL, I32, PTR, U32, Builder, Node, Region, Value
 from treadle.ir.blocks import shared_root
@@ -26,6 +29,12 @@ if TYPE_CHECKING:
     from treadle.passes.autodiff.sweep import Seeds, Sweep
 
 
+class Ending(NamedTuple):
+    position: Value  # in the body, of the `break_if` that was taken
+    iterations: Value  # the complete ones
+    state: list[Value]  # after them
+
+
 def _breaks(loop: Node) -> list[int]:
     return [position for position, node in enumerate(loop.regions[0].nodes) if node.op == "break_if"]
 
@@ -36,24 +45,25 @@ def replay(sweep: Sweep, loop: Node) -> None:
     initial = sweep.get(loop.args)
     with b.inside(Region([I32, *(param.type for param in old.params)])) as body:
         sweep.bind(old.params, body.params[1:])
-        for node in old.nodes:
+        for position, node in enumerate(old.nodes):
             b.location, args = node.location or location, sweep.get(node.args)
             if node.op == "break_if":
-                b.break_if(args[0], [*body.params, *args[1:]])
+                b.break_if(args[0], [b.const(I32, position), *body.params, *args[1:]])
             else:
                 sweep.bind(node.results, sweep.rewrite(node, args))
         saturated = b.op("min", body.params[0], checkpoints.MOST_ITERATIONS - 1)
         body.yields = [b.op("add", saturated, 1), *sweep.get(old.yields)]
     b.location = location
-    results = b.loop([b.const(I32, 0), *initial], body, [value.type for value in (*body.params, *loop.results)])
-    sweep.endings[loop] = results[: len(body.params)]
-    sweep.bind(loop.results, results[len(body.params) :])
+    types = [I32, *(value.type for value in (*body.params, *loop.results))]
+    taken, count, *values = b.loop([b.const(I32, 0), *initial], body, types)
+    sweep.endings[loop] = Ending(taken, count, values[: len(initial)])
+    sweep.bind(loop.results, values[len(initial) :])
 
 
 def _count(sweep: Sweep, loop: Node, counter: Counter | None) -> Value:
     b = sweep.b
     if counter is None or len(_breaks(loop)) > 1 or counter.param.type is not I32:
-        count = sweep.endings[loop][0]
+        count = sweep.endings[loop].iterations
     else:
         low, high = sweep.get((counter.start, counter.stop)[:: 1 if counter.step > 0 else -1])
         count = b.op("sub", high, low)
@@ -71,22 +81,49 @@ def _region(nodes: Sequence[Node], yields: Sequence[Value]) -> Region:
     return region
 
 
-def _tail(sweep: Sweep, loop: Node) -> Region:
-    """The last iteration, with an `if` for each `break_if` but the last. It shares the body's nodes."""
-    nodes, breaks, activity = loop.regions[0].nodes, _breaks(loop), sweep.analysis.activity
-    starts = [0, *(position + 1 for position in breaks)]
-    tail = _region(nodes[starts[-2] : breaks[-1]], nodes[breaks[-1]].args[1:])
-    for start, position in reversed(list(zip(starts, breaks[:-1], strict=False))):
-        condition, *results = nodes[position].args
-        types = [result.type for result in loop.results]
-        branch = Node("if", [condition], types, None, (_region((), results), tail), nodes[position].location)
-        activity.values.update(
-            new for new, old in zip(branch.results, loop.results, strict=True) if old in sweep.active
-        )
-        if not activity.effectful.isdisjoint(tail.nodes):
+def _branches(
+    sweep: Sweep, loop: Node, exits: Mapping[int, Sequence[Value]], rest: Region, like: Sequence[Value]
+) -> Region:
+    """The body up to `rest`, with an `if` in place of each `break_if`, whose arguments `exits` has by its position.
+
+    It shares the body's nodes, and yields values that stand for `like`.
+    """
+    nodes, activity = loop.regions[0].nodes, sweep.analysis.activity
+    starts = [0, *(position + 1 for position in exits)]
+    for start, (position, (condition, *results)) in reversed(list(zip(starts, exits.items(), strict=False))):
+        arms = _region((), results), rest
+        branch = Node("if", [condition], [value.type for value in like], None, arms, nodes[position].location)
+        activity.values.update(new for new, old in zip(branch.results, like, strict=True) if old in sweep.active)
+        if not activity.effectful.isdisjoint(rest.nodes):
             activity.effectful.add(branch)
-        tail = _region([*nodes[start:position], branch], branch.results)
-    return tail
+        rest = _region([*nodes[start:position], branch], branch.results)
+    return rest
+
+
+def _tail(sweep: Sweep, loop: Node) -> Region:
+    """The last iteration. It yields the loop's results."""
+    nodes, (*earlier, last) = loop.regions[0].nodes, _breaks(loop)
+    rest = _region(nodes[earlier[-1] + 1 if earlier else 0 : last], nodes[last].args[1:])
+    return _branches(sweep, loop, {position: nodes[position].args for position in earlier}, rest, loop.results)
+
+
+def _any_iteration(sweep: Sweep, loop: Node, is_taken: Sequence[Value]) -> Region:
+    """It ends at the `break_if` for which `is_taken` holds, if any. It yields the loop's results and the next state."""
+    body, breaks = loop.regions[0], _breaks(loop)
+    no_results, no_state = (
+        [sweep.b.undefined(value.type) for value in values] for values in (loop.results, body.params)
+    )
+    exits = {at: [flag, *body.nodes[at].args[1:], *no_state] for at, flag in zip(breaks, is_taken, strict=True)}
+    rest = _region(body.nodes[breaks[-1] + 1 :], [*no_results, *body.yields])
+    return _branches(sweep, loop, exits, rest, [*loop.results, *body.params])
+
+
+def _has_loop_in_tail(loop: Node) -> bool:
+    return any(node.op == "loop" for node in _region(loop.regions[0].nodes[: _breaks(loop)[-1]], ()).walk())
+
+
+def _copied(into: Sweep, adjoint: Adjoint) -> Adjoint:
+    return adjoint._replace(value=into.get([adjoint.value])[0], mask=adjoint.mask and into.get([adjoint.mask])[0])
 
 
 class _Piece:
@@ -165,7 +202,7 @@ class _Reversal:
         if entry.tiles:
             entry.save()
             self.b.repeat(self.count, self.initial, self.advance_all)
-        final = dict(zip(self.body.params, sweep.endings[self.loop][1:], strict=True))
+        final = dict(zip(self.body.params, sweep.endings[self.loop].state, strict=True))
         sweep.bind(self.body.params, self.state_at(self.count, final))
         sweep.through(tail, seeds)
         entry.restore()
@@ -174,7 +211,8 @@ class _Reversal:
         self.sweep.bind(self.body.params, state)
         return self.sweep.splice(self.iteration)
 
-    def reverse_iterations(self) -> None:
+    def reverse_iterations(self, tail_seeds: Seeds | None = None) -> None:
+        """With `tail_seeds`, the tail is the last of them."""
         sweep, b, params = self.sweep, self.b, self.body.params
         carried = [value for value in (*params, *self.captured) if value in sweep.active and value.type is not PTR]
         adjoints = sweep.take(carried)
@@ -184,30 +222,43 @@ class _Reversal:
             return dict(zip(carried, map(sweep.unflatten, parts[::2], parts[1::2], masked), strict=True))
 
         slots = [Value(type) for value in carried for type in (value.type, BOOL)]
-        step = _Piece(sweep, self.loop, self.captured, slots)
+        has_tail, breaks = tail_seeds is not None, _breaks(self.loop)
+        is_taken = [Value(BOOL) for _ in breaks if has_tail]
+        seeded = [part for seed in tail_seeds or () if seed for part in (seed.value, seed.mask) if part is not None]
+        seeded = [value for value in dict.fromkeys(seeded) if value.const is None]
+        step = _Piece(sweep, self.loop, self.captured, [*slots, *is_taken, *seeded])
         inner = step.sweep
         inner.adjoints = unflatten(inner.get(slots))
-        inner.through(self.iteration, inner.take(params))
+        if tail_seeds is None:
+            inner.through(self.iteration, inner.take(params))
+        else:
+            seeds = [seed and _copied(inner, seed) for seed in tail_seeds]
+            inner.through(_any_iteration(sweep, self.loop, is_taken), [*seeds, *inner.take(params)])
         step.finish([part for value in carried for part in inner.flatten(inner.adjoints.get(value), value)])
 
         state, tiles, advancing = self.advancing(step.reads)
         size = sum(map(checkpoints.scalar_count, state)) + sum(tile_size(tile) // 4 for tile in tiles)
         trips = self.counter.trips if self.counter is not None else None
-        schedule = checkpoints.Schedule.choose(size, checkpoints.MOST_ITERATIONS if trips is None else trips)
+        schedule = checkpoints.Schedule.choose(size, checkpoints.MOST_ITERATIONS if trips is None else trips + has_tail)
         saved = TileCopies(sweep, tiles, schedule.slots)
 
         def whole(iteration: Value, values: Sequence[Value]) -> list[Value]:
             return self.state_at(iteration, dict(zip(state, values, strict=True)))
 
+        def visit(iteration: Value, values: Sequence[Value], parts: Sequence[Value]) -> list[Value]:
+            is_last, position = b.op("eq", iteration, self.count), sweep.endings[self.loop].position
+            flags = [b.op("and", is_last, b.op("eq", position, at)) for at in breaks if has_tail]
+            return step.run(b, whole(iteration, values), [*parts, *flags, *seeded])
+
         results = checkpoints.visit_backwards(
             b,
             schedule,
-            self.count,
+            b.op("add", self.count, int(has_tail)),
             [start for param, start in zip(params, self.initial, strict=True) if param in state],
             [saved] if tiles else [],
             lambda iteration, values: advancing.run(b, whole(iteration, values)),
             [part for value, adjoint in zip(carried, adjoints, strict=True) for part in sweep.flatten(adjoint, value)],
-            lambda iteration, values, parts: step.run(b, whole(iteration, values), parts),
+            visit,
         )
         saved.restore()
         sweep.adjoints.update(unflatten(results))
@@ -217,7 +268,10 @@ def reverse(sweep: Sweep, loop: Node, seeds: Seeds) -> None:
     if not _breaks(loop):
         raise sweep.analysis.refuse(loop, "this loop never ends")
     reversal = _Reversal(sweep, loop)
-    reversal.reverse_tail(seeds)
-    reversal.reverse_iterations()
+    if _has_loop_in_tail(loop):
+        reversal.reverse_iterations(seeds)
+    else:
+        reversal.reverse_tail(seeds)
+        reversal.reverse_iterations()
     for start, adjoint in zip(loop.args, sweep.take(loop.regions[0].params), strict=True):
         sweep.add(start, adjoint)

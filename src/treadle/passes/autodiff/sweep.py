@@ -35,7 +35,7 @@ class Sweep(Rewriter):
         self.analysis = analysis
         self.active = analysis.activity.values
         self.adjoints: dict[Value, Adjoint] = {}
-        self.endings: dict[Node, list[Value]] = {}  # of each loop: its complete iterations, and its state after them
+        self.endings: dict[Node, loops.Ending] = {}
         self.tiles = tiles.Tiles(self)
         self.has_effects = False  # only in a declared adjoint
 
