@@ -24,6 +24,15 @@ class Opaque(Function):
     __slots__ = ()
 
 
+class AtAddress(Opaque):
+    """From a uint64 to the pointers to an array's data and to its gradient.
+
+    The second is null, unless the backward pass finds that the address is in an argument.
+    """
+
+    __slots__ = ()
+
+
 def declares_derivative(function: Function) -> bool:
     return function.adjoint is not None or function.replay is not None or isinstance(function, Opaque)
 

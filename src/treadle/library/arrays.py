@@ -8,6 +8,7 @@ from treadle.frontend import ArrayTerm, Memory, ScalarTerm, Term, builder, coerc
 from treadle.frontend.addresses import VariableAddress
 from treadle.frontend.conversions import is_open
 from treadle.frontend.local_arrays import LocalAddress, LocalArrayTerm
+from treadle.ir.derivative import AtAddress
 from treadle.library.define import Constant, Scalar, array_of, builtin, intrinsic, ref, wp
 from treadle.types import layout
 from treadle.types.annotations import MAX_DIMENSIONS, ArrayType, canonical_type
@@ -42,19 +43,24 @@ def empty(shape: Any, dtype: Constant = float) -> Any:
     return LocalArrayTerm.allocated(canonical_type(dtype), _constant_extents(shape))
 
 
+def _at_address() -> AtAddress:
+    b = ir.Builder([ir.U64])
+    return AtAddress("at_address", b.finish("", [b.bitcast(b.body.params[0], ir.PTR), b.const(ir.PTR, 0)]).body)
+
+
 @intrinsic(python=False)
 def array(ptr: Any, shape: Any, dtype: Constant) -> Any:
     """A contiguous array in the memory at `ptr`. Its indices are checked against `shape`, which is taken on trust."""
     b, dtype = builder(), canonical_type(dtype)
     if isinstance(ptr, LocalAddress):
         return ptr.viewed(dtype, _constant_extents(shape))
-    data = b.bitcast(coerce(ptr, wp.uint64, "'ptr'").value, ir.PTR)
+    data, grad = b.call(_at_address(), [coerce(ptr, wp.uint64, "'ptr'").value])
     extents = [b.op("max", b.cast(index_value(extent), ir.I32), 0) for extent in _extents(shape)]
     strides = [b.const(ir.I64, layout.size_of(dtype))]
     for extent in extents[:0:-1]:
         strides.insert(0, b.op("mul", strides[0], b.cast(extent, ir.I64)))
     shape = tuple(b.guard(b.op("ne", data, 0), extent) for extent in extents)
-    return ArrayTerm(ArrayType(dtype, len(extents)), ir.ArrayView(data, b.const(ir.PTR, 0), shape, tuple(strides)))
+    return ArrayTerm(ArrayType(dtype, len(extents)), ir.ArrayView(data, grad, shape, tuple(strides)))
 
 
 @intrinsic(python=False)

@@ -45,6 +45,7 @@ class Activity:
         self._outputs = list(function.body.yields)
         self._opaque: dict[Node, list[Value]] = {}  # calls, and the arguments to which they pass no gradient
         self._writes: list[Node] = []
+        self._without_gradient: list[Node] = []
         self._parents: dict[Node, Node | None] = {}
         self._visit(function.body, None)
         varied, useful = _reach(self._inputs, self._users), _reach(self._outputs, self._sources)
@@ -57,6 +58,12 @@ class Activity:
                 self._mark(node)
         self.blocked = [
             node for node, args in self._opaque.items() if not varied.isdisjoint(args) and self._is_used(node, useful)
+        ]
+        # Accesses that would pass a gradient on if their array had one.
+        self.dead_ends = [
+            node
+            for node in self._without_gradient
+            if not (useful.isdisjoint(node.results) and varied.isdisjoint(AccessOperands.of(node).values))
         ]
 
     def _is_used(self, node: Node, useful: set[Value]) -> bool:
@@ -125,6 +132,7 @@ class Activity:
             self._inputs += node.results
             self._outputs += values
         else:
+            self._without_gradient.append(node)
             return
         if values:
             self._writes.append(node)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from treadle.ir import PTR, Function, Kernel, Value
+from treadle.passes.autodiff.addresses import takes_addresses, trace_addresses
 from treadle.passes.autodiff.adjoints import Adjoint, dense_or_zero
 from treadle.passes.autodiff.analysis import Analysis, Resolver, located
 from treadle.passes.autodiff.extraction import extract_calls
@@ -49,7 +50,8 @@ def differentiate(kernel: Kernel, request: Request, block_dim: int = 1) -> Backw
     with_gradient = [array for array in kernel.arrays if array.name in request.gradients]
     gradients = [array._replace(name=array.name + GRADIENT_SUFFIX, data=array.grad) for array in with_gradient]
     present = [array.grad for array in with_gradient]
-    function = prepare(kernel.function, [array.grad for array in kernel.arrays if array.grad not in present], present)
+    traced = trace_addresses(kernel)
+    function = prepare(traced, [array.grad for array in kernel.arrays if array.grad not in present], present)
     kernel, recorder = Kernel(function, kernel.offsets, (*kernel.arrays, *gradients)), None
     while True:
         analysis = Analysis(kernel.function, (), kernel.arrays, request.retained, block_dim, request.negative)
@@ -58,14 +60,16 @@ def differentiate(kernel: Kernel, request: Request, block_dim: int = 1) -> Backw
         reversal = remove_dead_code(sweep.b.finish(function.name), private_memory)
         versions = Versions(analysis, reversal, request.overlaps)
         if not versions.neither:
-            return _assemble(kernel, reversal, versions, recorder)
+            return _assemble(kernel, reversal, versions, recorder, takes_addresses(traced))
         for site in versions.neither:
             if recorder is not None or not can_record(analysis, site):
                 raise versions.refusal(site)
         kernel, recorder = with_journal(kernel, analysis, versions.neither, request.overlaps)
 
 
-def _assemble(forward: Kernel, reversal: Function, versions: Versions, recorder: Recorder | None) -> Backward:
+def _assemble(
+    forward: Kernel, reversal: Function, versions: Versions, recorder: Recorder | None, has_raw_arrays: bool
+) -> Backward:
     analysis, count = versions.analysis, len(forward.offsets)
     reads_after = {name for site in versions.after for name in analysis.names(site)}
     reads_after |= _given_to_snippets(reversal, forward) | (recorder.reads if recorder else set())
@@ -87,7 +91,7 @@ def _assemble(forward: Kernel, reversal: Function, versions: Versions, recorder:
         frozenset(copies),
         is_indirect or (recorder is not None and recorder.reads_indirectly),
         recorder,
-        _warnings(analysis),
+        _warnings(analysis, has_raw_arrays),
     )
 
 
@@ -97,7 +101,7 @@ def _given_to_snippets(reversal: Function, kernel: Kernel) -> set[str]:
     return {array.name for array in kernel.arrays if reversal.body.params[array.data] in pointers}
 
 
-def _warnings(analysis: Analysis) -> tuple[str, ...]:
+def _warnings(analysis: Analysis, has_raw_arrays: bool) -> tuple[str, ...]:
     start, activity = f"the gradient of '{analysis.function.name}' leaves out", analysis.activity
     problems = [
         (f"{start} an argument of '{node.attr.name}', which has no derivative", node) for node in activity.blocked
@@ -105,6 +109,11 @@ def _warnings(analysis: Analysis) -> tuple[str, ...]:
     problems += [
         (f"{start} what a snippet writes; give func_native an adj_snippet", node) for node in activity.unreversed
     ]
+    raw = (
+        f"{start} an array whose address cannot be traced to an argument. Pass the array itself, and take the "
+        "address from its .ptr"
+    )
+    problems += [(raw, node) for node in activity.dead_ends if has_raw_arrays and None in analysis.origins[node]]
     messages = (located(problem, node.location) for problem, node in problems)
     return tuple(dict.fromkeys(messages))
 

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from treadle.ir import PRIMITIVES, AccessOperands, ArrayParameter, Function, Kernel, Node, Value
 from treadle.ir.blocks import reachable_nodes
 from treadle.ir.derivative import declares_derivative
+from treadle.passes.autodiff.addresses import trace_addresses
 from treadle.passes.autodiff.indices import counters_of
 from treadle.passes.autodiff.preparation import pointer_root
 from treadle.passes.effects import access_origins
@@ -30,7 +31,7 @@ class Footprints:
     """For each array of a kernel, the indices at which it is read and written."""
 
     def __init__(self, kernel: Kernel) -> None:
-        outline = simplify(kernel.function, keep=declares_derivative)
+        outline = trace_addresses(kernel)
         function = simplify(outline) if any(node.op == "call" for node in outline.body.walk()) else outline
         self.reads: dict[ArrayParameter, list[Indices]] = defaultdict(list)
         self.writes: dict[ArrayParameter, list[Indices]] = defaultdict(list)

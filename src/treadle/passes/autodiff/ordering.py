@@ -108,6 +108,10 @@ def _separate_components(first: Node, second: Node) -> bool:
     one, other = first.args[2].const, second.args[2].const
     if first.args[0] is not second.args[0] or one is None or other is None:
         return False
+    strides = [AccessOperands.of(node).array.strides[-1:] for node in (first, second)]
+    is_fixed = any(stride.const is not None for last in strides for stride in last)
+    if is_fixed and strides[0] != strides[1] and shared_root(first.args[0]) is None:
+        return False  # An array that is made from an address may have elements of another size.
     return bool(
         one + first.attr.count * first.attr.type.size <= other
         or other + second.attr.count * second.attr.type.size <= one

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from treadle.ir import BOOL, PTR, Function, Node, Region, Value
 from treadle.ir.blocks import Routine
-from treadle.ir.derivative import Opaque, declares_derivative
+from treadle.ir.derivative import AtAddress, Opaque, declares_derivative
 from treadle.passes.autodiff.extraction import Calls, marked
 from treadle.passes.autodiff.outlined import Outlined, outline
 from treadle.passes.rewriter import Rewriter
@@ -57,7 +57,7 @@ class _Preparer(Rewriter):
         if node.op == "call" and (outlined := self.outline(node.attr)):
             return self.kept_out_of_line(outlined, args) if self.differentiates else self.b.call(outlined.forward, args)
         if node.op == "call":
-            declared = self.differentiates and declares_derivative(node.attr)
+            declared = self.differentiates and declares_derivative(node.attr) and not isinstance(node.attr, AtAddress)
             outer = self.calls
             self.calls += (node,) * (node.attr.inline is False)
             results = self.declared(node.attr, args) if declared else self.inline(node.attr, args)

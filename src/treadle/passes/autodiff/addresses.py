@@ -1,0 +1,64 @@
+"""Finds the gradient of an array that a kernel makes from an address: it lies at the same offset in `x.grad` as the
+address does in an argument `x`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle.ir import I64, PTR, Function, Kernel, Node, Value
+from treadle.ir.blocks import reachable_nodes
+from treadle.ir.derivative import AtAddress, declares_derivative
+from treadle.passes.rewriter import Rewriter
+from treadle.passes.simplify import simplify
+
+Pointers = list[Value] | None
+"""To the data and to the gradient. None for a plain number, and empty for a mixture of addresses."""
+
+
+def takes_addresses(function: Function) -> bool:
+    return any(isinstance(node.attr, AtAddress) for node in reachable_nodes(function))
+
+
+def trace_addresses(kernel: Kernel) -> Function:
+    """Simplified but for declared derivatives. An `AtAddress` that is left leads to no argument."""
+    function = simplify(kernel.function, keep=declares_derivative)
+    return _Tracer(function, kernel).run() if takes_addresses(function) else function
+
+
+class _Tracer(Rewriter):
+    def __init__(self, function: Function, kernel: Kernel) -> None:
+        super().__init__(function)
+        params = self.b.body.params
+        self.gradients = {params[array.data]: params[array.grad] for array in kernel.arrays}
+
+    def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
+        traced = self.trace(args[0], {}) if isinstance(node.attr, AtAddress) else None
+        return traced or super().rewrite(node, args)
+
+    def trace(self, address: Value, known: dict[Value, Pointers]) -> Pointers:
+        if address not in known:
+            known[address] = self._follow(address, known)
+        return known[address]
+
+    def _follow(self, address: Value, known: dict[Value, Pointers]) -> Pointers:
+        b, node = self.b, address.node
+        if address in self.gradients:
+            return [address, self.gradients[address]]
+        if node is None or address.type.size != PTR.size or address.type.is_float:
+            return None
+        if node.op in ("bitcast", "cast"):
+            return self.trace(node.args[0], known)
+        if node.op == "select":
+            yes, no = (self.trace(choice, known) for choice in node.args[1:])
+            if yes and no:
+                return [b.select(node.args[0], *pair) for pair in zip(yes, no, strict=True)]
+            return None if yes is None is no else []
+        if node.op not in ("add", "sub", "ptr_add"):
+            return None
+        (left, right), offset = (self.trace(arg, known) for arg in node.args), node.args[1]
+        if left is None and node.op == "add":
+            left, right, offset = right, None, node.args[0]
+        if right is not None or left is None:
+            return None if right is None else []
+        offset = b.cast(offset, I64)
+        return [b.ptr_add(pointer, b.op("neg", offset) if node.op == "sub" else offset) for pointer in left]
