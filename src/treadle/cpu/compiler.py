@@ -12,6 +12,7 @@ from treadle.cpu.emit import emit_kernel, support
 from treadle.cpu.emit.frame import Module, Site
 from treadle.cpu.expansion import expand_maths
 from treadle.cpu.interior import split_interiors
+from treadle.cpu.nodes import Proof
 from treadle.cpu.own_rows import merge_row_loads
 from treadle.cpu.pool.native import Cache
 from treadle.cpu.schedule import Schedule, schedule
@@ -19,12 +20,13 @@ from treadle.cpu.specialise import specialise
 from treadle.cpu.target import Target, host_target
 from treadle.cpu.updates import Updates
 from treadle.cpu.variant import HEADER_BYTES, Variant
-from treadle.ir import Check, Location
+from treadle.ir import Check, Location, Node
 
 CODE_OPTIONS = ("check_bounds", "optimization_level", "fuse_fp", "verify_fp", "cpu_vectorize", "cpu_threads")
 _EXTENT_OFFSETS = (8, 16, 24, 32)
 _DEFAULT_LEVEL = 2
-_MOST_COPIED_NODES = 500  # in a larger body the checks are a small part, and a second copy is slow to compile
+# The plain copy of a large body is slow to compile, so it waits until the kernel has run for long enough to be tuned.
+_MOST_COPIED_NODES, _MOST_COPIED_NODES_IN_A_TRIAL = 500, 4000
 
 
 class Translation(NamedTuple):
@@ -40,7 +42,13 @@ def translate(
     is_small = variant.most_threads is not None
     function = expand_maths(scheduled.function if is_small else merge_row_loads(scheduled.function))
     check_bounds = options["check_bounds"] is not False
-    function, proofs = (function, {}) if is_small else split_interiors(function, _MOST_COPIED_NODES, check_bounds)
+    proofs: dict[Node, Proof] = {}
+    if not is_small:
+        sizes = [len(list(node.regions[0].walk())) for node in function.body.walk() if node.op == "lanes"]
+        if any(_MOST_COPIED_NODES < size <= _MOST_COPIED_NODES_IN_A_TRIAL for size in sizes):
+            scheduled = scheduled._replace(rivals=(scheduled.width, *scheduled.rivals))
+        most_nodes = _MOST_COPIED_NODES if variant.width is None else _MOST_COPIED_NODES_IN_A_TRIAL
+        function, proofs = split_interiors(function, most_nodes, target, check_bounds)
     module = Module(target, check_bounds, proofs)
     text = emit_kernel(module, function, [*(HEADER_BYTES + offset for offset in offsets), *_EXTENT_OFFSETS])
     return Translation(text, module, scheduled)

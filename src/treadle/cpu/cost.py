@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treadle.cpu.convoys import Convoy
 from treadle.cpu.expansion import needs_expansion
 from treadle.cpu.target import Target
-from treadle.ir import ACCESSES, AccessOperands, BufferType, Node, Region, Value
+from treadle.ir import ACCESSES, AccessOperands, BufferType, Function, Node, Region, Value
 from treadle.ir.blocks import reachable_nodes
 from treadle.passes.loops import find_counter
 from treadle.passes.uniformity import Uniformity
@@ -18,6 +19,7 @@ _SCALAR_OPERATION = 0.15
 _VECTOR_OPERATION = 0.25  # for each register
 _LANE_READ = 0.7  # to fetch one lane's element on its own
 _LANE_WRITE = 1.0
+_SHUFFLED_SCALAR = 0.5  # to bring one scalar of all lanes' elements into a vector, or back
 _BRANCH = 0.5  # averaged over predicted and mispredicted ones
 
 _OPERATIONS_IN = {"div": 6, "sqrt": 8, "floordiv": 8, "rem": 8}
@@ -25,8 +27,8 @@ _OPERATIONS_IN_ROUTINE = 25
 _GUESSED_TRIPS = 12
 _DIVERGENT_LOOP_WASTE = 2.0  # a loop runs until its slowest lane is done
 _MOST_BUFFER_BYTES = 16 << 10  # of one thread; all lanes' buffers have to fit in the cache together
-_MOST_NODES_FOR_TWO_REGISTERS = 48
-_MOST_NODES_TO_TRY_TWO_REGISTERS = 250
+_SMALL_BODY = 48  # nodes
+_MOST_NODES_TO_TRY_TWO_REGISTERS = (250, 1000)  # with AVX-512, and with narrower vectors
 _CLEAR_GAIN = 3.0
 
 
@@ -52,15 +54,31 @@ def trips(node: Node) -> float:
 
 
 def weighted_nodes(body: Region) -> Iterator[tuple[Node, float]]:
-    """Every node, those of callees too, with how often it is expected to run."""
-    regions = [(body, 1.0)]
-    for region, weight in regions:
-        for node in region.nodes:
-            yield node, weight
-            if node.op == "call" and not node.attr.rare:
-                regions.append((node.attr.body, weight))
-            elif node.regions:
-                regions += [(inner, weight * trips(node)) for inner in node.regions]
+    """Every node once, those of callees too, with how often it is expected to run."""
+    weights = defaultdict(float, {body: 1.0})
+    for function in _callers_first(body):
+        regions = [(function, weights[function])]
+        for region, weight in regions:
+            for node in region.nodes:
+                yield node, weight
+                if node.op == "call":
+                    weights[node.attr.body] += weight
+                elif node.regions:
+                    regions += [(inner, weight * trips(node)) for inner in node.regions]
+
+
+def _callers_first(body: Region) -> list[Region]:
+    """This body and those of all that it calls, rare functions aside."""
+    finished: dict[Region, None] = {}
+
+    def visit(caller: Region) -> None:
+        for node in caller.walk():
+            if node.op == "call" and not node.attr.rare and node.attr.body not in finished:
+                visit(node.attr.body)
+        finished[caller] = None
+
+    visit(body)
+    return list(reversed(finished))
 
 
 def is_predictable(region: Region) -> bool:
@@ -89,7 +107,9 @@ def scalar_time(region: Region) -> float:
     )
 
 
-def _vector_time(region: Region, uniformity: Uniformity, lanes: int, target: Target) -> float:
+def _vector_time(
+    region: Region, uniformity: Uniformity, lanes: int, target: Target, callees: dict[Any, float]
+) -> float:
     """Nanoseconds for all lanes."""
     total = 0.0
     for node in region.nodes:
@@ -97,12 +117,13 @@ def _vector_time(region: Region, uniformity: Uniformity, lanes: int, target: Tar
             runs = trips(node)
             if node in uniformity.divergent:
                 runs = 1.0 if node.op == "if" else runs * _DIVERGENT_LOOP_WASTE
-            total += runs * sum(_vector_time(inner, uniformity, lanes, target) for inner in node.regions)
+            total += runs * sum(_vector_time(part, uniformity, lanes, target, callees) for part in node.regions)
         elif node.op == "call":
-            body = node.attr.body
-            if not node.attr.rare:
-                passed = dict(zip(body.params, map(uniformity.stride, node.args), strict=True))
-                total += _vector_time(body, Uniformity(body, passed), lanes, target)
+            body, strides = key = node.attr.body, tuple(map(uniformity.stride, node.args))
+            if key not in callees and not node.attr.rare:
+                inner = Uniformity(body, dict(zip(body.params, strides, strict=True)))
+                callees[key] = _vector_time(body, inner, lanes, target, callees)
+            total += callees.get(key, 0.0)
         elif uniformity.uniform(*node.args):
             total += _SCALAR_OPERATION * _operations(node)
         elif _is_lane_by_lane(node, uniformity):
@@ -112,6 +133,7 @@ def _vector_time(region: Region, uniformity: Uniformity, lanes: int, target: Tar
         else:
             bits = max([32, *(getattr(value.type, "bits", 0) for value in node.results)])
             total += _VECTOR_OPERATION * _operations(node) * max(bits * lanes // target.vector_bits, 1)
+            total += _SHUFFLED_SCALAR * node.attr.count if node.op in ACCESSES and node.attr.count > 1 else 0
     return total
 
 
@@ -128,10 +150,7 @@ def _is_lane_by_lane(node: Node, uniformity: Uniformity) -> bool:
 
 
 def _nodes_within(region: Region) -> Iterator[Node]:
-    for node in region.walk():
-        yield node
-        if node.op == "call":
-            yield from reachable_nodes(node.attr)
+    return reachable_nodes(Function("", region))
 
 
 def _may_wait(loop: Node) -> bool:
@@ -156,27 +175,41 @@ def _why_scalar(nodes: Sequence[Node]) -> str | None:
     return None
 
 
+def _carried_registers(nodes: Sequence[Node], uniformity: Uniformity) -> int:
+    """The most that a loop needs for its state, if each 32-bit value takes one."""
+    states = (node.regions[0].params for node in nodes if node.op == "loop")
+    scalars = (
+        [x for x in state if uniformity.stride(x) is None and not isinstance(x.type, BufferType)] for state in states
+    )
+    return max((sum(max(x.type.size // 4, 1) for x in state) for state in scalars), default=0)
+
+
 def choose_width(body: Region, indices: Sequence[Value], target: Target) -> tuple[Width, float]:
     """The width for a body whose lanes count up in `indices`, and the nanoseconds that one lane then takes."""
     nodes, scalar = list(_nodes_within(body)), scalar_time(body)
     if reason := _why_scalar(nodes):
         return Width(1, reason), scalar
-    lanes = target.vector_bits // 32
+    lanes, is_narrow = target.lanes, target.vector_bits < 512
     uniformity = Uniformity(body, dict.fromkeys(indices, 1))
-    vector = _vector_time(body, uniformity, lanes, target) / lanes
-    scatters = any(_is_lane_by_lane(node, uniformity) for node in body.walk())
-    diverges = any(node.op in ("loop", "call") for node in nodes) and bool(uniformity.divergent)
+    vector = _vector_time(body, uniformity, lanes, target, {}) / lanes
     # The search for a convoy's next run gathers, but it is far shorter than the model takes a loop to be.
     if vector > scalar and not any(isinstance(node.attr, Convoy) for node in nodes):
-        return Width(
-            1, "most of its work is in accesses that each lane would have to make on its own", (lanes,)
-        ), scalar
-    rivals = [1] * (diverges or (scatters and scalar < _CLEAR_GAIN * vector))
-    if target.vector_bits < 512 and len(nodes) <= _MOST_NODES_FOR_TWO_REGISTERS and not scatters:
-        return Width(
-            2 * lanes, "two registers for each value hide the latency of a small kernel", (lanes, *rivals)
-        ), vector
-    waits = scatters or any(node.op == "loop" or needs_expansion(node) for node in nodes)  # on chains of results
-    if waits and len(nodes) <= _MOST_NODES_TO_TRY_TWO_REGISTERS:
+        reason = "most of its work is in accesses that each lane would have to make on its own"
+        return Width(1, reason, (2 * lanes if is_narrow and len(nodes) <= _SMALL_BODY else lanes,)), scalar
+
+    accesses = [node for node in body.walk() if node.op in ACCESSES and not uniformity.uniform(*node.args)]
+    scatters = any(_is_lane_by_lane(node, uniformity) for node in body.walk())
+    shuffled = sum(node.attr.count for node in accesses if node.attr.count > 1)
+    diverges = bool(uniformity.divergent) and (shuffled > 0 or any(node.op in ("loop", "call") for node in nodes))
+    rivals = [1] * (diverges or ((scatters or shuffled > 0) and scalar < _CLEAR_GAIN * vector))
+    fits_twice = 3 * max(_carried_registers(nodes, uniformity), shuffled // 4) <= target.vector_registers
+    if is_narrow and len(nodes) <= _SMALL_BODY and fits_twice and not scatters:
+        reason = "two registers for each value hide the latency of a small kernel"
+        return Width(2 * lanes, reason, (lanes, *rivals)), vector
+    waits = scatters or any(
+        node.op in ("loop", "sqrt") or needs_expansion(node) for node in nodes
+    )  # on chains of results
+    has_bytes = any(node.attr.type.size < 4 for node in accesses)
+    if (waits or has_bytes) and len(nodes) <= _MOST_NODES_TO_TRY_TWO_REGISTERS[is_narrow]:
         rivals.insert(len(rivals) * scatters, 2 * lanes)
     return Width(lanes, "one register for each 32-bit value", tuple(rivals)), vector

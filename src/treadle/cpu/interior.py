@@ -5,11 +5,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from treadle.cpu.negative_indices import wrapped
+from treadle.cpu.indices import wrapped
 from treadle.cpu.nodes import Lanes, Proof, ScheduleRewriter
 from treadle.cpu.retreats import Bound, Retreats
 from treadle.cpu.schedule import take_invariants
 from treadle.cpu.spans import SimpleRange
+from treadle.cpu.target import Target
 from treadle.ir import ACCESSES, BOOL, I32, I64, U32, U64, AccessOperands, Function, Node, Region, Value
 from treadle.ir.folding import made_by
 
@@ -18,9 +19,11 @@ _VECTORS_AFTER_A_RETREAT = 16
 _MOST_REPEATED_NODES = 12
 
 
-def split_interiors(function: Function, most_nodes: int, check_bounds: bool) -> tuple[Function, dict[Node, Proof]]:
+def split_interiors(
+    function: Function, most_nodes: int, target: Target, check_bounds: bool
+) -> tuple[Function, dict[Node, Proof]]:
     """Only bodies of up to `most_nodes` are copied. Also gives what is known about the accesses of the copies."""
-    splitter = _Splitter(function, most_nodes, check_bounds)
+    splitter = _Splitter(function, most_nodes, target, check_bounds)
     return splitter.run(), splitter.proofs
 
 
@@ -32,9 +35,9 @@ def _repeats(lanes: Node) -> int:
 
 
 class _Splitter(ScheduleRewriter):
-    def __init__(self, function: Function, most_nodes: int, check_bounds: bool) -> None:
+    def __init__(self, function: Function, most_nodes: int, target: Target, check_bounds: bool) -> None:
         super().__init__(function)
-        self.most_nodes, self.check_bounds = most_nodes, check_bounds
+        self.most_nodes, self.target, self.check_bounds = most_nodes, target, check_bounds
         self.proofs: dict[Node, Proof] = {}
         self.simple: SimpleRange | None = None  # while the plain copy is made
         self.retreats: Retreats | None = None  # likewise, if it may retreat
@@ -46,6 +49,10 @@ class _Splitter(ScheduleRewriter):
             if len(nodes) <= self.most_nodes and not any(inner.op in ("lanes", "shared") for inner in nodes):
                 (self.choose if node.attr.full else self.cut)(node, *args)
                 return ()
+        elif node.op == "loop" and any(inner.op == "lanes" for inner in node.regions[0].walk()):
+            body = self.copy_region(node.regions[0])
+            self.b.region.nodes += take_invariants(body)  # such as most of what finds the range
+            return self.b.loop(args, body, [result.type for result in node.results])
         elif self.simple is not None:
             return self.plain(node, args, self.simple)
         elif self.tolerated and node.op in ACCESSES:
@@ -104,12 +111,17 @@ class _Splitter(ScheduleRewriter):
             holds = b.op("or", holds, b.op("le", *self.get([loop.stop, loop.start])))
         return holds
 
+    def edge_of(self, node: Node) -> Lanes:
+        """Edges are short, so one register for each value is enough. That is also quicker to compile."""
+        accumulates = any(inner.op == "accumulate" for inner in node.regions[0].walk())
+        return node.attr if accumulates else node.attr._replace(width=min(node.attr.width, self.target.lanes))
+
     def lanes(self, node: Node, start: Value, stop: Value, simple: SimpleRange | None = None) -> list[Value]:
         self.simple = simple
         body = self.copy_region(node.regions[0])
         self.simple = None
         self.b.region.nodes += take_invariants(body)
-        attr = node.attr if simple is None else Lanes(node.attr.width, True, _repeats(node))
+        attr = self.edge_of(node) if simple is None else Lanes(node.attr.width, True, _repeats(node))
         may_retreat = any(inner.op == "retreat_unless" for inner in body.walk())
         return self.b.append("lanes", (start, stop), (I32,) * may_retreat, attr, (body,))
 
@@ -125,13 +137,13 @@ class _Splitter(ScheduleRewriter):
 
     def cut(self, node: Node, start: Value, stop: Value) -> None:
         """Each round runs an edge and then the plain stretch after it, so that all edges share their code."""
-        b, width = self.b, node.attr.width
+        b, width, edge_width = self.b, node.attr.width, self.edge_of(node).width
         with b.inside(Region([I64, I64])) as body:
             (position, least_edge), limit = body.params, b.cast(stop, I64)
             simple = SimpleRange(b, self.get, node, b.op("add", b.op("add", position, least_edge), width))
             retreats = Retreats(node.regions[0], width, simple.valid)
             edge = b.op("max", b.op("sub", simple.first, position), least_edge)
-            first = b.op("add", position, b.op("and", b.op("add", edge, width - 1), -width))
+            first = b.op("add", position, b.op("and", b.op("add", edge, edge_width - 1), -edge_width))
             length = b.op("and", b.op("sub", simple.end, first), -width * _repeats(node))
             worth_a_copy = width > 1 or bool(retreats.proven or simple.simpler)
             exists = b.op("and", b.op("and", simple.possible, b.op("lt", 0, length)), b.const(BOOL, worth_a_copy))

@@ -130,9 +130,8 @@ class Program:
         tuner = self._tuners.get(plan.variant)
         return plan if tuner is None else self._at_width(plan, tuner.best)
 
-    def _at_width(self, plan: Plan, width: int) -> Plan:
-        is_default = width == self._load(plan.variant).binary.width
-        return plan if is_default else plan._replace(variant=plan.variant._replace(width=width))
+    def _at_width(self, plan: Plan, width: int | None) -> Plan:
+        return plan._replace(variant=plan.variant._replace(width=width))
 
     def _runner(self, block: bytes) -> _Runner:
         if len(self._runners) > _MOST_REMEMBERED:
@@ -146,7 +145,7 @@ class Program:
             if plan.variant.most_threads is not None:  # most lanes are off, which matters if each thread is long
                 rivals = (1,) * (binary.width > 1 and not self._planner.is_predictable)
             rivals = () if self._planner.is_reproducible else rivals
-            self._tuners[plan.variant] = Tuner(binary.width, rivals, len(binary.code))
+            self._tuners[plan.variant] = Tuner(None, rivals, len(binary.code))
         tuner = self._tuners[plan.variant]
         runner = self._runner_at(plan, tuner.best, len(block))
         if not tuner.is_settled:
@@ -154,7 +153,7 @@ class Program:
         self._runners[self._facts(block)] = runner
         return runner
 
-    def _runner_at(self, plan: Plan, width: int, block_size: int) -> _Runner:
+    def _runner_at(self, plan: Plan, width: int | None, block_size: int) -> _Runner:
         runner = self._runners.get((plan, width))
         if runner is None:
             runner = self._runners[plan, width] = self._make_runner(self._at_width(plan, width), block_size)

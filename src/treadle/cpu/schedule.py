@@ -76,7 +76,7 @@ class _Scheduler(ScheduleRewriter):
             tids = (node for node in body.walk() if node.op == "tid" and node.attr == self.variant.axis)
             width, time = cost.choose_width(body, [node.results[0] for node in tids], self.target)
         if self.variant.width is not None:
-            width = cost.Width(self.variant.width, f"that was faster than width {width.lanes} in a trial")
+            width = cost.Width(self.variant.width, "that was the fastest in a trial")
         self.notes.append((None, _describe(width, f" along axis {self.variant.axis}")))
         return width, time
 

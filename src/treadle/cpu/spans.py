@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from treadle.ir import ACCESSES, BOOL, I32, I64, AccessOperands, Builder, Node, Region, Value
+from treadle.cpu.indices import is_clamped
+from treadle.ir import ACCESSES, BOOL, I32, I64, U32, AccessOperands, Builder, Node, Region, Value
 from treadle.ir.folding import made_by
 from treadle.passes.loops import find_counter
 
@@ -87,7 +88,7 @@ class SimpleRange:
             elif node.op in ACCESSES and node.attr.checked:
                 self._access(node)
             elif node.op in ("lt", "le", "eq", "ne") and loop is None:
-                self._decide(node)
+                (self._decide_unsigned if node.args[0].type is U32 else self._decide)(node)
             elif node.op in _QUOTIENTS and (span := self._span(node.results[0])):
                 self._assume(span)
             for inner in node.regions:
@@ -119,7 +120,15 @@ class SimpleRange:
     def _access(self, node: Node) -> None:
         operands = AccessOperands.of(node)
         for axis, (index, extent) in enumerate(zip(operands.indices, operands.array.shape, strict=True)):
-            if extent not in self._inner and (span := self._span(index)) is not None:
+            if extent in self._inner:
+                continue
+            span = self._span(index)
+            if is_clamped(index, extent):
+                self.valid.add((node, axis))
+                self._require(self._fixed(extent), self._const(1), self._const(_LARGEST_INT32))
+                if span is not None:
+                    self._assume(span)
+            elif span is not None:
                 self.valid.add((node, axis))
                 self._require(span, self._const(0), self.b.op("add", self._outside(extent), -1))
 
@@ -140,8 +149,20 @@ class SimpleRange:
             self._require(moving, b.op("add", edge.low, gap), self._const(_LARGEST_INT32))
         else:
             self._require(moving, self._const(~_LARGEST_INT32), b.op("sub", edge.low, gap))
+        self._settle(test, outcome)
+
+    def _decide_unsigned(self, test: Node) -> None:
+        """`uint32(i) < uint32(extent)` tests for both edges, as the loads and stores of tiles do."""
+        signed, limit = made_by(test.args[0], "cast"), test.args[1]
+        span = self._span(signed[0]) if signed and test.op == "lt" else None
+        if span is not None and limit not in self._inner and limit.const is None:
+            most = self.b.op("min", self.b.op("add", self._outside(limit), -1), _LARGEST_INT32)
+            self._require(span, self._const(0), most)
+            self._settle(test, True)
+
+    def _settle(self, test: Node, outcome: bool) -> None:
         self._decided[test.results[0]] = outcome
-        self.simpler[test.results[0]] = lambda: b.const(BOOL, outcome)
+        self.simpler[test.results[0]] = lambda: self.b.const(BOOL, outcome)
 
     def _bound_counter(self, loop: Node, first_break: Node) -> None:
         """From here on the counter is in its range. If both ends move with the lane, all lanes make as many trips."""
@@ -170,12 +191,15 @@ class SimpleRange:
 
     # Bounding values
 
+    def _fixed(self, value: Value) -> _Span:
+        wide = self._outside(value)
+        return _Span(0, wide, wide, 32 if value.const is None else value.const.bit_length() + 1)
+
     def _span(self, value: Value, depth: int = 0) -> _Span | None:
         if value.type is not I32 or depth > _DEEPEST:
             return None
         if value not in self._inner:
-            fixed = self._outside(value)
-            return _Span(0, fixed, fixed, 32 if value.const is None else value.const.bit_length() + 1)
+            return self._fixed(value)
         node = value.node
         if value not in self._spans and node is not None:
             span = None

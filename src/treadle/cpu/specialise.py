@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from treadle.cpu.negative_indices import counts_from_the_end, wrapped
+from treadle.cpu.indices import counts_from_the_end, wrapped
 from treadle.cpu.nodes import Accumulated, Exclusive, Streamed
 from treadle.cpu.updates import Update, Updates
 from treadle.cpu.variant import Variant

@@ -50,6 +50,15 @@ class Target:
         return 256 if self.has("avx2") else 128
 
     @property
+    def lanes(self) -> int:
+        """Of 32 bits, in one register."""
+        return self.vector_bits // 32
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.architecture == "x86_64" and self.vector_bits < 512 else 32
+
+    @property
     def has_mask_registers(self) -> bool:
         """With them come quick masked stores, and shuffles across all of two registers."""
         return self.vector_bits == 512

@@ -22,9 +22,9 @@ _ROUND = (False, True, True, False)
 
 
 class Tuner:
-    """A rival is compiled only after launches have taken about as long as compiling will."""
+    """A rival is compiled only after launches have taken about as long as compiling will. Widths are `Variant`'s."""
 
-    def __init__(self, width: int, rivals: Sequence[int], code_bytes: int) -> None:
+    def __init__(self, width: int | None, rivals: Sequence[int], code_bytes: int) -> None:
         self.best = width
         self._rivals = list(rivals)
         self._patience = max(code_bytes * _COMPILE_TIME_PER_BYTE, _LEAST_PATIENCE)
@@ -39,12 +39,12 @@ class Tuner:
     def is_settled(self) -> bool:
         return not self._rivals
 
-    def next_width(self) -> int:
+    def next_width(self) -> int | None:
         rivals = self._rivals[:1]
         is_rivals_turn = self._waited >= self._patience and _ROUND[len(self._round) % len(_ROUND)]
         return rivals[0] if rivals and is_rivals_turn else self.best
 
-    def record(self, width: int, seconds: float, threads: int) -> None:
+    def record(self, width: int | None, seconds: float, threads: int) -> None:
         if self.is_settled or width != self.next_width():  # another Python thread came between
             return
         if self._waited < self._patience:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 
@@ -9,6 +10,7 @@ from treadle.cpu.emit import support
 from treadle.cpu.emit.arithmetic import Arithmetic
 from treadle.cpu.emit.frame import Frame
 from treadle.cpu.emit.spelling import ZERO, llvm_type
+from treadle.cpu.indices import is_clamped
 from treadle.cpu.nodes import Proof
 from treadle.ir import BOOL, I32, I64, AccessOperands, Node, ScalarType, Value
 from treadle.ir.folding import made_by
@@ -52,7 +54,9 @@ class Addressing:
             if is_valid:
                 continue
             stride = f.stride(index)
-            if f.uniform(index, extent):
+            if f.uniform(extent) and is_clamped(index, extent):
+                scalars.append(f.scalar.op("lt", I32, "0", f.get(extent)))
+            elif f.uniform(index, extent):
                 scalars.append(self._in_range(f.scalar, index, f.get(index), extent))
             elif stride is not None and f.mask is None and f.uniform(extent):
                 last = f.scalar.op("add", I32, f.get(index), str(stride * (f.width - 1)))
@@ -85,11 +89,18 @@ class Addressing:
             return f.scalar.cast(f.get(base), base.type, I64), shift.const * stride.const
         return f.scalar.cast(text, index.type, I64), 0
 
+    def emit_invariant_part(self) -> None:
+        """In front of a loop: as much of the address as is known by now, which the access will then reuse."""
+        f, operands = self.f, self.operands
+        known = itertools.takewhile(lambda axis: f.has(axis[0]) and f.has(axis[2]), self.axes)
+        if f.has(operands.array.data) and f.has(operands.offset):
+            self._first_pointer([f.get(index) for index, _, _ in known])
+
     def _first_pointer(self, indices: Sequence[str]) -> str:
         f, operands = self.f, self.operands
         start = f.scalar.op("add", I64, f.get(operands.array.data), f.scalar.cast(f.get(operands.offset), I32, I64))
         terms, displacement = [], 0
-        for (index, _, stride), text in zip(self.axes, indices, strict=True):
+        for (index, _, stride), text in zip(self.axes, indices, strict=False):
             wide, constant = self._widened(index, text, stride)
             terms.append((I64, wide, f.get(stride)))
             displacement += constant

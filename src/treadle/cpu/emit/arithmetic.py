@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from treadle.cpu.emit.code import Code
 from treadle.cpu.emit.spelling import ZERO, literal, llvm_type, shaped
-from treadle.ir import BF16, BOOL, F16, F32, F64, I32, I64, PRIMITIVES, U32, U64, ScalarType
+from treadle.ir import BF16, BOOL, F16, F32, F64, I32, I64, PRIMITIVES, U8, U32, U64, ScalarType
 from treadle.ir.scalars import Number
 
 FLOAT_INSTRUCTIONS = {
@@ -167,7 +167,7 @@ class Arithmetic:
         return self._convert("zext", value, "i1", "i8") if type is BOOL else value
 
     def from_memory(self, type: ScalarType, value: str) -> str:
-        return self.code.pure(f"icmp ne {shaped('i8', self.width)} {value}, {ZERO}") if type is BOOL else value
+        return self.instruction("icmp ne", U8, value, ZERO) if type is BOOL else value
 
     def reduce(self, name: str, type: ScalarType, vector: str) -> str:
         """Combine all lanes into a scalar."""

@@ -73,6 +73,10 @@ class Code:
         args = [(type, operand) for operand in operands] + [("i1", "false")] * flag
         return self.call(type, f"llvm.{name}.{overload_suffix(type)}", args, pure=True)
 
+    def opaque(self, type: str, integer: str) -> str:
+        """The same value, of which LLVM knows nothing."""
+        return self.emit(f'call {type} asm "", "=r,0"({type} {integer}) nounwind memory(none)')
+
     def offset(self, pointer: str, size: int | str) -> str:
         return pointer if size == 0 else self.pure(f"getelementptr i8, ptr {pointer}, i64 {size}")
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from treadle.cpu.emit import atomics, buffers, functions, memory, operations
+from treadle.cpu.emit.addresses import Addressing
 from treadle.cpu.emit.buffers import Place, buffer_moves, copy_buffers, is_buffer, place_of
 from treadle.cpu.emit.frame import Frame, Module
-from treadle.cpu.emit.outlining import emit_in_pieces
+from treadle.cpu.emit.outlining import emit_in_pieces, sparing
 from treadle.cpu.emit.polling import LoopPolls
 from treadle.cpu.emit.spelling import ZERO, Typed, llvm_type, vector_literal
-from treadle.ir import BOOL, I32, I64, PRIMITIVES, Function, Node, Region, Value
+from treadle.ir import ACCESSES, BOOL, I32, I64, PRIMITIVES, Function, Node, Region, Value
 from treadle.passes.uniformity import Stride, Uniformity
 
 _MOST_UNGUARDED = 12  # pure nodes in an arm that cost less to run than to skip
@@ -169,7 +170,8 @@ def _emit_lanes(f: Frame, node: Node) -> None:
     reached = code.variable("i32")
 
     def iterate(state: list[str], exit: str) -> list[str]:
-        wide_index, index = state
+        # Hidden from LLVM's strength reduction, which would step a pointer for each access instead of one index.
+        wide_index, index = code.opaque("i64", state[0]) if full else state[0], state[1]
         f.retreat = exit if node.results else None
         for _ in range(repeats):
             f.lane_indices[body.params[0]], f.values[body.params[0]], mask = wide_index, index, None
@@ -188,8 +190,11 @@ def _emit_lanes(f: Frame, node: Node) -> None:
         code.continue_if(f.scalar.op("lt", I64, wide_index, end), exit)
         return [wide_index, index]
 
+    for inner in body.walk() if full else ():
+        if inner.op in ACCESSES:
+            Addressing(f, inner).emit_invariant_part()
     code.store("i32", stop, reached)
-    with f.vectorised(width, Uniformity(body, {body.params[0]: 1}) if width > 1 else None):
+    with f.vectorised(width, Uniformity(body, {body.params[0]: 1}) if width > 1 else None), sparing(f, node):
         code.choose(
             f.scalar.op("lt", I32, start, stop), (), lambda: code.loop([("i64", first), ("i32", start)], iterate)
         )

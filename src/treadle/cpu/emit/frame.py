@@ -42,7 +42,8 @@ class Module:
         self.notes: dict[tuple[Location | None, str], None] = {}  # what `explain` shows, in order
         self.scratch_bytes = 0
         self.streams = False  # whether any store bypasses the caches
-        self.weights: dict[Node, int] = {}  # these two are what `outlining` has counted
+        self.weights: dict[Node, int] = {}  # these three are what `outlining` has counted
+        self.spared = 0
         self.uses: dict[Function, Counter[Value]] = {}
 
     def site(self, site: Site) -> str:
@@ -137,6 +138,8 @@ class Frame:
 
     def spread(self, type: ScalarType, first: str, stride: int) -> str:
         """The vector `first + lane * stride`."""
+        if type is BOOL and self.width > 1:
+            return self.code.masks.splat(self.width, first)
         vector = self.code.splat(llvm_type(type), first, self.width)
         if stride == 0:
             return vector

@@ -25,6 +25,9 @@ class MaskRegisters:
         """Notes that a mask comes from a comparison of values with this many bits."""
         return mask
 
+    def splat(self, width: int, condition: str) -> str:
+        return self.code.splat("i1", condition, width)
+
     def combine(self, operation: str, width: int, x: str, y: str) -> str:
         """By "and", "or" or "xor"."""
         return self.code.pure(f"{operation} <{width} x i1> {x}, {y}")
@@ -85,6 +88,10 @@ class MaskVectors(MaskRegisters):
         mask = self.code.pure(f"icmp slt <{width} x i{bits}> {integers}, {ZERO}")
         self._integers[mask] = integers
         return self.compared(mask, bits)
+
+    def splat(self, width: int, condition: str) -> str:
+        integers = self.code.splat("i32", self.code.pure(f"sext i1 {condition} to i32"), width)
+        return self._signs(width, 32, self._fenced(width, 32, integers))
 
     def combine(self, operation: str, width: int, x: str, y: str) -> str:
         bits = self._common_bits(x, y)

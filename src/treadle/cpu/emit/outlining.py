@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from treadle.cpu.emit.buffers import is_buffer
 from treadle.cpu.emit.frame import Frame
@@ -16,7 +17,7 @@ from treadle.passes.effects import count_uses
 _LARGEST_WHOLE = 2400
 _PIECE = 500
 _SMALLEST_PIECE = 40
-_ACCESS, _BRANCH = 12, 8
+_ACCESS, _PROVEN_ACCESS, _BRANCH = 12, 4, 8
 
 Emit = Callable[[Frame, Node], None]
 
@@ -26,13 +27,10 @@ _PINNED = ("running", "accumulator", "shared")  # they set up the function that 
 def _weight(f: Frame, node: Node) -> int:
     weights = f.module.weights
     if node not in weights:
-        own = (
-            _ACCESS + node.attr.count
-            if node.op in ACCESSES
-            else _BRANCH
-            if node.regions or node.op in ("check", "call")
-            else 1
-        )
+        own = _BRANCH if node.regions or node.op in ("check", "call") else 1
+        if node.op in ACCESSES:
+            proof = f.module.proofs.get(node)
+            own = node.attr.count + (_PROVEN_ACCESS if proof and all(proof.valid) else _ACCESS)
         weights[node] = own + sum(_weight(f, inner) for region in node.regions for inner in region.nodes)
     return weights[node]
 
@@ -52,6 +50,17 @@ def emit_in_pieces(f: Frame, nodes: Sequence[Node], emit: Emit) -> None:
             f.room = room
         else:
             _outline(f, piece, _PIECE if weight > _PIECE else None, emit)
+
+
+@contextmanager
+def sparing(f: Frame, lanes: Node) -> Iterator[None]:
+    """Nearly all the time goes to the plain copy of a body, so up to a limit, those stay in one piece."""
+    room = f.room
+    is_spared = room is not None and lanes.attr.full and f.module.spared + _weight(f, lanes) <= _LARGEST_WHOLE
+    if is_spared:
+        f.module.spared, f.room = f.module.spared + _weight(f, lanes), None
+    yield
+    f.room = room if is_spared else f.room
 
 
 def _emit_all(f: Frame, nodes: Sequence[Node], emit: Emit) -> None:

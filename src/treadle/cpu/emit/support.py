@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from treadle.cpu.emit.frame import Frame, Site
 from treadle.cpu.emit.spelling import llvm_type, memory_element, shaped
-from treadle.cpu.negative_indices import as_written
+from treadle.cpu.indices import as_written
 from treadle.cpu.pool import abi
 from treadle.cpu.target import Target
 from treadle.ir import I32, I64, AccessOperands, Check, Node, Value

@@ -1,9 +1,29 @@
-"""A negative index takes a slow path. So one that is plainly meant to count from the end is wrapped beforehand."""
+"""What the form of an index says about it.
+
+A negative index takes a slow path. So one that is plainly meant to count from the end is wrapped beforehand.
+"""
 
 from __future__ import annotations
 
 from treadle.ir import Builder, Value
 from treadle.ir.folding import made_by
+
+
+def is_clamped(index: Value, extent: Value) -> bool:
+    """Whether an index is valid unless the extent is zero."""
+
+    def is_last(value: Value) -> bool:
+        added = made_by(value, "add")
+        return added is not None and added[0] is extent and added[1].const == -1
+
+    def is_floored(value: Value) -> bool:
+        larger = made_by(value, "max")
+        return larger is not None and larger[1].const == 0
+
+    if is_floored(index):
+        return any(any(map(is_last, made_by(x, "min") or ())) for x in made_by(index, "max") or ())
+    smaller = made_by(index, "min") or ()
+    return any(map(is_last, smaller)) and any(map(is_floored, smaller))
 
 
 def counts_from_the_end(index: Value) -> bool:
