@@ -419,3 +419,19 @@ def test_a_drawing_shows_a_repeated_sequence_once(tmp_path):
         text.count(f'label="{label}"') == 1 for label in ("sine", "repeated 6x", "angles", "copy", r"the \"steps\"")
     )
     assert tape.visualize(simplify_graph=False).count('label="sine"') == 6
+
+
+def test_a_repeated_launch_is_recorded_with_its_own_arguments():
+    @wp.kernel
+    def scale(x: wp.array[float], factors: wp.vec2, y: wp.array[float]):
+        y[wp.tid()] = x[wp.tid()] * x[wp.tid()] * factors[0]
+
+    x, factors = wp.full(4, 3.0, requires_grad=True), wp.vec2(1.0)
+    outputs = [wp.zeros_like(x) for _ in range(5)]
+    with wp.Tape() as tape:
+        for count, y in enumerate(outputs):
+            factors[0] = 10.0**count
+            wp.launch(scale, count, [x, factors], [y], record_tape=count != 3)
+    assert [(step[1], len(step[3]), step[4]) for step in tape.launches] == [((n,), 2, [outputs[n]]) for n in (1, 2, 4)]
+    tape.backward(grads={y: wp.ones_like(y) for y in outputs})
+    assert x.grad.list() == [6 * 10110, 6 * 10100, 6 * 10000, 6 * 10000]

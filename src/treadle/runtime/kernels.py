@@ -60,6 +60,7 @@ class Kernel(Declared):
         self.generic_parent: Kernel | None = None
         self.has_failed = False
         self.shortcuts: dict[tuple[Any, Any], Shortcut] = {}  # By the `device` and `block_dim` of a launch.
+        self.patterns: dict[tuple[Any, Any], Any] = {}  # The same, for launches that a tape or a timer watches.
         self._builds: dict[tuple[Any, ...], Compiled] = {}
         self.__name__, self.__qualname__ = func.__name__, func.__qualname__
         self.__module__, self.__doc__ = func.__module__, func.__doc__
@@ -91,7 +92,7 @@ class Kernel(Declared):
 
     def _contents(self) -> dict[str, Any]:
         """Nothing that was built travels. The module is a new one, so as to leave the receiver's options alone."""
-        unbuilt = {"overloads": {}, "shortcuts": {}, "_builds": {}, "has_failed": False}
+        unbuilt = {"overloads": {}, "shortcuts": {}, "patterns": {}, "_builds": {}, "has_failed": False}
         return super()._contents() | unbuilt | {"module": (self.module.name, self.module.options)}
 
     def _restore(self, contents: dict[str, Any]) -> None:
@@ -127,7 +128,7 @@ class Kernel(Declared):
         overload = copy.copy(self)
         overload.parameters = dict(zip(self.parameters, signature, strict=True))
         overload.is_generic, overload.generic_parent = False, self
-        overload.overloads, overload.shortcuts, overload._builds = {}, {}, {}
+        overload.overloads, overload.shortcuts, overload.patterns, overload._builds = {}, {}, {}, {}
         return self.overloads.setdefault(signature, overload)
 
     def get_overload(self, arg_types: Sequence[Any]) -> Kernel | None:
@@ -212,6 +213,7 @@ class Kernel(Declared):
             _dependencies.pop(self, None)
             self._builds.clear()
             self.shortcuts.clear()
+            self.patterns.clear()
             for overload in self.overloads.values():
                 overload.unload()
             scopes.note_change()  # Recorded launches hold shortcuts too.

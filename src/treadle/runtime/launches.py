@@ -15,7 +15,7 @@ from treadle.runtime.compiled import Compiled, Shortcut
 from treadle.runtime.device import Device, LaunchSettings
 from treadle.runtime.devices import DeviceLike, get_device
 from treadle.runtime.kernels import Kernel
-from treadle.settings import log
+from treadle.settings import log, scopes
 from treadle.settings.option import suggestion
 from treadle.settings.scopes import global_values
 from treadle.types.annotations import describe_value, is_generic
@@ -82,7 +82,7 @@ class Launch:
         """An equal launch that later changes to this one, or to its structs, do not reach."""
         duplicate = object.__new__(type(self))
         duplicate.__dict__ = self.__dict__.copy()
-        duplicate._args = [value if type(value) in _SHARED else owned_copy(value) for value in self.args]
+        duplicate._args = _copies(self.args)
         duplicate.adj_args, duplicate._shortcut = list(self.adj_args), None
         return duplicate
 
@@ -150,7 +150,12 @@ class Launch:
         if 0 in self.dim:
             return
         compiled = self.compiled
-        block = b"" if self.adjoint else compiled.pack(self.dim, self.args)
+        self._run_watched(compiled, b"" if self.adjoint else compiled.pack(self.dim, self.args))
+        is_watched = global_values["print_launches"] or global_values["verify_cuda"]
+        is_plain = not (self.adjoint or is_watched) and self.settings == _PLAIN
+        self._shortcut = compiled.shortcut if is_plain else None
+
+    def _run_watched(self, compiled: Compiled, block: bytes) -> None:
         watching = observers.active[:]
         has_run = False
         for observer in watching:
@@ -161,20 +166,49 @@ class Launch:
             self.device.synchronize()
         for observer in watching:
             observer.after_launch(self)
-        is_watched = global_values["print_launches"] or global_values["verify_cuda"]
-        is_plain = not (self.adjoint or is_watched) and self.settings == _PLAIN
-        self._shortcut = compiled.shortcut if is_plain else None
 
     def _run(self, compiled: Compiled, block: bytes) -> None:
         if self.adjoint:
             _backward_launcher()(self)
         else:
-            kept = [owned_copy(value) if isinstance(value, StructInstance) else value for value in self.args]
-            self.device.launch(compiled.program, block, self.settings, kept)
+            self.device.launch(compiled.program, block, self.settings, _copies(self.args))
 
     def __repr__(self) -> str:
         args = ", ".join(f"{name}={value!r}" for name, value in zip(self.kernel.parameters, self.args, strict=True))
         return f"kernel: {self.kernel.key}({args}) dim: {self.dim} device: {self.device}" + " adjoint" * self.adjoint
+
+
+def _copies(args: list[Any]) -> list[Any]:
+    if _SHARED.issuperset(map(type, args)):
+        return args[:]
+    return [value if type(value) in _SHARED else owned_copy(value) for value in args]
+
+
+class _Pattern:
+    """What the plain launches of a kernel have in common, for as long as no setting changes."""
+
+    def __init__(self, first: Launch) -> None:
+        self.compiled = first.compiled
+        self.version = self.compiled.version
+        self.fields = vars(first) | dict.fromkeys(("kernel", "given", "_args", "_shortcut"))  # It keeps none alive.
+
+    def launch(self, kernel: Kernel, dim: Any, inputs: Any, outputs: Any, record_tape: bool) -> bool:
+        """As a `Shortcut`, but it makes a `Launch` for the observers."""
+        args = [*inputs, *outputs]
+        packed = self.compiled.pack_quickly(args)
+        if packed is None or self.version != scopes.version or dim is None:
+            return False
+        command = object.__new__(Launch)
+        command.__dict__ = self.fields.copy()
+        command.kernel, command.dim, command.record_tape = kernel, arguments.check_dim(dim), record_tape
+        command.input_count = len(inputs)
+        if _SHARED.issuperset(map(type, args)):
+            command.given = command._args = args
+        else:
+            command._bind(args)
+        if header := arguments.pack_dim(*command.dim):
+            command._run_watched(self.compiled, header + packed)
+        return True
 
 
 @functools.cache
@@ -259,14 +293,18 @@ def launch(
     threads that share tiles. On CUDA, `max_blocks` limits the grid and `stream` takes the work. A `LaunchConfig`
     as `config` gives the grid and the block; `dim` then defaults to all their threads.
     """
-    is_plain = not (adjoint or record_cmd or max_blocks or observers.active) and stream is None is config
+    is_plain = not (adjoint or record_cmd or max_blocks) and stream is None is config
     if is_plain and type(inputs) in _SEQUENCES and type(outputs) in _SEQUENCES:
         try:
-            shortcut = kernel.shortcuts[device or devices.default.alias, block_dim]  # type: ignore[union-attr]
+            ways: dict[Any, Any] = kernel.patterns if observers.active else kernel.shortcuts
+            way = ways[device or devices.default.alias, block_dim]  # type: ignore[union-attr]
         except (AttributeError, KeyError, TypeError):
             pass
         else:
-            if shortcut(dim, [*inputs, *outputs] if outputs else inputs):
+            if ways is kernel.shortcuts:
+                if way(dim, [*inputs, *outputs] if outputs else inputs):
+                    return None
+            elif way.launch(kernel, dim, inputs, outputs, record_tape):
                 return None
 
     device = _device_of(getattr(config, "stream", None) if stream is None else stream, device)
@@ -316,7 +354,10 @@ def _issue(
         return command
     command.launch(stream)
     if command._shortcut is not None:
-        _remember_shortcut(kernel, (command.device.alias, settings["block_dim"]), command._shortcut, args)
+        key = command.device.alias, settings["block_dim"]
+        _remember_shortcut(kernel, key, command._shortcut, args)
+        if observers.active and not (kernel.is_generic or adjoints):
+            kernel.patterns[key] = _Pattern(command)
     return None
 
 

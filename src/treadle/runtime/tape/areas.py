@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
 _MOST_WORK = 1000  # NumPy's measure; beyond it, two areas count as overlapping
 
 T = TypeVar("T")
-
-_byte_range = functools.lru_cache(256)(memory.byte_range)
 
 
 class Area(NamedTuple):
@@ -40,8 +37,8 @@ class Area(NamedTuple):
 
     @classmethod
     def of(cls, ptr: int, shape: Shape, strides: Shape, element_size: int) -> Area:
-        low, high = _byte_range(shape, strides, element_size)
-        return cls(ptr + low, ptr + high, ptr, shape, strides, element_size)
+        low, high = memory.byte_range(shape, strides, element_size)
+        return tuple.__new__(cls, (ptr + low, ptr + high, ptr, shape, strides, element_size, 0, ()))  # twice as quick
 
     @classmethod
     def of_array(cls, held: array) -> Area:
@@ -85,7 +82,7 @@ class Snapshot:
         ptr, owner = device.allocate(padding + size)
         self.area, self.device, self.shift = area, device, ptr + padding - area.low
         self._original = Span(device, area.low, (size,), (1,), 1, None)
-        self._copy = self._original._replace(ptr=ptr + padding, owner=owner)
+        self._copy = Span(device, ptr + padding, (size,), (1,), 1, owner)
         device.copy(self._copy, self._original if source is None else source._copy, stream)
 
     def restore(self) -> None:
@@ -113,19 +110,21 @@ class AreaIndex(Generic[T]):
     def __bool__(self) -> bool:
         return bool(self._zones)
 
-    def _near(self, area: Area) -> slice:
-        return slice(bisect.bisect_right(self._highs, area.low), bisect.bisect_left(self._lows, area.high))
+    def _near(self, area: Area) -> tuple[int, int]:
+        """The range of the zones that it may overlap."""
+        return bisect.bisect_right(self._highs, area.low), bisect.bisect_left(self._lows, area.high)
 
     def add(self, area: Area, *items: T) -> None:
         if area in self._items:
             self._items[area] += items
             return
-        self._items[area], near = list(items), self._near(area)
-        if near.start == near.stop:
-            self._lows.insert(near.start, area.low)
-            self._highs.insert(near.start, area.high)
-            self._zones.insert(near.start, {area: None})
+        self._items[area], (first, stop) = list(items), self._near(area)
+        if first == stop:
+            self._lows.insert(first, area.low)
+            self._highs.insert(first, area.high)
+            self._zones.insert(first, {area: None})
             return
+        near = slice(first, stop)
         zone, *others = self._zones[near]
         for other in others:
             zone.update(other)
@@ -135,16 +134,19 @@ class AreaIndex(Generic[T]):
         self._zones[near] = [zone]
 
     def touches(self, area: Area) -> bool:
-        return any(area.overlaps(other) for zone in self._zones[self._near(area)] for other in zone)
+        return any(area.overlaps(other) for zone in self._zones[slice(*self._near(area))] for other in zone)
 
-    def take(self, area: Area) -> list[tuple[Area, list[T]]]:
-        """Remove and return all that overlaps an area."""
-        near, taken = self._near(area), []
-        for position in reversed(range(near.start, near.stop)):
-            zone = self._zones[position]
-            for other in [other for other in zone if area.overlaps(other)]:
-                del zone[other]
-                taken.append((other, self._items.pop(other)))
-            if not zone:
-                del self._lows[position], self._highs[position], self._zones[position]
+    def take(self, areas: Iterable[Area]) -> list[tuple[Area, list[T]]]:
+        """Remove and return all that overlaps these areas."""
+        taken = []
+        for area in areas:
+            first, position = self._near(area)
+            while position > first:
+                position -= 1
+                zone = self._zones[position]
+                for other in list(filter(area.overlaps, zone)):
+                    del zone[other]
+                    taken.append((other, self._items.pop(other)))
+                if not zone:
+                    del self._lows[position], self._highs[position], self._zones[position]
         return taken

@@ -29,9 +29,9 @@ if TYPE_CHECKING:
 
 
 def launch_backward(launch: Launch) -> None:
-    if not launch.kernel.option("enable_backward"):
-        raise RuntimeError(f"kernel '{launch.kernel.key}' has enable_backward=False, so it has no backward pass")
     traffic = traffic_of(launch)
+    if not traffic.derivatives.options["enable_backward"]:
+        raise RuntimeError(f"kernel '{launch.kernel.key}' has enable_backward=False, so it has no backward pass")
     if launch.adj_args:
         _run_with_given_gradients(launch, traffic)
     else:
@@ -63,7 +63,7 @@ def _run(launch: Launch, traffic: Traffic, keep: list[Any]) -> None:
     for name in backward.reads_after.intersection(saved.after):
         block.redirect(name, name, saved.after[name])
     # Memory that no argument names cannot be redirected, so it gets its old contents back for a moment.
-    older = saved.indirect if backward.reads_indirectly else []
+    older = saved.indirect if backward.reads_indirectly else ()
     if not older and backward.recorder is None:
         block.launch()
         return

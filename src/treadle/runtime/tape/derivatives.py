@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.ir.building import build_lock
 from treadle.passes.autodiff import Backward, Request, differentiate
@@ -23,7 +23,19 @@ if TYPE_CHECKING:
     from treadle.runtime.launches import Launch
 
 POINTER = struct.Struct("=Q")
+_NULL = POINTER.pack(0)
+_NONE: frozenset[Any] = frozenset()
 _MOST_REMEMBERED = 4096
+
+
+class _Use(NamedTuple):
+    """Of an array that a kernel reads, or writes."""
+
+    name: str
+    offset: int  # of its descriptor in the packed arguments
+    ndim: int
+    element_size: int
+    indices: Sequence[Indices]  # none if they can reach all of it
 
 
 class Derivatives:
@@ -33,11 +45,20 @@ class Derivatives:
         self.kernel, self.device, self.options = compiled.ir, compiled.device, compiled.options
         self.arrays = {parameter.name: parameter for parameter in self.kernel.arrays}
         self.footprints = Footprints(self.kernel)
+        self.gradient_offsets = [(at.name, self.kernel.offsets[at.grad]) for at in self.kernel.arrays]
+        self.reads, self.writes = (self._uses(table) for table in (self.footprints.reads, self.footprints.writes))
         self._passes: dict[Request, Backward] = {}
         self._refused: set[Request] = set()
         self._programs: dict[Function, Program] = {}
         self._traffic: dict[tuple[Any, ...], Traffic] = {}
         self.journal_rows: dict[Function, int] = {}  # for each recorder, the most that it has needed
+
+    def _uses(self, accesses: Mapping[ArrayParameter, Sequence[Indices]]) -> list[_Use]:
+        offsets = self.kernel.offsets
+        return [
+            _Use(at.name, offsets[at.data], len(at.shape), at.element_size, each if all(map(any, each)) else ())
+            for at, each in accesses.items()
+        ]
 
     @classmethod
     def of(cls, compiled: Compiled) -> Derivatives:
@@ -120,18 +141,15 @@ class Traffic:
 
     def __init__(self, derivatives: Derivatives, dim: tuple[int, ...], packed: bytes) -> None:
         self.derivatives, self.dim, self.packed = derivatives, dim, packed
-        offsets, arrays = derivatives.kernel.offsets, derivatives.kernel.arrays
-        self.gradients = frozenset([at.name for at in arrays if POINTER.unpack_from(packed, offsets[at.grad])[0]])
-        self.reads = self._areas(self.derivatives.footprints.reads)
-        self.writes = self._areas(self.derivatives.footprints.writes)
-        self.overlaps = frozenset(
-            (read, written)
-            for read, area in self.reads.items()
-            for written, other in self.writes.items()
-            if area.overlaps(other)
-        )
+        self.reads, self.writes = self._areas(derivatives.reads), self._areas(derivatives.writes)
+        self.overlaps: frozenset[tuple[str, str]] = _NONE
+        for read, area in self.reads.items():
+            for written, other in self.writes.items():
+                if area.overlaps(other):
+                    self.overlaps |= {(read, written)}
         is_in_place = self.overlaps or derivatives.footprints.writes_indirectly
-        self._negative = derivatives.footprints.negative_arguments(packed) if is_in_place else frozenset()
+        self._negative = derivatives.footprints.negative_arguments(packed) if is_in_place else _NONE
+        self.gradients = frozenset([name for name, at in derivatives.gradient_offsets if packed[at : at + 8] != _NULL])
 
     def request(self, gradients: frozenset[str], retained: frozenset[str] = frozenset()) -> Request:
         return Request(gradients, self.overlaps, retained, self._negative)
@@ -155,15 +173,14 @@ class Traffic:
             groups.append(group)
         return {name: Area.of(low, (high - low,), (1,), 1) for members, low, high in groups for name in members}
 
-    def _areas(self, accesses: Mapping[ArrayParameter, Sequence[Indices]]) -> dict[str, Area]:
-        areas, derivatives = {}, self.derivatives
-        for parameter, indices in accesses.items():
-            fields = layout.DESCRIPTOR.unpack_from(self.packed, derivatives.kernel.offsets[parameter.data])
-            ndim = len(parameter.shape)
+    def _areas(self, uses: Sequence[_Use]) -> dict[str, Area]:
+        areas = {}
+        for name, offset, ndim, element_size, indices in uses:
+            fields = layout.DESCRIPTOR.unpack_from(self.packed, offset)
             ptr, shape, strides = fields[0], fields[2 : 2 + ndim], fields[6 : 6 + ndim]
             if ptr and 0 not in shape:
-                area = Area.of(ptr, shape, strides, parameter.element_size)
-                if all(map(any, indices)):
-                    area = area.part(derivatives.footprints.box(indices, shape, self.dim, self.packed))
-                areas[parameter.name] = area
+                area = Area.of(ptr, shape, strides, element_size)
+                if indices:
+                    area = area.part(self.derivatives.footprints.box(indices, shape, self.dim, self.packed))
+                areas[name] = area
         return areas

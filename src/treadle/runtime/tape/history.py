@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from treadle.passes.autodiff import INDIRECT
 from treadle.runtime import observers
 from treadle.runtime.device import Device
 from treadle.runtime.tape.areas import Area, AreaIndex, Snapshot, snapshots_of
@@ -37,10 +37,10 @@ class History:
     def save(self, written: Iterable[Area], stream: Any = None) -> dict[Area, Snapshot]:
         """Copy what a gradient needs of memory that is about to be overwritten."""
         snapshots: dict[Area, Snapshot] = {}
-        for area, readers in itertools.chain(*map(self.unchanged.take, written)):
+        for area, readers in self.unchanged.take(written):
             for inputs, name in readers:
                 if not inputs.needs(name):
-                    inputs.lost.add(name)
+                    inputs.lost |= {name}
                     continue
                 if area not in snapshots:
                     snapshots[area] = Snapshot(area, inputs.device, stream)
@@ -53,24 +53,28 @@ class History:
         inputs, written = Inputs(launch, traffic), written_areas(launch, traffic)
         snapshots = self.save(written, stream)
         backward = inputs.expected if traffic.overlaps else None
-        if backward is not None and backward.recorder is not None:
-            inputs.before = snapshots_of(traffic.hulls(backward.recorder.copied), launch.device, stream, {})
-        for name in backward.reads_before - inputs.before.keys() if backward else ():
-            area = traffic.reads[name]
-            inputs.before[name] = snapshots.get(area) or Snapshot(area, launch.device, stream)
+        if backward is not None:
+            hulls = traffic.hulls(backward.recorder.copied) if backward.recorder else None
+            inputs.before = before = snapshots_of(hulls, launch.device, stream, {}) if hulls else {}
+            for name in backward.reads_before - before.keys():
+                area = traffic.reads[name]
+                before[name] = snapshots.get(area) or Snapshot(area, launch.device, stream)
         if not inputs.is_enabled:
-            inputs.replaced = {name for name, area in traffic.writes.items() if self.was_used(area)}
-        self.note_use(written)
-        for name, area in inputs.areas:
+            inputs.replaced = frozenset(name for name, area in traffic.writes.items() if self.was_used(area))
+        self._newly_used += written
+        for name, area in traffic.reads.items():
             self.unchanged.add(area, (inputs, name))
+            self._newly_used.append(area)
+        for area in map(Area.of_array, inputs.held):
+            self.unchanged.add(area, (inputs, INDIRECT))
             self._newly_used.append(area)
         return inputs
 
     def spoil(self, written: Iterable[Area], device: Device, culprit: str) -> None:
-        for area, readers in [hit for target in written for hit in self.unchanged.take(target)]:
+        for area, readers in self.unchanged.take(written):
             for inputs, name in readers:
                 if inputs.was_captured == device.is_capturing:
-                    inputs.spoiled[name] = culprit + FROM_OUTSIDE
+                    inputs.spoil(name, culprit + FROM_OUTSIDE)
                 else:  # One of the two runs when its graph is launched, so the order is not known.
                     self.unchanged.add(area, (inputs, name))
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle.passes.autodiff import INDIRECT, Backward
 from treadle.runtime.tape.areas import Area, Snapshot
 from treadle.runtime.tape.derivatives import Traffic, indirect_arrays, traffic_of
-from treadle.runtime.tape.packing import Saved, needed_from_before
+from treadle.runtime.tape.packing import NOTHING, Saved, needed_from_before
 from treadle.settings import log
 
 if TYPE_CHECKING:
@@ -26,24 +27,26 @@ def written_areas(launch: Launch, traffic: Traffic) -> list[Area]:
 class Inputs(Saved):
     """The fate of the memory that a recorded launch read."""
 
+    held: Sequence[Any] = ()  # the arrays that it may read indirectly
+    lost: frozenset[str] = frozenset()  # overwritten, and not saved since no gradient seemed to need it
+    spoiled: Mapping[str, str] = NOTHING  # overwritten where the tape could not save it, and by what
+    checksums: Mapping[str, int] = NOTHING
+    replaced: frozenset[str] = frozenset()  # written arrays that earlier work has used; only if it is not enabled
+    number = 0  # its position on the tape
+
     def __init__(self, launch: Launch, traffic: Traffic) -> None:
-        super().__init__()
         self.traffic, self.key, self.device = traffic, launch.kernel.key, launch.device
-        self.is_enabled = launch.kernel.option("enable_backward")
+        self.is_enabled = traffic.derivatives.options["enable_backward"]
         self.was_captured = launch.device.is_capturing
-        self.areas = list(traffic.reads.items())
-        self.held: list[Any] = []
         if traffic.derivatives.footprints.reads_indirectly:
             self.held = indirect_arrays(launch)
-            self.areas += [(INDIRECT, Area.of_array(held)) for held in self.held]
-        self.lost: set[str] = set()  # overwritten, and not saved since no gradient seemed to need it
-        self.spoiled: dict[str, str] = {}  # overwritten where the tape could not save it, and by what
-        for name, written in traffic.writes.items() if self.held else ():
-            if any(key == INDIRECT and written.overlaps(area) for key, area in self.areas):
-                self.spoiled[INDIRECT] = f"the same launch, through '{name}'. Let it write to another array"
-        self.checksums: dict[str, int] = {}
-        self.replaced: set[str] = set()  # written arrays that earlier work has used; only if it is not enabled
-        self.number = 0  # its position on the tape
+            areas = list(map(Area.of_array, self.held))
+            for name, written in traffic.writes.items():
+                if any(map(written.overlaps, areas)):
+                    self.spoil(INDIRECT, f"the same launch, through '{name}'. Let it write to another array")
+
+    def spoil(self, name: str, culprit: str) -> None:
+        self.spoiled = {**self.spoiled, name: culprit}
 
     @property
     def expected(self) -> Backward | None:
@@ -57,9 +60,9 @@ class Inputs(Saved):
 
     def keep(self, name: str, snapshot: Snapshot) -> None:
         if name == INDIRECT:
-            self.indirect.append(snapshot)
+            self.indirect = (*self.indirect, snapshot)
         else:
-            self.after[name] = snapshot
+            self.after = {**self.after, name: snapshot}
 
     def take_checksums(self) -> None:
         self.checksums = {name: area.checksum(self.device) for name, area in self.traffic.reads.items()}
@@ -75,10 +78,10 @@ class Inputs(Saved):
                 "needed it at the time. Set requires_grad=True and enable_backward=True before recording"
             )
         if self.checksums and not self.device.is_capturing:
-            for name in needed.intersection(self.checksums):
+            for name in needed.intersection(self.checksums).difference(self.spoiled):
                 shift = self.after[name].shift if name in self.after else 0
                 if self.traffic.reads[name].checksum(self.device, shift) != self.checksums[name]:
-                    self.spoiled.setdefault(name, f"NumPy or another library{FROM_OUTSIDE}")
+                    self.spoil(name, f"NumPy or another library{FROM_OUTSIDE}")
         for name in sorted(needed.intersection(self.spoiled)):
             log.warn(
                 f"the gradient may be wrong: it needs {self._describe(name)}, which was changed by {self.spoiled[name]}"
@@ -92,16 +95,18 @@ class Inputs(Saved):
 class RecordedLaunch(list[Any]):
     """As in Warp, it is the list `[kernel, dim, max_blocks, inputs, outputs, device, block_dim, metadata]`."""
 
+    __slots__ = ("given", "inputs", "launch")
+
     def __init__(self, launch: Launch, inputs: Inputs) -> None:
-        self.launch, self.inputs = launch.copy(), inputs  # The copy is the backward launch.
-        self.launch.adjoint, self.launch.adj_args, self.launch.saved = True, [], inputs
-        if launch.settings.stream is not None:
-            self.launch.settings = launch.settings._replace(stream=None)
+        self.launch = backward = launch.copy()
+        self.inputs, settings = inputs, launch.settings
+        backward.adjoint, backward.adj_args, backward.saved = True, [], inputs
+        if settings.stream is not None:
+            backward.settings = settings._replace(stream=None)
         # A struct's adjoint is found by the user's own object, and a launch has copies.
-        self.given = [*launch.given, *launch.args[len(launch.given) :]]
+        self.given = given = [*launch.given, *launch.args[len(launch.given) :]]
         count, width = launch.input_count, inputs.traffic.derivatives.options["block_dim"]
-        parts = self.given[:count], self.given[count:]
-        super().__init__([launch.kernel, launch.dim, launch.settings.max_blocks, *parts, launch.device, width, {}])
+        self[:] = launch.kernel, launch.dim, settings.max_blocks, given[:count], given[count:], launch.device, width, {}
 
     @property
     def passes_gradient(self) -> bool:

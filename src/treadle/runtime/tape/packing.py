@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from treadle.runtime import arguments
@@ -14,14 +16,18 @@ if TYPE_CHECKING:
     from treadle.runtime.launches import Launch
     from treadle.runtime.tape.areas import Snapshot
 
+NOTHING: Mapping[str, Any] = MappingProxyType({})
+
 
 class Saved:
-    """What a tape keeps for the backward pass of a launch, apart from its arguments."""
+    """What a tape keeps for the backward pass of a launch, apart from its arguments.
 
-    def __init__(self) -> None:
-        self.before: dict[str, Snapshot] = {}  # arrays as the launch found them
-        self.after: dict[str, Snapshot] = {}  # arrays as it left them, where that has changed since
-        self.indirect: list[Snapshot] = []  # the same for memory that no argument names
+    Most launches need nothing, so they share empty values, which are replaced and never changed.
+    """
+
+    before: Mapping[str, Snapshot] = NOTHING  # arrays as the launch found them
+    after: Mapping[str, Snapshot] = NOTHING  # arrays as it left them, where that has changed since
+    indirect: Sequence[Snapshot] = ()  # the same for memory that no argument names
 
     def check(self, backward: Backward) -> None:
         """Raise or warn if something that the pass reads is not as it was."""
@@ -42,7 +48,10 @@ class Block:
             self._packed = self._packed.ljust(kernel.argument_bytes, b"\0")
 
     def _offset(self, name: str) -> int:
-        return next(self._kernel.offsets[at.data] for at in self._kernel.arrays if at.name == name)
+        for parameter in self._kernel.arrays:
+            if parameter.name == name:
+                return self._kernel.offsets[parameter.data]
+        raise KeyError(name)
 
     def redirect(self, name: str, original: str, snapshot: Snapshot | None) -> None:
         """Let an array be the snapshot of the forward argument `original`, or without one, that argument."""
