@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from cuda_backend.double import Double, can_build_double
 from cuda_backend.test_generated_code import check_block_program
-from generated.comparison import check_accesses, check_against_interpreter, check_widths_agree, every_width
+from generated.comparison import check_accesses, check_against_interpreter, check_widths_agree, every_width, shaped_for
 from generated.products import check_product
 from gradients.test_generated import check_brief_program, check_program
 from tiles import test_block_passes
@@ -37,6 +37,10 @@ LONGEST_CHECK = 300  # seconds
 
 def width(seed: int) -> int | None:
     return random.Random(f"width {seed}").choice([None, *every_width()])
+
+
+def vector_bits(seed: int) -> int:
+    return random.Random(f"bits {seed}").choice([128, 256, 256, 512, 512])
 
 
 def check_brief(seed: int) -> None:
@@ -102,7 +106,7 @@ def run_checks(mix: Sequence[str], seed: Any, stop: int, failures: Any, seconds:
         wp.config.optimization_level = None if seed.value % OPTIMISED_EVERY == 0 else 0
         faulthandler.dump_traceback_later(LONGEST_CHECK, exit=True)
         try:
-            with contextlib.redirect_stdout(io.StringIO()):
+            with contextlib.redirect_stdout(io.StringIO()), shaped_for(vector_bits(seed.value)):
                 CHECKS[name][1](seed.value)
         except Exception:
             failures.value += 1

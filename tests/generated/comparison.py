@@ -12,10 +12,12 @@ from generated.programs import generate
 
 import treadle as wp
 from treadle.cpu import planning
-from treadle.cpu.target import host_target
+from treadle.cpu.emit import support
+from treadle.cpu.target import Target, host_target
 from treadle.cpu.variant import HEADER_BYTES
 from treadle.ir.interpreter import run_kernel
 from treadle.runtime import arguments
+from treadle.runtime.cache import KernelCache
 
 # With these, a small launch gets the code of a large one: fixed rows, streamed stores, and atomics among workers.
 _THRESHOLDS = ("_LEAST_THREADS_FOR_FIXED_ROWS", "_LEAST_STREAMED_BYTES", "_SHARING_OVERHEAD", "_COPY_OVERHEAD")
@@ -23,8 +25,19 @@ _THRESHOLDS = ("_LEAST_THREADS_FOR_FIXED_ROWS", "_LEAST_STREAMED_BYTES", "_SHARI
 
 def every_width():
     """All that the cost model may choose or the tuner try."""
-    lanes = host_target().vector_bits // 32
+    lanes = host_target().lanes
     return 1, lanes, 2 * lanes
+
+
+@contextlib.contextmanager
+def shaped_for(vector_bits):
+    """Kernels are written as for a processor with such vectors, and LLVM makes that run on this one."""
+    with (
+        mock.patch.object(support, "_saves_vectors", return_value=support._saves_vectors(host_target())),
+        mock.patch.object(Target, "vector_bits", vector_bits),
+        mock.patch.object(KernelCache, "get_or_build", lambda _cache, _key, build: build()),
+    ):
+        yield
 
 
 @contextlib.contextmanager

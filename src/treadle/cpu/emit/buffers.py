@@ -15,19 +15,19 @@ class Place(NamedTuple):
     type: BufferType
     width: int  # 1 for a buffer that was made outside the lanes
 
+    @property
+    def size(self) -> int:
+        return self.type.element.size * self.type.length * self.width
+
 
 def is_buffer(value: Value) -> bool:
     return isinstance(value.type, BufferType)
 
 
-def _reserve(f: Frame, type: BufferType, width: int) -> int:
-    return f.module.reserve(type.element.size * type.length * width)
-
-
 def place_of(f: Frame, buffer: Value) -> Place:
     key = (f.storage.get(buffer, buffer), f.width_of(buffer))
     if key not in f.places:
-        f.places[key] = _reserve(f, buffer.type, key[1])
+        f.places[key] = f.module.reserve(Place(0, buffer.type, key[1]).size)
     return Place(f.places[key], buffer.type, key[1])
 
 
@@ -53,13 +53,17 @@ def copy_buffers(f: Frame, moves: Sequence[tuple[Place, Place]]) -> None:
     """Copy each (target, source) as if all at once."""
     moves = [(target, source) for target, source in moves if target != source]
     targets = {target for target, _ in moves}
-    saved = {s: s._replace(offset=_reserve(f, s.type, s.width)) for _, s in moves if s in targets}
+    saved = {s: s._replace(offset=f.module.reserve(s.size)) for _, s in moves if s in targets}
     for target, source in [*((copy, s) for s, copy in saved.items()), *((t, saved.get(s, s)) for t, s in moves)]:
 
         def copy_row(index: str, target: Place = target, source: Place = source) -> None:
             _write_row(f, target, _cell(f, target, index), _read_row(f, source, _cell(f, source, index), target.width))
 
-        f.code.repeat(target.type.length, copy_row)
+        if f.mask is None and target.width == source.width:
+            ends = [("ptr", _cell(f, place, "0")) for place in (target, source)]
+            f.code.call("void", "llvm.memcpy.p0.p0.i64", [*ends, ("i64", str(target.size)), ("i1", "false")])
+        else:
+            f.code.repeat(target.type.length, copy_row)
 
 
 def buffer_moves(f: Frame, targets: Sequence[Value], sources: Sequence[Value]) -> list[tuple[Place, Place]]:
@@ -69,7 +73,12 @@ def buffer_moves(f: Frame, targets: Sequence[Value], sources: Sequence[Value]) -
 
 def emit_new(f: Frame, node: Node) -> None:
     fill, place = node.args[0], place_of(f, node.results[0])
-    if not fill.undefined:
+    if fill.undefined:
+        return
+    if f.mask is None and fill.const is not None and not any(fill.type.encode(fill.const)):
+        args = [("ptr", _cell(f, place, "0")), ("i8", "0"), ("i64", str(place.size)), ("i1", "false")]
+        f.code.call("void", "llvm.memset.p0.i64", args)
+    else:
         value = f.wide.to_memory(fill.type, f.at(fill, f.width))
         f.code.repeat(place.type.length, lambda index: _write_row(f, place, _cell(f, place, index), value))
 
