@@ -15,12 +15,21 @@ ENDLESS = {
     "while": (1000, None, "while x >= 0.0: x = wp.frac(x + 0.37)"),
     "nested for": (2, None, "for i in range(n):\n        for j in range(n): x = wp.sin(x) + 1.0"),
     "waiting": (2, None, "while wp.atomic_cas(state, 1, 5, 6) != 5: x += 1.0"),
+    "tiles of one lane": ((2, 1), 1, "for i in range(n):\n        for j in range(n): x += wp.tile_sum(wp.tile(x))[0]"),
     "tiles": ((2, 16), 16, "for i in range(n):\n        for j in range(n): x += wp.tile_sum(wp.tile(x))[0]"),
+    "a lane that polls": (
+        (2, 64),
+        64,
+        "_, lane = wp.tid()\n    x = wp.tile_sum(wp.tile(x))[0]\n    while state[1] < lane: pass",
+    ),
+    "a block that polls": ((2, 64), 64, "x = wp.tile_sum(wp.tile(x))[0]\n    while state[1] == 0: pass"),
     "many threads": ((2**30, 2**30), None, "x = wp.sin(x)"),
 }
 INTERRUPTED = """
 import signal, threading, time
 import treadle as wp
+
+wp.config.enable_cpu_blocks = True
 
 @wp.kernel
 def endless(state: wp.array[int], n: int, out: wp.array[float]):
