@@ -130,3 +130,19 @@ def test_a_kernel_computes_what_python_does(seed):
     out = wp.zeros(THREADS, dtype=int, device="cpu")
     wp.launch(kernel, THREADS, [out], device="cpu")
     np.testing.assert_array_equal(out.numpy(), in_python(text), text)
+
+
+def test_a_counter_hides_a_global_from_static_only_inside_its_loop():
+    source = """
+@wp.kernel
+def kernel(out: wp.array[int]):
+    out[0] = wp.static(step * 2)
+    for step in range(1, 3):
+        out[step] = wp.static(step * 2)
+    out[3] = wp.static(step * 2)
+    for other in range(2):
+        out[4] += wp.static(step + other)
+"""
+    out = wp.zeros(5, dtype=int, device="cpu")
+    wp.launch(wp.exec_source(source, {"wp": wp, "step": 50})["kernel"], 1, [out], device="cpu")
+    assert out.list() == [100, 2, 4, 100, 101]

@@ -36,7 +36,7 @@ def _describe(value: Any, seen: dict[int, int]) -> Any:
             return seen[id(value)]
         seen[id(value)] = len(seen)
     if isinstance(value, Definition):
-        statics = list(value.statics.values.values()), value.statics.captured
+        statics = list(value.statics.values.values()), value.statics.captured, list(value.statics.unhidden.values())
         parts = value.func.__code__, value.annotations, value.defaults, statics, list(value.captures()), value._text
         return value.name, _describe(parts, seen)
     if isinstance(value, Function):
