@@ -11,7 +11,7 @@ from generated.memory import Memory
 from generated.programs import generate
 
 import treadle as wp
-from treadle.cpu import planning
+from treadle.cpu import axis_order, planning
 from treadle.cpu.emit import support
 from treadle.cpu.target import Target, host_target
 from treadle.cpu.variant import HEADER_BYTES
@@ -61,6 +61,7 @@ def _planned(width, as_if_large=False):
         patches.enter_context(mock.patch.object(planning.Planner, "plan", plan_at_width))
         for name in _THRESHOLDS * as_if_large:
             patches.enter_context(mock.patch.object(planning, name, 0))
+        patches.enter_context(mock.patch.object(axis_order, "_LEAST_THREADS", 0))
         yield
 
 

@@ -19,6 +19,7 @@ _SCALAR_OPERATION = 0.15
 _VECTOR_OPERATION = 0.25  # for each register
 _LANE_READ = 0.7  # to fetch one lane's element on its own
 _LANE_WRITE = 1.0
+_WITHOUT_GATHERS = 1.25  # what those two are multiplied by
 _SHUFFLED_SCALAR = 0.5  # to bring one scalar of all lanes' elements into a vector, or back
 _BRANCH = 0.5  # averaged over predicted and mispredicted ones
 
@@ -129,7 +130,8 @@ def _vector_time(
         elif _is_lane_by_lane(node, uniformity):
             count = node.attr.count if node.op in ACCESSES else 1
             reads = node.op in ("load", "buffer_extract")
-            total += lanes * (_LANE_READ * (0.7 + 0.3 * count) if reads else _LANE_WRITE * (0.5 + 0.5 * count))
+            each = _LANE_READ * (0.7 + 0.3 * count) if reads else _LANE_WRITE * (0.5 + 0.5 * count)
+            total += lanes * each * (1 if target.has_mask_registers else _WITHOUT_GATHERS)
         else:
             bits = max([32, *(getattr(value.type, "bits", 0) for value in node.results)])
             total += _VECTOR_OPERATION * _operations(node) * max(bits * lanes // target.vector_bits, 1)

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.cpu import copies, cost
+from treadle.cpu.axis_order import AxisOrder
 from treadle.cpu.layouts import BlockReader, Layout, Overlaps, launch_extents
 from treadle.cpu.pool import usable_cores
 from treadle.cpu.schedule import lane_axis
@@ -73,6 +74,7 @@ class Planner:
         self.is_reproducible = options["deterministic"].name != "NOT_GUARANTEED" and bool(self.updates.atomics)
         self.updates_for = functools.cache(self._updates_for)
         self._contention = functools.cache(self._measure_contention)
+        self._axis_order = AxisOrder(self.kernel)
         self._reader = BlockReader(kernel, with_addresses=bool(self.updates.atomics))
         self.facts = self._reader.facts
         accesses = [self.updates.accesses[array] for array in kernel.arrays]
@@ -140,10 +142,16 @@ class Planner:
                 raise ValueError(f"a launch on the CPU has fewer than 2^31 blocks, but this one has {extents[0]}")
         while len(extents) > 1 and extents[-1] == 1:
             extents.pop()
-        axis = len(extents) - 1 if self.prints or not self.options["cpu_vectorize"] else lane_axis(extents)
+        is_in_order = self.prints or not self.options["cpu_vectorize"]
+        may_reorder = not (is_in_order or self.cooperates or self.is_reproducible)
+        order = self._axis_order.choose(extents, threads, layouts) if may_reorder else ()
+        extents = [extents[axis] for axis in order] or extents
+        axis = len(extents) - 1 if is_in_order else lane_axis(extents)
         strides = tuple(_fixed_strides(layout, threads) for layout in layouts)
         most_threads = None if blocks or threads > FEW_THREADS else 1 if threads == 1 else FEW_THREADS
-        variant = Variant(len(extents), axis, blocks, most_threads, strides, aliased, streamed=self._streamed(dim))
+        variant = Variant(
+            len(extents), axis, blocks, most_threads, strides, aliased, streamed=self._streamed(dim), order=order
+        )
         workers = 1 if self.prints or self.is_reproducible else self.options["cpu_threads"]
         plan = Plan(variant, math.prod(extents[: axis + 1]), math.prod(extents[axis + 1 :]), workers)
         return self._plan_atomics(plan, layouts) if self.updates.atomics else plan
@@ -160,7 +168,7 @@ class Planner:
     def _measure_contention(self, variant: Variant) -> tuple[float, dict[frozenset[Origin], float]]:
         """For one thread: its time without locks, and how many scalars of each array it has to lock."""
         updates, locked = self.updates_for(variant.layout), defaultdict[frozenset[Origin], float](float)
-        kinds = updates.classify(variant.ndim, variant.axis, variant.aliased)
+        kinds = updates.classify(variant.ndim, variant.inner_axes, variant.aliased)
         for node, weight in cost.weighted_nodes(updates.function.body):
             if kinds.get(node) is Update.CONTENDED:
                 locked[updates.origins[node]] += weight * node.attr.count

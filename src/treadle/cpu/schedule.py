@@ -1,7 +1,7 @@
 """Turns the code of one thread into the loops that a worker runs over a range of threads. See `nodes.py`.
 
-The pool counts the threads of the axes up to the variant's lane axis. A worker goes through its range row by row,
-with a `lanes` loop along each. The axes after the lane axis are loops inside the lanes.
+The axes are taken in the variant's order, and the pool counts the threads of those up to the lane axis. A worker goes
+through its range row by row, with a `lanes` loop along each. The axes after the lane axis are loops inside the lanes.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from treadle.ir import I32, I64, PTR, Access, AccessOperands, Function, Location
 from treadle.ir.blocks import reduction_identity
 
 _MOST_AXES = 4
-_SHORTEST_ROW = 8
+SHORTEST_ROW = 8
 
 
 class Schedule(NamedTuple):
@@ -38,11 +38,11 @@ def schedule(function: Function, variant: Variant, target: Target, vectorise: bo
 
 def lane_axis(extents: Sequence[int]) -> int:
     """The last axis that is long enough to fill vectors, since that is where arrays are contiguous."""
-    return max(range(len(extents)), key=lambda axis: (min(extents[axis], _SHORTEST_ROW), axis))
+    return max(range(len(extents)), key=lambda axis: (min(extents[axis], SHORTEST_ROW), axis))
 
 
 def parallel_axis(counts: Sequence[Value]) -> int:
-    return lane_axis([_SHORTEST_ROW if count.const is None else count.const for count in counts])
+    return lane_axis([SHORTEST_ROW if count.const is None else count.const for count in counts])
 
 
 class _Scheduler(ScheduleRewriter):
@@ -51,8 +51,9 @@ class _Scheduler(ScheduleRewriter):
         self.variant, self.target, self.vectorise = variant, target, vectorise
         extra = [Value(I64) for _ in range(_MOST_AXES + 2)]
         self.b.body.params += extra
-        *self.extents, self.begin, self.end = extra
-        self.index: list[Value] = []  # of the thread, as far as the loops that are open fix it
+        *self.launch_extents, self.begin, self.end = extra
+        self.extents = [self.launch_extents[axis] for axis in variant.axes]
+        self.index: list[Value] = []  # of the thread in that order, as far as the loops that are open fix it
         self.notes: list[tuple[Location | None, str]] = []
         self.saved_time = 0.0  # by the vectors of `parallel` loops
         self.totals: dict[Node, list[Value]] = {}
@@ -73,17 +74,17 @@ class _Scheduler(ScheduleRewriter):
         if reason:
             width, time = cost.Width(1, reason), cost.scalar_time(body)
         else:
-            tids = (node for node in body.walk() if node.op == "tid" and node.attr == self.variant.axis)
+            tids = (node for node in body.walk() if node.op == "tid" and node.attr == self.variant.inner_axes[0])
             width, time = cost.choose_width(body, [node.results[0] for node in tids], self.target)
         if self.variant.width is not None:
             width = cost.Width(self.variant.width, "that was the fastest in a trial")
-        self.notes.append((None, _describe(width, f" along axis {self.variant.axis}")))
+        self.notes.append((None, _describe(width, f" along axis {self.variant.inner_axes[0]}")))
         return width, time
 
     def schedule(self) -> Schedule:
         b = self.b
         if self.variant.axis == 0:
-            self.with_totals(self.chunk_totals, lambda: self.row(b.const(I64, 0), self.begin, self.end))
+            self.with_totals(self.chunk_totals, lambda: self.row(self.begin, self.end))
         else:
             self.with_totals(self.chunk_totals, self.rows)
         time = max(self.time - self.saved_time, 0.05)
@@ -102,7 +103,7 @@ class _Scheduler(ScheduleRewriter):
         with b.inside(Region([value.type for value in initial])) as body:
             row_start, start, *self.index = body.params
             stop = b.op("min", length, b.op("sub", self.end, row_start))
-            self.with_totals(self.row_totals, lambda: self.row(row_start, start, stop))
+            self.with_totals(self.row_totals, lambda: self.row(start, stop))
             next_start = b.op("add", row_start, length)
             b.break_if(b.op("le", self.end, next_start), ())
             carry, following = b.const(I32, 1), list[Value]()
@@ -115,27 +116,31 @@ class _Scheduler(ScheduleRewriter):
         self.index = []
         b.loop(initial, body, ())
 
-    def row(self, row_start: Value, start: Value, stop: Value) -> None:
+    def row(self, start: Value, stop: Value) -> None:
         b, outer = self.b, self.index
-        trailing = self.extents[self.variant.axis + 1 : self.variant.ndim]
 
-        def thread(base: Value, step: Value, index: list[Value]) -> None:
-            if len(index) <= len(trailing):
-                extent = trailing[len(index) - 1]
-                first, wider = b.op("mul", base, extent), b.op("mul", step, extent)
-                self.count(
-                    b.cast(extent, I32), lambda k: thread(b.op("add", first, b.cast(k, I64)), wider, [*index, k])
-                )
+        def thread(index: list[Value]) -> None:
+            if len(index) < len(self.extents):
+                self.count(b.cast(self.extents[len(index)], I32), lambda k: thread([*index, k]))
                 return
-            self.index = outer + index
-            b.append("running", (base, index[0], step), ())
+            self.index = index
+            self.name_thread()
             self.splice(self.function.body)
             self.index = outer
 
-        def each(lane: Value) -> None:
-            thread(row_start, b.const(I64, 1), [lane])
+        self.lanes(b.cast(start, I32), b.cast(stop, I32), Lanes(self.width), lambda lane: thread([*outer, lane]))
 
-        self.lanes(b.cast(start, I32), b.cast(stop, I32), Lanes(self.width), each)
+    def name_thread(self) -> None:
+        """For faults, which number the threads in the launch's own order."""
+        b, variant = self.b, self.variant
+        base = step = b.const(I64, 0)
+        for axis, extent in enumerate(self.launch_extents[: variant.ndim]):
+            base, step, position = b.op("mul", base, extent), b.op("mul", step, extent), variant.axes.index(axis)
+            if position == variant.axis:
+                step = b.const(I64, 1)
+            else:
+                base = b.op("add", base, b.cast(self.index[position], I64))
+        b.append("running", (base, self.index[variant.axis], step), ())
 
     def count(self, count: Value, step: Callable[[Value], None]) -> None:
         def iteration(index: Value, _: list[Value]) -> list[Value]:
@@ -157,9 +162,9 @@ class _Scheduler(ScheduleRewriter):
 
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
         if node.op == "tid":
-            return [self.index[node.attr]]
+            return [self.index[self.variant.axes.index(node.attr)]]
         if node.op == "launch_dim":
-            return [self.b.cast(self.extents[node.attr], I32)]
+            return [self.b.cast(self.launch_extents[node.attr], I32)]
         if node.op == "parallel":
             return self.parallel(node, args)
         if node in self.totals:

@@ -69,8 +69,8 @@ class Updates:
         uses = count_uses(function) if self.atomics else {}
         self.unused = {node for node in self.atomics if not any(result in uses for result in node.results)}
 
-    def classify(self, ndim: int, axis: int, aliased: Collection[int]) -> dict[Node, Update]:
-        """For a launch with `ndim` axes whose lanes lie along `axis`."""
+    def classify(self, ndim: int, inner_axes: Collection[int], aliased: Collection[int]) -> dict[Node, Update]:
+        """For a launch with `ndim` axes, of which `inner_axes` vary within a row."""
         kinds = {node: Update.PRIVATE if self.origins[node] <= {SHARED} else Update.CONTENDED for node in self.atomics}
         if not kinds:
             return kinds
@@ -84,7 +84,7 @@ class Updates:
             elif self._is_only_reduced(array):
                 for node in filter(own_nodes.__contains__, atomics):
                     axes = thread_axes.of(address_operands(node))
-                    if axes is not None and axes.isdisjoint(range(axis, ndim)):
+                    if axes is not None and axes.isdisjoint(inner_axes):
                         kinds[node] = Update.ACCUMULATED
         return kinds
 

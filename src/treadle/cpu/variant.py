@@ -17,7 +17,7 @@ class Variant(NamedTuple):
     """Arrays are given by their positions in `Kernel.arrays`."""
 
     ndim: int  # the launch's other axes have one thread; blocks count as one axis
-    axis: int  # the axis along which neighbouring threads are the lanes of a vector
+    axis: int  # the position in `axes` of the one along which neighbouring threads are the lanes of a vector
     layout: BlockLayout | None  # of a kernel whose threads cooperate
     most_threads: int | None  # 1 or `FEW_THREADS` for a launch so small that the least code is the best
     strides: tuple[tuple[int | None, ...], ...]  # of each array, where they are fixed
@@ -26,3 +26,14 @@ class Variant(NamedTuple):
     copied: tuple[int, ...] = ()  # arrays of which each worker has its own copy
     streamed: tuple[int, ...] = ()  # arrays that are only written, and too large for the caches
     width: int | None = None  # None leaves it to the cost model
+    order: tuple[int, ...] = ()  # of the axes, if that is not their own
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """From the outermost loop inward."""
+        return self.order or tuple(range(self.ndim))
+
+    @property
+    def inner_axes(self) -> tuple[int, ...]:
+        """The lane axis, and those that are loops inside the lanes."""
+        return self.axes[self.axis :]

@@ -6,6 +6,7 @@ Addresses go through the stack, because reading one back is quicker than extract
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from treadle.cpu.emit import support, transposes
 from treadle.cpu.emit.addresses import Addressing
@@ -85,21 +86,29 @@ def each_element(addressing: Addressing, write: Callable[[str, str, str], object
         def pointer_of(lane: int | str) -> str:
             return _staged(addressing, "ptr", stage, lane)
 
-    def staged_chunk(start: int, chunk: Sequence[Value]) -> Callable[[str], str]:
+    # Each part: where it goes in the element, its LLVM type, and what gives a lane's value.
+    parts: list[tuple[int, str, Callable[[str], str]]] = []
+
+    def add_parts(start: int, chunk: Sequence[Value]) -> None:
         if len(chunk) == 1 and f.uniform(*chunk):
-            return lambda _: f.scalar.to_memory(type, f.get(chunk[0]))
+            return parts.append((start, element, lambda _: f.scalar.to_memory(type, f.get(chunk[0]))))
         whole, pitch = transposes.by_lane(f, type, [f.wide.to_memory(type, f.vector(value)) for value in chunk])
         place = code.offset(stage, width * (8 + start * type.size))
         code.store(shaped(element, width * pitch), whole, place)
-        row = f"getelementptr [{pitch} x {element}], ptr {place}"
-        return lambda lane: code.load(shaped(element, len(chunk)), code.pure(f"{row}, i64 {lane}"))
 
-    chunks = {start: values[start : start + group] for start in range(0, len(values), group)}
-    readers = {start: staged_chunk(start, chunk) for start, chunk in chunks.items()}
+        def read(first: int, spelled: str, lane: str) -> str:
+            cell = code.pure(f"getelementptr [{pitch} x {element}], ptr {place}, i64 {lane}, i64 {first}")
+            return code.load(spelled, cell)
+
+        for first, length in ((0, 2), (2, 1)) if len(chunk) == 3 else ((0, len(chunk)),):
+            parts.append((start + first, shaped(element, length), partial(read, first, shaped(element, length))))
+
+    for start in range(0, len(values), group):
+        add_parts(start, values[start : start + group])
 
     def visit(lane: str) -> None:
         pointer = pointer_of(lane)
-        for start, chunk in chunks.items():
-            write(code.offset(pointer, start * type.size), shaped(element, len(chunk)), readers[start](lane))
+        for start, spelled, read in parts:
+            write(code.offset(pointer, start * type.size), spelled, read(lane))
 
-    f.visit_lanes(visit, unroll=1 if len(chunks) > 1 else 8 if addressing.is_proven else 4)
+    f.visit_lanes(visit, unroll=1 if len(parts) > 2 else 8 if addressing.is_proven and len(parts) == 1 else 4)
