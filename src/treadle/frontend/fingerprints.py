@@ -36,7 +36,8 @@ def _describe(value: Any, seen: dict[int, int]) -> Any:
             return seen[id(value)]
         seen[id(value)] = len(seen)
     if isinstance(value, Definition):
-        statics = list(value.statics.values.values()), value.statics.captured, list(value.statics.unhidden.values())
+        unhidden = filter(None, value.statics.unhidden.values())  # Stored modules are found by this hash.
+        statics = list(value.statics.values.values()), value.statics.captured, *unhidden
         parts = value.func.__code__, value.annotations, value.defaults, statics, list(value.captures()), value._text
         return value.name, _describe(parts, seen)
     if isinstance(value, Function):
