@@ -8,7 +8,7 @@ from treadle.accel.arguments import checked_integer, checked_line
 from treadle.accel.identity import Identified, address, packed
 from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.library.geometry.hash_grid import cell_of, wrapped
-from treadle.library.geometry.records import LINE_MARGIN, GridRecord
+from treadle.library.geometry.records import GridRecord
 from treadle.runtime.devices import DeviceLike
 from treadle.types import layout, type_repr, vector
 from treadle.types.annotations import canonical_type
@@ -19,6 +19,7 @@ wp.set_module_options({"enable_backward": False})
 
 _MOST_CELLS = 2**31 - 1
 _CPU_CHUNK, _GPU_CHUNK = 4096, 1
+_FILLED_AT_ONCE = 8
 
 
 @wp.func
@@ -57,19 +58,21 @@ def _gather_groups(groups: wp.array[int], order: wp.array[int], sorted_groups: w
 
 @wp.func
 def _fill(line: wp.array[int], first: int, last: int, value: int) -> None:
-    """It overshoots, so that most stretches take one trip whatever their length."""
-    while True:
-        for k in range(LINE_MARGIN):
+    """It overshoots where the line has room, so that most stretches take one trip whatever their length."""
+    while first <= line.shape[0] - _FILLED_AT_ONCE:
+        for k in range(_FILLED_AT_ONCE):
             unchecked(line)[first + k] = value
-        first += LINE_MARGIN
+        first += _FILLED_AT_ONCE
         if first > last:
-            break
+            return
+    for k in range(_FILLED_AT_ONCE - 1):
+        unchecked(line)[first + wp.min(k, line.shape[0] - 1 - first)] = value
 
 
 @wp.kernel(module="unique", module_options={"cpu_vectorize": False, "enable_backward": False})
 def _index_rows(cells: wp.array[int], count: int, chunk: int, lines: wp.array[int], starts: wp.array2d[int]) -> None:
     """A thread fills in the rows whose first points are in its chunk, so the empty part of a grid costs nothing."""
-    position, keys, width = wp.tid() * chunk, unchecked(cells), starts.shape[1] - LINE_MARGIN
+    position, keys, width = wp.tid() * chunk, unchecked(cells), starts.shape[1] - 1
     end = position + wp.min(chunk, count - position)
     if position > 0:
         next_row = (keys[position - 1] / width + 1) * width
@@ -105,7 +108,7 @@ class HashGrid(Identified):
         device = wp.get_device(device)
         self._dims, self._cell_bits = wp.vec3i(*dims), (math.prod(dims) - 1).bit_length()
         self._lines = wp.empty(dims[1] * dims[2], dtype=int, device=device)
-        self._starts = wp.empty((0, dims[0] + LINE_MARGIN), dtype=int, device=device)
+        self._starts = wp.empty((0, dims[0] + 1), dtype=int, device=device)
         self._keys, self._order, self._groups = (wp.empty(0, dtype=int, device=device) for _ in range(3))
         # A graph may bring back a record at any time, so what one has named is kept for good.
         self._named_in_graphs: dict[int, wp.array] = {}

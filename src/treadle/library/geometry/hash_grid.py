@@ -8,7 +8,7 @@ from treadle.frontend import ScalarTerm, builder, compose
 from treadle.frontend.terms import Runs
 from treadle.ir.runs import SharedRun
 from treadle.library.define import Float, builtin, intrinsic, ref, wp
-from treadle.library.geometry.records import LINE_MARGIN, GridRecord, record_of
+from treadle.library.geometry.records import GridRecord, record_of
 from treadle.library.geometry.support import Fields, helper, intrinsic_helper, peek, require, step_query, table_view
 from treadle.library.precision import widened
 from treadle.types import layout, type_repr, vector
@@ -77,7 +77,7 @@ def _refilled(block: _Block, cursor: _Cursor) -> _Cursor:
         # The points of cells that follow each other along x are one run, unless other groups lie between them.
         run = wp.where(block.by_group, 1, wp.min(block.spans[0] - step[0], grid.dims[0] - cell[0]))
         line = wp.int64(peek(grid.lines, int, cell[2] * grid.dims[1] + cell[1]))
-        starts = grid.starts + wp.uint64(4 * line * (wp.int64(grid.dims[0]) + LINE_MARGIN))
+        starts = grid.starts + wp.uint64(4 * line * (wp.int64(grid.dims[0]) + 1))
         position, end = peek(starts, int, cell[0]), peek(starts, int, cell[0] + run)
         if block.by_group:
             position = _group_boundary(grid.groups, position, end, block.group, False)

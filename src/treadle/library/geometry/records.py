@@ -17,7 +17,6 @@ from treadle.types.structs import Struct
 
 RECORD_SIZE = 512
 ADDRESS_BITS = 48
-LINE_MARGIN = 8  # A grid's lines are filled this many places at a time.
 
 
 @Struct
@@ -31,8 +30,7 @@ class GridRecord(Fields):
     coordinate_bits: int
     # For each row of cells along x, an int32: its line in `starts`. Empty rows share line 0, which is all zeros.
     lines: wp.uint64
-    # Lines of `dims[0] + LINE_MARGIN` int32: where each cell's points start, and where the last one's end.
-    starts: wp.uint64
+    starts: wp.uint64  # Lines of `dims[0] + 1` int32: where each cell's points start, and where the last one's end.
     points: wp.uint64  # The int32 index of each point.
     groups: wp.uint64  # The int32 group of each point, or null.
 
