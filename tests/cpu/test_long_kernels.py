@@ -70,3 +70,17 @@ def test_masks_pass_between_functions_without_optimisation():
         outlining._LARGEST_WHOLE, outlining._PIECE, outlining._SMALLEST_PIECE = 10, 45, 2
         check_against_interpreter(7030, widths=(True,), faults=True)
     """)
+
+
+def test_a_tree_of_calls_takes_time_for_each_function_and_not_for_each_path():
+    depth, source = 40, "@wp.func(inline=False)\ndef f0(n: int):\n    return n\n"
+    for k in range(1, depth):
+        source += f"@wp.func(inline=False)\ndef f{k}(n: int):\n    if n % 2 == 0:\n        return f{k - 1}(n // 2)\n"
+        source += f"    return f{k - 1}(n + 3) + 1\n"
+    source += f"@wp.kernel\ndef tree(out: wp.array[int]):\n    out[wp.tid()] = f{depth - 1}(wp.tid())\n"
+    out = np.zeros(40, np.int32)
+    wp.launch(wp.exec_source(source, {"wp": wp})["tree"], 40, [out], device="cpu")
+    n, odd_steps = np.arange(40), 0
+    for _ in range(1, depth):
+        n, odd_steps = np.where(n % 2, n + 3, n // 2), odd_steps + n % 2
+    np.testing.assert_array_equal(out, n + odd_steps)

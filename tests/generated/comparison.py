@@ -49,7 +49,7 @@ def _declared(program, name):
 
 
 @contextlib.contextmanager
-def _planned(width, as_if_large=False):
+def planned(width, as_if_large=False):
     """A `width` of None leaves it to the cost model."""
     plan = planning.Planner.plan
 
@@ -106,7 +106,7 @@ def check_against_interpreter(seed, *, widths=(True, False), faults=False, brief
     """`widths` are the values of `cpu_vectorize` to try, and `forced` a number of lanes that overrules the cost model.
     Gives the interpreter's outcome."""
     program = generate(seed, faults=faults, brief=brief)
-    with _declared(program, "generated_exact") as kernel, _planned(forced):
+    with _declared(program, "generated_exact") as kernel, planned(forced):
         wp.set_module_options({"fuse_fp": False, "cpu_vectorize": widths[0]}, kernel.module)
         expected = _interpreted(kernel, program)
         for vectorize in widths:
@@ -123,7 +123,7 @@ def check_accesses(seed, *, widths=(None,), faults=False, large=False, device="c
         wp.set_module_options({"fuse_fp": False, "cpu_threads": workers}, kernel.module)
         expected = _interpreted(kernel, program)
         for width in widths:
-            with _planned(width, as_if_large):
+            with planned(width, as_if_large):
                 got = _launched(kernel, program, device)
             _require_same(got, expected, program, f"seed {seed}, {width=}, {as_if_large=}, {workers=}")
             kernel.unload()

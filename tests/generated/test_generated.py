@@ -1,7 +1,7 @@
 """A quick slice of what `tools/fuzz.py` runs at length."""
 
 import pytest
-from generated.comparison import check_accesses, check_against_interpreter, check_widths_agree, every_width
+from generated.comparison import check_accesses, check_against_interpreter, check_widths_agree, every_width, shaped_for
 from generated.products import check_product
 
 
@@ -23,6 +23,14 @@ def test_a_thread_gets_the_same_bits_at_every_width(seed):
 @pytest.mark.parametrize("seed", range(40))
 def test_accesses_match_the_interpreter(seed):
     check_accesses(seed, widths=[(None, *every_width())[seed % 4]])
+
+
+@pytest.mark.parametrize("bits", [128, 256, 512])
+def test_code_for_each_length_of_vectors_matches_the_interpreter(bits):
+    with shaped_for(bits):
+        for seed in range(bits, bits + 6):
+            check_accesses(seed, widths=[every_width()[1 + seed % 2]])
+            check_against_interpreter(seed, widths=(True,), brief=True)
 
 
 def test_bad_accesses_fault_as_in_the_interpreter():

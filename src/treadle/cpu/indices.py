@@ -5,6 +5,8 @@ A negative index takes a slow path. So one that is plainly meant to count from t
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from treadle.ir import Builder, Value
 from treadle.ir.folding import made_by
 
@@ -17,13 +19,21 @@ def is_clamped(index: Value, extent: Value) -> bool:
         return added is not None and added[0] is extent and added[1].const == -1
 
     def is_floored(value: Value) -> bool:
-        larger = made_by(value, "max")
-        return larger is not None and larger[1].const == 0
+        return any(side.const == 0 for side in made_by(value, "max") or ())
 
     if is_floored(index):
         return any(any(map(is_last, made_by(x, "min") or ())) for x in made_by(index, "max") or ())
     smaller = made_by(index, "min") or ()
     return any(map(is_last, smaller)) and any(map(is_floored, smaller))
+
+
+def unclamped(index: Value, is_bound: Callable[[Value], bool]) -> tuple[Value, list[Value]]:
+    """What is inside the minima and maxima that an index takes with bounds, and those bounds."""
+    bounds = []
+    while (pair := made_by(index, "min") or made_by(index, "max")) and any(map(is_bound, pair)):
+        index, bound = pair if is_bound(pair[1]) else pair[::-1]
+        bounds.append(bound)
+    return index, bounds
 
 
 def counts_from_the_end(index: Value) -> bool:

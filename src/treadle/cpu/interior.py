@@ -100,7 +100,7 @@ class _Splitter(ScheduleRewriter):
         low, high = b.op("add", low, bound.least), b.op("add", high, bound.most)
         unsigned = U32 if low.type is I32 else U64
         if self.check_bounds:
-            holds = b.op("lt", b.cast(high, unsigned), b.cast(*self.get([bound.extent]), unsigned))
+            holds = b.op("lt", b.cast(high, unsigned), b.cast(self.get([bound.extent])[0], unsigned))
         else:
             holds = b.op("le", 0, high)
         if low is not high:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from treadle.cpu.updates import is_movable
 from treadle.ir import ACCESSES, I32, AccessOperands, Node, Region, Value
+from treadle.ir.blocks import reachable_nodes
 from treadle.ir.folding import made_by
 from treadle.ir.nodes import nodes_within
 from treadle.passes.loops import Counter, find_counter
@@ -91,7 +92,8 @@ class Retreats:
 
 
 def _changes_something(nodes: Sequence[Node]) -> bool:
-    return any(node.op in _CHANGES or (node.op == "call" and not node.attr.rare) for node in nodes_within(nodes))
+    reached = (reachable_nodes(node.attr) if node.op == "call" else (node,) for node in nodes_within(nodes))
+    return any(node.op in _CHANGES for each in reached for node in each)
 
 
 class _Ahead:

@@ -59,7 +59,7 @@ class SimpleRange:
     def __init__(self, b: Builder, get: Copies, lanes: Node, probe: Value) -> None:
         self.b, self.get, self.probe = b, get, b.cast(probe, I64)
         self.is_short = lanes.attr.full
-        self.first, self.end = (b.cast(value, I64) for value in get(lanes.args))
+        self.first, self.end = self._const(0), self._const(_LARGEST_INT32)
         self.possible = b.const(BOOL, True)
         self.is_periodic = False  # whether another probe would give another range
         self.valid: set[tuple[Node, int]] = set()  # accesses, and their axes
@@ -73,6 +73,8 @@ class SimpleRange:
         self._decided: dict[Value, bool] = {}
         self._required: set[tuple[object, ...]] = set()
         self._visit(body, None)
+        start, stop = (b.cast(value, I64) for value in get(lanes.args))  # last, since the rest seldom changes by row
+        self.first, self.end = b.op("max", self.first, start), b.op("min", self.end, stop)
 
     def _const(self, number: int) -> Value:
         return self.b.const(I64, number)

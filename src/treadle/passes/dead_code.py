@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from itertools import compress
+from itertools import chain, compress
 
 from treadle.ir import ACCESSES, I32, PRIMITIVES, AccessOperands, Function, Node, Region, Value
+from treadle.ir.blocks import reachable_nodes
 from treadle.ir.derivative import declares_derivative
 
 Scratch = Callable[[Value], Hashable | None]
@@ -25,7 +26,8 @@ def _is_observable(node: Node) -> bool:
     if node.op == "load":
         return node.attr.checked  # its value may be unused, but a bad index still has to be reported
     if node.op == "call":
-        return declares_derivative(node.attr) or any(map(_is_observable, node.attr.body.walk()))
+        nodes = chain([node], reachable_nodes(node.attr))
+        return any(declares_derivative(inner.attr) if inner.op == "call" else _is_observable(inner) for inner in nodes)
     return PRIMITIVES[node.op].effect in ("write", "report")
 
 

@@ -94,9 +94,9 @@ class Addressing:
         f, operands = self.f, self.operands
         known = itertools.takewhile(lambda axis: f.has(axis[0]) and f.has(axis[2]), self.axes)
         if f.has(operands.array.data) and f.has(operands.offset):
-            self._first_pointer([f.get(index) for index, _, _ in known])
+            self.pointer_at([f.get(index) for index, _, _ in known])
 
-    def _first_pointer(self, indices: Sequence[str]) -> str:
+    def pointer_at(self, indices: Sequence[str]) -> str:
         f, operands = self.f, self.operands
         start = f.scalar.op("add", I64, f.get(operands.array.data), f.scalar.cast(f.get(operands.offset), I32, I64))
         terms, displacement = [], 0
@@ -118,7 +118,7 @@ class Addressing:
             lane = "0" if f.mask is None else f.code.intrinsic("cttz", "i64", f.bits(f.mask), flag=True)
             return [f.code.load("ptr", f.code.pure(f"getelementptr i64, ptr {row}, i64 {lane}"))]
 
-        direct = self._first_pointer([f.get(index) for index in self.operands.indices])
+        direct = self.pointer_at([f.get(index) for index in self.operands.indices])
         return f.code.choose(self.valid(), ["ptr"], lambda: [direct], slowly, likely=True)[0]
 
     def split(self) -> tuple[str, list[tuple[Value, Value]]]:
@@ -182,4 +182,4 @@ class Addressing:
             expected = f.spread(index.type, firsts[-1], f.uniformity.likely(index) or 0)
             matches.append(f.wide.op("eq", index.type, f.get(index), expected))
         valid = self.valid()
-        return self._both([valid], matches), self._first_pointer(firsts)
+        return self._both([valid], matches), self.pointer_at(firsts)

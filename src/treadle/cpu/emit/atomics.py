@@ -8,9 +8,9 @@ from treadle.cpu.emit import packing
 from treadle.cpu.emit.addresses import Addressing
 from treadle.cpu.emit.arithmetic import Arithmetic
 from treadle.cpu.emit.frame import Frame
-from treadle.cpu.emit.memory import WideAccess, with_wide_path
 from treadle.cpu.emit.scattered import each_element
 from treadle.cpu.emit.spelling import ZERO, literal, llvm_type, memory_element, shaped
+from treadle.cpu.emit.wide import WideAccess, with_wide_path
 from treadle.cpu.nodes import Exclusive, neutral_update
 from treadle.cpu.updates import REDUCTIONS
 from treadle.ir import F32, F64, I64, U8, U16, U32, U64, Access, Node, Value
