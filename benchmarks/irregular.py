@@ -62,6 +62,33 @@ def deposit():
 
 
 @wp.kernel
+def normals_kernel(points: wp.array[wp.vec3], corners: wp.array2d[int], out: wp.array[wp.vec3]):
+    face = wp.tid()
+    a = points[corners[face, 0]]
+    normal = wp.cross(points[corners[face, 1]] - a, points[corners[face, 2]] - a)
+    for k in range(3):
+        wp.atomic_add(out, corners[face, k], normal)
+
+
+@workload
+def normals():
+    """Each triangle adds its normal to its corners."""
+    at = np.arange(362 * 362, dtype=np.int32).reshape(362, 362)
+    corners = np.stack([at[:-1, :-1], at[:-1, 1:], at[1:, 1:], at[:-1, :-1], at[1:, 1:], at[1:, :-1]], -1).reshape(
+        -1, 3
+    )
+    points = uniform(56, (at.size, 3))
+    args = [wp.array(points, dtype=wp.vec3), wp.array(corners), wp.zeros(at.size, dtype=wp.vec3)]
+
+    def expected():
+        (a, b, c), total = points[corners.T], np.zeros(points.shape)
+        np.add.at(total, corners, np.cross(b - a, c - a)[:, None])
+        return total
+
+    return compare(launcher(normals_kernel, len(corners), args, clear=args[2]), args[2].numpy, expected)
+
+
+@wp.kernel
 def select_kernel(x: wp.array[float], count: wp.array[int], out: wp.array[float]):
     v = x[wp.tid()]
     if v > 0.7:
@@ -134,6 +161,48 @@ def tree_walk():
         return node
 
     return compare(launcher(tree_walk_kernel, len(x), args), args[3].numpy, expected, 0)
+
+
+@wp.kernel
+def bisect_kernel(table: wp.array[float], x: wp.array[float], out: wp.array[int]):
+    i = wp.tid()
+    low = int(0)
+    high = table.shape[0]
+    while low < high:
+        middle = (low + high) // 2
+        if table[middle] < x[i]:
+            low = middle + 1
+        else:
+            high = middle
+    out[i] = low
+
+
+@workload
+def bisect():
+    """Binary searches."""
+    table, x = np.sort(uniform(57, 20_000)), uniform(58, 1 << 16)
+    args = [wp.array(table), wp.array(x), wp.zeros(len(x), dtype=int)]
+    return compare(launcher(bisect_kernel, len(x), args), args[2].numpy, lambda: np.searchsorted(table, x), 0)
+
+
+@wp.kernel
+def insertion_kernel(rows: wp.array2d[float], out: wp.array2d[float]):
+    i = wp.tid()
+    for k in range(rows.shape[1]):
+        value = rows[i, k]
+        place = int(k)
+        while place > 0 and out[i, place - 1] > value:
+            out[i, place] = out[i, place - 1]
+            place -= 1
+        out[i, place] = value
+
+
+@workload
+def insertion():
+    """Each thread sorts a short row: unpredictable loops that write, so that no index check can leave them."""
+    rows = uniform(59, (10_000, 24))
+    args = [wp.array(rows), wp.zeros(rows.shape, dtype=float)]
+    return compare(launcher(insertion_kernel, len(rows), args), args[1].numpy, lambda: np.sort(rows), 0)
 
 
 @wp.kernel

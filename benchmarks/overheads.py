@@ -79,16 +79,19 @@ def many_kernels(package, folder, count):
     return seconds
 
 
-def much_data(package, folder, size):
+def much_data(package, folder, *sizes):
+    """The sizes take turns, since the speed of a shared machine's memory drifts."""
     wp = start(package, folder)
     add = import_source(package, folder, ADD.format(suffix="", offset=0)).add
-    args, samples = [1.0, wp.ones(size, dtype=float), wp.zeros(size, dtype=float)], []
-    while len(samples) < 5 or sum(samples[1:]) < 1:
+    args = {size: [1.0, wp.ones(size, dtype=float), wp.zeros(size, dtype=float)] for size in sizes}
+    samples = {size: [] for size in sizes}
+    for size in sizes * 30:
         began = time.perf_counter()
-        wp.launch(add, size, args)
-        samples.append(time.perf_counter() - began)
-    np.testing.assert_array_equal(args[2].numpy()[:: size // 1000], len(samples))
-    return float(np.median(samples[len(samples) // 2 :]))
+        wp.launch(add, size, args[size])
+        samples[size].append(time.perf_counter() - began)
+    for size in sizes:
+        np.testing.assert_array_equal(args[size][2].numpy()[:: size // 1000], 30)
+    return {f"{size:,} elements": float(np.median(times[10:])) for size, times in samples.items()}
 
 
 def in_process(function, package, folder, *numbers):
@@ -117,11 +120,16 @@ def measure_sizes(function, label, sizes):
     return measure
 
 
+def measure_data(package):
+    with tempfile.TemporaryDirectory() as folder:
+        return in_process(much_data, package, folder, 20_000_000, 200_000_000)
+
+
 PARTS = {
     "start": measure_start,
     "lines": measure_sizes(long_kernel, "a kernel of {:,} lines", (200, 2000)),
     "kernels": measure_sizes(many_kernels, "a module of {} kernels", (20, 200)),
-    "data": measure_sizes(much_data, "{:,} elements", (20_000_000, 200_000_000)),
+    "data": measure_data,
 }
 
 

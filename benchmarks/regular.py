@@ -250,3 +250,41 @@ def small_steps():
             wp.launch(relax_kernel, 1000, args)
 
     return compare(run, args[0].numpy, lambda: target * (1 - 0.99**1000))
+
+
+@wp.kernel
+def edges_kernel(image: wp.array2d[float], out: wp.array2d[float]):
+    x, y = wp.tid()
+    across = image[y, wp.min(x + 1, image.shape[1] - 1)] - image[y, wp.max(x - 1, 0)]
+    down = image[wp.min(y + 1, image.shape[0] - 1), x] - image[wp.max(y - 1, 0), x]
+    out[y, x] = wp.sqrt(across * across + down * down)
+
+
+@workload
+def edges():
+    """An image whose launch has x first, against the order of memory."""
+    image = uniform(35, (1080, 1920))
+    args, p = [wp.array(image), wp.zeros(image.shape, dtype=float)], np.pad(image, 1, mode="edge")
+    expected = np.hypot(p[1:-1, 2:] - p[1:-1, :-2], p[2:, 1:-1] - p[:-2, 1:-1])
+    return compare(launcher(edges_kernel, image.shape[::-1], args), args[1].numpy, lambda: expected)
+
+
+@wp.kernel
+def integrate_kernel(
+    is_free: wp.array[int], x: wp.array[wp.vec3], f: wp.array[wp.vec3], v: wp.array[wp.vec3], out: wp.array[wp.vec3]
+):
+    i = wp.tid()
+    if is_free[i] == 0:
+        return
+    v[i] = f[i] * 0.5 + wp.vec3(0.0, -1.0, 0.0)
+    out[i] = x[i] + v[i] * 0.25
+
+
+@workload
+def integrate():
+    """Little arithmetic on vectors, with a few particles pinned."""
+    n = 1 << 18
+    is_free, x, f = integers(36, n, 50), uniform(37, (n, 3)), uniform(38, (n, 3))
+    vectors = [wp.array(data, dtype=wp.vec3) for data in (x, f, np.zeros_like(x), np.zeros_like(x))]
+    expected = (x + (0.5 * f - [0, 1, 0]) * 0.25) * (is_free[:, None] > 0)
+    return compare(launcher(integrate_kernel, n, [wp.array(is_free), *vectors]), vectors[3].numpy, lambda: expected)

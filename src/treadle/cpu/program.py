@@ -131,7 +131,7 @@ class Program:
         return plan if tuner is None else self._at_width(plan, tuner.best)
 
     def _at_width(self, plan: Plan, width: int | None) -> Plan:
-        return plan._replace(variant=plan.variant._replace(width=width))
+        return plan if width is None else plan._replace(variant=plan.variant._replace(width=width))
 
     def _runner(self, block: bytes) -> _Runner:
         if len(self._runners) > _MOST_REMEMBERED:
