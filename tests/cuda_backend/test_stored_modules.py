@@ -8,6 +8,7 @@ import pkgutil
 import struct
 import sys
 import tarfile
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from treadle.ir.grid import BLOCK_INDEX, GRID_SIZE
 from treadle.ir.verifier import verify
 from treadle.passes import simplify
 from treadle.runtime import device as devices
+from treadle.runtime import handles
 from treadle.runtime import modules as declared
 from treadle.settings.registry import OPTIONS
 
@@ -44,6 +46,8 @@ def declare(name, has_bodies=True):
 @pytest.fixture(autouse=True)
 def _has_its_own_modules(monkeypatch):
     monkeypatch.setattr(declared, "_modules", dict(declared._modules))
+    monkeypatch.setattr(handles, "_unspread", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(handles, "_spreads_trees", False)
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name.removesuffix(".tar.xz"))
@@ -167,6 +171,40 @@ def test_queries_read_the_objects_of_this_build(load):
     near = [np.linalg.norm(offsets, order, axis=2) <= 0.3 for order in (2, np.inf)]
     np.testing.assert_array_equal(counts.numpy(), np.sum(near, axis=2))
     np.testing.assert_allclose(hits.numpy(), np.column_stack([points[:, :2], 2 + points[:, 0]]), atol=1e-5)
+
+
+@pytest.mark.parametrize("leaf_size", [1, 5])
+def test_queries_follow_trees_that_were_made_before_the_loading(load, leaf_size):
+    points = np.random.default_rng(3).integers(0, 64, (2, 2100, 3)) / 8
+    heights = np.arange(2100)[:, None, None] * [2, 0, 1] + np.array([[-1, -1, 1], [1, -1, 1], [0, 1, 1]]) / 2
+    with wp.ScopedDevice("cpu"):
+        places, grid = wp.array(points[0], dtype=wp.vec3), wp.HashGrid(8, 8, 8)
+        bvh = wp.Bvh(places, places, leaf_size=leaf_size)
+        corners, indices = wp.array(heights.reshape(-1, 3), dtype=wp.vec3), wp.array(np.arange(6300), dtype=int)
+        stairs, starts = wp.Mesh(corners, indices, bvh_leaf_size=leaf_size), np.arange(2100)[:, None] * [2, 0, 1]
+        names = load("geometry", "without source")
+        for step, now in enumerate(points):
+            if step:
+                places.assign(now)
+                bvh.refit()
+                stairs.points = wp.array(heights.reshape(-1, 3) + np.array([0, 0, 1]), dtype=wp.vec3)
+            grid.build(places, 0.5)
+            counts, hits = wp.zeros((2, 2100), dtype=int), wp.zeros(2100, dtype=wp.vec3)
+            wp.launch(names["count_near"], 2100, [grid.id, bvh.id, places, 0.5, counts])
+            wp.launch(names["cast_up"], 2100, [stairs.id, wp.array(starts, dtype=wp.vec3), hits])
+            np.testing.assert_array_equal(counts.numpy()[1], (abs(now[:, None] - now) <= 0.5).all(2).sum(1))
+            np.testing.assert_allclose(hits.numpy(), starts + np.array([0, 0, 0.5 + step]), atol=1e-3)
+
+
+def test_a_graph_that_a_stored_query_cannot_follow_is_reported(load, folder):
+    if not folder.name.startswith(("format1.", "format2.")):
+        pytest.skip("later formats read the trees as they are")
+    with wp.ScopedDevice("cpu"):
+        bvh = wp.Bvh(*[wp.zeros(3, dtype=wp.vec3)] * 2)
+        with wp.ScopedCapture():
+            bvh.refit()
+        with pytest.warns(UserWarning, match="capture the graph again"):
+            load("geometry", "without source")
 
 
 def test_every_stored_entry_is_well_formed(folder):

@@ -96,6 +96,14 @@ def test_a_root_confines_queries_to_its_group(constructor, leaf_size):
         check_queries(rng, bvh, group)
 
 
+def test_groups_of_a_tree_that_several_threads_build():
+    rng = np.random.default_rng(10)
+    groups = rng.permutation(np.repeat(np.arange(4), [3, 5000, 1, 4000]))
+    bvh = wp.Bvh(*as_vectors(*boxes(rng, len(groups))), groups=wp.array(groups, dtype=int), leaf_size=3)
+    for group in (0, 1, 2, 3, -99):
+        check_queries(rng, bvh, group)
+
+
 @pytest.mark.parametrize("constructor", ["sah", "lbvh"])
 def test_identical_and_unbounded_boxes_are_all_found(constructor):
     lowers, uppers = np.zeros((300, 3)), np.ones((300, 3))

@@ -89,3 +89,21 @@ def test_the_backward_pass_sees_each_build_of_a_grid():
 
     points = np.random.default_rng(2).uniform(-0.5, 0.5, (20, 3))
     np.testing.assert_allclose(*gradient_and_differences(run, points, 1e-3), atol=2e-3)
+
+
+@wp.kernel
+def nearest_x(mesh: wp.uint64, points: wp.array[wp.vec3], losses: wp.array[float]):
+    hit = wp.mesh_query_point_no_sign(mesh, points[wp.tid()], 1.0)
+    losses[wp.tid()] = wp.mesh_eval_position(mesh, hit.face, hit.u, hit.v)[0]
+
+
+def test_the_backward_pass_sees_a_mesh_as_it_was_before_a_refit():
+    corners = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0]]) + np.arange(20)[:, None, None] * [0, 0, 5]
+    mesh = wp.Mesh(wp.array(corners.reshape(-1, 3), dtype=wp.vec3), wp.array(np.arange(60), dtype=int))
+    point, loss = wp.array([[0.2, 0.2, 35.5]], dtype=wp.vec3, requires_grad=True), wp.zeros(1, requires_grad=True)
+    with wp.Tape() as tape:
+        wp.launch(nearest_x, 1, [mesh.id, point, loss])
+        mesh.points.assign(corners.reshape(-1, 3) + 1000)
+        mesh.refit()
+    tape.backward(loss)
+    np.testing.assert_allclose(point.grad.numpy(), [[1, 0, 0]], atol=1e-6)

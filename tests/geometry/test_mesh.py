@@ -191,6 +191,22 @@ def test_box_and_sphere_queries_include_degenerate_faces():
     assert np.array_equal(visits.numpy()[1], brute_force.distances_to_triangles(points, corners) <= 0.5)
 
 
+@wp.kernel
+def list_boxes(mesh: wp.uint64, points: wp.array[wp.vec3], radius: float, visits: wp.array2d[int]):
+    i = wp.tid()
+    for face in wp.bvh_query_sphere(wp.mesh_get_bvh(mesh), points[i], radius):
+        visits[i, face] += 1
+
+
+def test_the_tree_of_a_mesh_has_the_boxes_of_its_faces():
+    rng = np.random.default_rng(6)
+    corners, points, visits = soup(rng, 300), scatter(rng, 50), wp.zeros((50, 300), dtype=int)
+    mesh = soup_of(corners)
+    wp.launch(list_boxes, 50, [mesh.id, vectors(points), 0.5, visits])
+    gaps = points[:, None].clip(corners.min(1), corners.max(1)) - points[:, None]
+    assert np.array_equal(visits.numpy(), np.linalg.norm(gaps, axis=-1) <= 0.5)
+
+
 def test_point_and_ray_queries_pass_over_faces_without_area():
     rng = np.random.default_rng(5)
     corners = soup(rng, 120)

@@ -1,9 +1,15 @@
 """`wp.Bvh`."""
 
+from typing import Any
+
 import treadle as wp
 from treadle.accel.arguments import checked_integer, checked_line
+from treadle.accel.fitting import fit_boxes
+from treadle.accel.tasks import Task, Visit
 from treadle.accel.tree import BvhConstructor, Tree, checked_constructor
-from treadle.library.geometry.nodes import Node
+from treadle.library.geometry.nodes import Node, enclose
+from treadle.runtime import handles
+from treadle.utils.unchecked import unchecked
 
 wp.set_module_options({"cpu_vectorize": False, "enable_backward": False})
 
@@ -12,7 +18,30 @@ wp.set_module_options({"cpu_vectorize": False, "enable_backward": False})
 def _gather_boxes(lowers: wp.array[wp.vec3], uppers: wp.array[wp.vec3], renumber: bool, items: wp.array[Node]) -> None:
     i = wp.tid()
     box = i if renumber else items[i].link
-    items[i] = Node(lowers[box], uppers[box], 1, box)
+    items[i] = Node(lowers[box], uppers[box], 0, box)
+
+
+@wp.func
+def _take_up_box(source: Any, item: int, link: int, lower: wp.vec3, upper: wp.vec3) -> tuple[wp.vec3, wp.vec3]:
+    lowers, uppers, boxes = source
+    box = Node(unchecked(lowers)[link], unchecked(uppers)[link], 0, link)
+    if boxes.shape[0] > 0:
+        unchecked(boxes)[item] = box
+    return enclose(lower, upper, box.lower, box.upper)
+
+
+@wp.kernel
+def _fit(
+    nodes: wp.array[Node],
+    visits: wp.array[Visit],
+    tasks: wp.array[Task],
+    level: int,
+    links: wp.array[int],
+    lowers: wp.array[wp.vec3],
+    uppers: wp.array[wp.vec3],
+    boxes: wp.array[Node],
+) -> None:
+    fit_boxes(nodes, visits, tasks[(1 << level) + wp.tid()], links, _take_up_box, (lowers, uppers, boxes))
 
 
 class Bvh(Tree):
@@ -38,17 +67,15 @@ class Bvh(Tree):
         self.lowers, self.uppers, self.groups = lowers, uppers, groups
         self._corners = low, high
         self.rebuild(constructor)
-
-    def _gather(self, renumber: bool) -> None:
-        args = [*self._corners, renumber, self.items]
-        wp.launch(_gather_boxes, self.items.size, args, device=self.device, record_tape=False)
+        handles.add_tree(self, Bvh._keep_spread)
 
     def refit(self) -> None:
         """Take up changes to the contents of `lowers` and `uppers`. The tree keeps its shape."""
-        self._gather(False)
-        self.fit()
+        self.fit(_fit, *self._corners, self.boxes)
 
     def rebuild(self, constructor: BvhConstructor | str | None = None) -> None:
         """As `refit`, but with a new shape, which makes queries quicker after large changes. The id stays the same."""
-        self.build(checked_constructor(constructor, self.groups is not None), self.groups, self._gather)
-        self.fit()
+        self.build(
+            checked_constructor(constructor, self.groups is not None), self.groups, _gather_boxes, *self._corners
+        )
+        self.refit()

@@ -1,46 +1,38 @@
-"""The kernels that sum up each node's items, from the bottom up. `splitting.py` explains tasks and levels."""
+"""The kernels that sum up each node's items, from the bottom up. `tasks.py` explains tasks and levels."""
 
 import math
+from typing import Any
 
 import treadle as wp
-from treadle.library.geometry.nodes import Node
+from treadle.accel.tasks import Task, Visit
+from treadle.library.geometry.nodes import Node, enclose
 from treadle.library.geometry.sides import Dipole
-from treadle.library.geometry.support import larger, smaller
+from treadle.library.geometry.support import larger
 from treadle.library.geometry.triangles import Triangle
+from treadle.utils.unchecked import unchecked
 
 wp.set_module_options({"cpu_vectorize": False, "enable_backward": False})
 
 
 @wp.func
-def _places(nodes: wp.array[Node], tasks: wp.array[int], task: int) -> tuple[int, int]:
-    """The last and the first place that a task sees to. Children come after their parents."""
-    first = tasks[task]
-    if first < 0:
-        return -1, 0
-    return first + wp.where(2 * task >= tasks.shape[0], 2 * nodes[first].count - 2, 0), first
-
-
-@wp.func
-def _enclose(lower: wp.vec3, upper: wp.vec3, part: Node) -> tuple[wp.vec3, wp.vec3]:
-    for k in range(3):
-        lower[k], upper[k] = smaller(part.lower[k], lower[k]), larger(part.upper[k], upper[k])
-    return lower, upper
-
-
-@wp.kernel
-def fit_boxes(nodes: wp.array[Node], items: wp.array[Node], tasks: wp.array[int], level: int) -> None:
-    last, first = _places(nodes, tasks, (1 << level) + wp.tid())
-    for index in range(last, first - 1, -1):
-        count, link = nodes[index].count, nodes[index].link
-        if count == 0:
-            continue
-        lower, upper = wp.vec3(math.inf), wp.vec3(-math.inf)
-        if link >= 0:
-            lower, upper = _enclose(nodes[link].lower, nodes[link].upper, nodes[index + 1])
-        else:
-            for item in range(~link, ~link + count):
-                lower, upper = _enclose(lower, upper, items[item])
-        nodes[index].lower, nodes[index].upper = lower, upper
+def fit_boxes(
+    nodes: wp.array[Node], visits: wp.array[Visit], task: Task, links: wp.array[int], take_up: Any, source: Any
+) -> None:
+    """`take_up(source, item, link, lower, upper)` brings an item up to date, and gives a box grown to hold it."""
+    tree, order = unchecked(nodes), unchecked(visits)
+    item = ~tree[order[task.first].place].link
+    for position in range(task.first, task.leaves_end):
+        leaf, lower, upper = order[position], wp.vec3(math.inf), wp.vec3(-math.inf)
+        while True:
+            lower, upper = take_up(source, item, unchecked(links)[item], lower, upper)
+            item += 1
+            if item >= leaf.link:
+                break
+        tree[leaf.place].lower, tree[leaf.place].upper = lower, upper
+    for position in range(task.parents_first, task.end):
+        parent = order[position]
+        left, right = tree[parent.place + 1], tree[parent.link]
+        tree[parent.place].lower, tree[parent.place].upper = enclose(right.lower, right.upper, left.lower, left.upper)
 
 
 @wp.func
@@ -51,21 +43,30 @@ def _joined(one: Dipole, other: Dipole) -> Dipole:
     return Dipole(centre, 0.0, area, one.normal + other.normal, one.moment + other.moment + shifts)
 
 
+@wp.func
+def _with_radius(dipole: Dipole, node: Node) -> Dipole:
+    dipole.squared_radius = wp.length_sq(wp.max(dipole.centre - node.lower, node.upper - dipole.centre))
+    return dipole
+
+
 @wp.kernel
 def fit_dipoles(
-    nodes: wp.array[Node], triangles: wp.array[Triangle], dipoles: wp.array[Dipole], tasks: wp.array[int], level: int
+    nodes: wp.array[Node],
+    visits: wp.array[Visit],
+    tasks: wp.array[Task],
+    level: int,
+    triangles: wp.array[Triangle],
+    dipoles: wp.array[Dipole],
 ) -> None:
-    last, first = _places(nodes, tasks, (1 << level) + wp.tid())
-    for index in range(last, first - 1, -1):
-        node, dipole = nodes[index], Dipole()
-        if node.count == 0:
-            continue
-        if node.link >= 0:
-            dipole = _joined(dipoles[index + 1], dipoles[node.link])
-        else:
-            for item in range(~node.link, ~node.link + node.count):
-                a, b, c = triangles[item].a, triangles[item].b, triangles[item].c
-                normal = 0.5 * wp.cross(b - a, c - a)
-                dipole = _joined(dipole, Dipole((a + b + c) / 3.0, 0.0, wp.length(normal), normal, wp.mat33()))
-        dipole.squared_radius = wp.length_sq(wp.max(dipole.centre - node.lower, node.upper - dipole.centre))
-        dipoles[index] = dipole
+    task = tasks[(1 << level) + wp.tid()]
+    for position in range(task.first, task.leaves_end):
+        index, dipole = visits[position].place, Dipole()
+        node = nodes[index]
+        for item in range(~node.link, node.end):
+            a, b, c = triangles[item].a, triangles[item].b, triangles[item].c
+            normal = 0.5 * wp.cross(b - a, c - a)
+            dipole = _joined(dipole, Dipole((a + b + c) / 3.0, 0.0, wp.length(normal), normal, wp.mat33()))
+        dipoles[index] = _with_radius(dipole, node)
+    for position in range(task.parents_first, task.end):
+        index = visits[position].place
+        dipoles[index] = _with_radius(_joined(dipoles[index + 1], dipoles[nodes[index].link]), nodes[index])

@@ -6,29 +6,57 @@ from typing import Any
 import treadle as wp
 from treadle.accel import fitting
 from treadle.accel.arguments import checked_integer, checked_line
-from treadle.accel.identity import Identified, address, packed
+from treadle.accel.identity import Identified, packed
+from treadle.accel.tasks import Task, Visit
 from treadle.accel.tree import BvhConstructor, Tree, checked_constructor
 from treadle.errors import ArgumentValueError
-from treadle.library.geometry.mesh import at_corners
-from treadle.library.geometry.nodes import Node
+from treadle.library.geometry.nodes import Node, box_around, enclose_triangle
 from treadle.library.geometry.records import MeshRecord
-from treadle.library.geometry.sides import Dipole
-from treadle.library.geometry.triangles import Triangle, make_triangle
+from treadle.library.geometry.triangles import Triangle
+from treadle.runtime import handles
 from treadle.runtime.cpu_device import CPU
+from treadle.utils.unchecked import unchecked
 
 wp.set_module_options({"cpu_vectorize": False, "enable_backward": False})
 
-_LEAF_SIZE = 4
+_LEAF_SIZE = 8
+
+
+@wp.func
+def _triangle(points: wp.array[wp.vec3], indices: wp.array[int], face: int) -> Triangle:
+    corners, first = unchecked(indices), 3 * face
+    return Triangle(points[corners[first]], points[corners[first + 1]], points[corners[first + 2]])
 
 
 @wp.kernel
-def _gather_triangles(id: wp.uint64, renumber: bool, items: wp.array[Node], triangles: wp.array[Triangle]) -> None:
-    """It finds the points through the id, so that a graph uses those that the mesh has when it is replayed."""
-    i, mesh = wp.tid(), wp.mesh_get(id)
+def _gather_boxes(points: wp.array[wp.vec3], indices: wp.array[int], renumber: bool, items: wp.array[Node]) -> None:
+    i = wp.tid()
     face = i if renumber else items[i].link
-    a, b, c = at_corners(mesh, mesh.points, face)
-    triangles[i] = make_triangle(a, b, c)
-    items[i] = Node(wp.min(a, wp.min(b, c)), wp.max(a, wp.max(b, c)), 1, face)
+    items[i] = box_around(_triangle(points, indices, face), face)
+
+
+@wp.func
+def _take_up_face(source: Any, item: int, face: int, lower: wp.vec3, upper: wp.vec3) -> tuple[wp.vec3, wp.vec3]:
+    points, indices, triangles = source
+    triangle = _triangle(points, indices, face)
+    unchecked(triangles)[item] = triangle
+    return enclose_triangle(lower, upper, triangle)
+
+
+@wp.kernel
+def _fit(
+    nodes: wp.array[Node],
+    visits: wp.array[Visit],
+    tasks: wp.array[Task],
+    level: int,
+    links: wp.array[int],
+    id: wp.uint64,
+    indices: wp.array[int],
+    triangles: wp.array[Triangle],
+) -> None:
+    """It finds the points through the id, so that a graph uses those that the mesh has when it is replayed."""
+    source = (wp.mesh_get(id).points, indices, triangles)
+    fitting.fit_boxes(nodes, visits, tasks[(1 << level) + wp.tid()], links, _take_up_face, source)
 
 
 def _check_indices(indices: wp.array, point_count: int) -> None:
@@ -83,31 +111,29 @@ class Mesh(Identified, metaclass=_AlsoInKernels):
 
         self._take_id(device, MeshRecord)
         self._points, self._velocities, self.indices, self.groups = points, velocities, indices, groups
+        self._corners = lines["indices"]
         self.support_winding_number = bool(support_winding_number)
-        self._tree = tree = Tree(count, groups is not None, leaf_size or _LEAF_SIZE, device)
-        self._triangles = wp.empty(count, dtype=Triangle, device=device)
-        self._dipoles = wp.empty(tree.nodes.size if support_winding_number else 0, dtype=Dipole, device=device)
-        tables = {"triangles": address(self._triangles), "dipoles": address(self._dipoles)}
-        self._in_use = MeshRecord(id=self.id, tree=tree.record, **tables, **lines)
+        leaf_size, has_dipoles = leaf_size or _LEAF_SIZE, self.support_winding_number
+        self._tree = tree = Tree(count, groups is not None, leaf_size, device, is_mesh=True, has_dipoles=has_dipoles)
+        self._in_use = MeshRecord(id=self.id, tree=tree.record, **lines)
         self._named_in_graphs: list[object] = []
         self._publish_arrays()
-        tree.build(constructor, groups, self._gather)
+        tree.build(constructor, groups, _gather_boxes, lines["points"], self._corners)
         self.refit()
+        handles.add_tree(self, Mesh._keep_spread)
+
+    def _keep_spread(self) -> None:
+        self._tree._keep_spread()
+        self._in_use.tree = self._tree.record
+        self._publish_arrays()
 
     def _tables(self) -> list[wp.array | None]:
         record = self._in_use
-        return [record.points, record.velocities, record.indices, self._triangles, self._dipoles]
-
-    def _gather(self, renumber: bool) -> None:
-        args = [self.id, renumber, self._tree.items, self._triangles]
-        wp.launch(_gather_triangles, self._triangles.size, args, device=self.device, record_tape=False)
+        return [record.points, record.velocities, record.indices, *self._tree.reachable_arrays()]
 
     def refit(self) -> None:
         """Take up changes to the contents of `points`. Until then, queries search the mesh as it was."""
-        self._gather(False)
-        self._tree.fit()
-        if self.support_winding_number:
-            self._tree.sweep_upward(fitting.fit_dipoles, self._triangles, self._dipoles)
+        self._tree.fit(_fit, self.id, self._corners, self._tree.triangles)
 
     @property
     def points(self) -> wp.array:

@@ -1,7 +1,4 @@
-"""The kernels that give a tree its shape, from the top down.
-
-The first levels take a launch each. Their nodes are numbered as in a heap, and `tasks` has the place of each, or -1.
-One more launch gives each node of the last level to a thread, which finishes its subtree.
+"""The kernels that give a tree its shape, from the top down. `tasks.py` explains tasks and levels.
 
 Items of different groups are parted first. Then the split follows the surface area heuristic, or where `codes` are
 given, the highest bit that differs among the items' sorted Morton codes.
@@ -10,12 +7,16 @@ given, the highest bit that differs among the items' sorted Morton codes.
 import math
 
 import treadle as wp
-from treadle.library.geometry.nodes import MAX_DEPTH, Node
+from treadle.accel.tasks import Draft, Task, Visit
+from treadle.library.geometry.nodes import MAX_DEPTH, Node, enclose
 from treadle.library.geometry.support import larger, slots, smaller
+from treadle.utils.unchecked import unchecked
 
 wp.set_module_options({"cpu_vectorize": False, "enable_backward": False})
 
 _MOST_BINS = 16
+_LEAST_SAMPLES = 128  # More than these do not make a tree any better.
+_MOST_HALVED = 8  # So few items are split as well by the middle of their centres.
 
 
 @wp.func
@@ -49,123 +50,139 @@ def _split_codes(codes: wp.array[int], first: int, end: int) -> int:
 
 
 @wp.func
-def _bin_of(item: Node, axis: int, origin: float, scale: float, last: int) -> int:
-    return int(smaller(larger((item.lower[axis] + item.upper[axis] - origin) * scale, 0.0), float(last)))
-
-
-@wp.func
 def _half_area(lower: wp.vec3, upper: wp.vec3) -> float:
     x, y, z = upper - lower
     return x * y + y * z + z * x
 
 
 @wp.func
-def _split_by_area(items: wp.array[Node], first: int, end: int) -> int:
-    """Reorders the items. The candidates are evenly spaced planes across the longest axis of their centres."""
-    low, high = wp.vec3(math.inf), wp.vec3(-math.inf)
-    for i in range(first, end):
-        doubled = items[i].lower + items[i].upper
-        for k in range(3):
-            low[k], high[k] = smaller(doubled[k], low[k]), larger(doubled[k], high[k])
-    axis, last = int(wp.argmax(high - low)), wp.min((end - first) >> 1, _MOST_BINS - 1)
-    origin, scale = low[axis], float(last + 1) / larger(high[axis] - low[axis], 1e-36)
+def _doubled_centre(items: wp.array[Node], i: int, axis: wp.uint32) -> float:
+    return unchecked(items)[i].lower[axis] + unchecked(items)[i].upper[axis]
 
+
+@wp.func
+def _sample(first: int, stride: int, number: int) -> int:
+    """One of each `stride` items. The golden ratio picks it, so that the samples miss no part of a regular pattern."""
+    share = wp.uint32(number) * wp.uint32(0x9E3779B9)
+    return first + number * stride + int((wp.uint64(share) * wp.uint64(stride)) >> wp.uint64(32))
+
+
+@wp.func
+def _cheapest_plane(
+    items: wp.array[Node], first: int, stride: int, samples: int, axis: wp.uint32, origin: float, length: float
+) -> float:
+    """Of evenly spaced planes across the doubled centres, the best by the surface area heuristic."""
+    last = wp.min(samples >> 1, _MOST_BINS - 1)
+    scale = float(last + 1) / larger(length, 1e-36)
     # Each bin has its lower corner, its upper corner, its count, and the cost of all bins from it upward.
     bins = slots(8 * _MOST_BINS, float)
     for at in range(0, 8 * last + 8, 8):
         for k in range(3):
             bins[at + k], bins[at + 3 + k] = math.inf, -math.inf
         bins[at + 6] = 0.0
-    for i in range(first, end):
-        item = items[i]
-        at = 8 * _bin_of(item, axis, origin, scale, last)
+    for number in range(samples):
+        i = _sample(first, stride, number)
+        item, scaled = unchecked(items)[i], (_doubled_centre(items, i, axis) - origin) * scale
+        at = 8 * int(smaller(larger(scaled, 0.0), float(last)))
         for k in range(3):
             bins[at + k] = smaller(item.lower[k], bins[at + k])
             bins[at + 3 + k] = larger(item.upper[k], bins[at + 3 + k])
         bins[at + 6] = bins[at + 6] + 1.0
 
-    best, last_left, is_upward = float(math.inf), int(-1), int(0)
-    while is_upward < 2:
-        low, high, count, step = wp.vec3(math.inf), wp.vec3(-math.inf), float(0.0), int(0)
-        while step < last:
+    best, best_at = float(math.inf), int(0)
+    for is_upward in range(2):
+        low, high, count = wp.vec3(math.inf), wp.vec3(-math.inf), float(0.0)
+        for step in range(last):
             at = 8 * wp.where(is_upward, step, last - step)
             for k in range(3):
                 low[k], high[k] = smaller(bins[at + k], low[k]), larger(bins[at + 3 + k], high[k])
             count += bins[at + 6]
             cost = count * _half_area(low, high)  # NaN while there is nothing on this side
-            if not is_upward:
+            if is_upward:
+                cost += bins[at + 15]
+                best, best_at = smaller(cost, best), wp.where(cost < best, step, best_at)
+            else:
                 bins[at + 7] = cost
-            elif cost + bins[at + 15] < best:
-                best, last_left = cost + bins[at + 15], step
-            step += 1
-        is_upward += 1
+    return origin + float(best_at + 1) / scale
 
-    middle = first
+
+@wp.func
+def _partition(items: wp.array[Node], first: int, end: int, axis: wp.uint32, plane: float) -> int:
+    """Bring the items before the plane to the front. Every item is swapped, so there is no branch to mispredict."""
+    boxes, middle = unchecked(items), first
     for i in range(first, end):
-        item = items[i]
-        items[i] = items[middle]
-        items[middle] = item
-        middle += int(_bin_of(item, axis, origin, scale, last) <= last_left)
+        is_before = _doubled_centre(items, i, axis) < plane
+        boxes[i], boxes[middle] = boxes[middle], boxes[i]
+        middle += int(is_before)
     return middle
 
 
 @wp.func
-def _leaf(first: int, count: int, depth: int) -> Node:
-    """Until the boxes are fitted, `lower` holds the depth."""
-    return Node(wp.vec3(float(depth)), wp.vec3(), count, ~first)
+def _split_by_area(items: wp.array[Node], first: int, end: int) -> int:
+    """Reorders the items, at a plane across the longest axis of their centres. A sample of them chooses it."""
+    stride = wp.max((end - first) // _LEAST_SAMPLES, 1)
+    samples, low, high = (end - first) // stride, wp.vec3(math.inf), wp.vec3(-math.inf)
+    for number in range(samples):
+        item = unchecked(items)[_sample(first, stride, number)]
+        low, high = enclose(low, high, item.lower + item.upper, item.lower + item.upper)
+    x, y, z = high - low
+    axis = wp.where(z > larger(y, x), wp.uint32(2), wp.uint32(y > x))
+    origin, length = low[axis], larger(z, larger(y, x))
+    plane = origin + 0.5 * length
+    if samples > _MOST_HALVED:
+        plane = _cheapest_plane(items, first, stride, samples, axis, origin, length)
+    return _partition(items, first, end, axis, plane)
 
 
 @wp.func
-def _split(
-    nodes: wp.array[Node],
-    items: wp.array[Node],
-    groups: wp.array[int],
-    codes: wp.array[int],
-    leaf_size: int,
-    index: int,
-) -> bool:
-    """Give a leaf two children, unless it is fit to stay a leaf."""
-    node = nodes[index]
-    first, depth = ~node.link, int(node.lower[0])
-    end, middle = first + node.count, first
+def _left_end(draft: Draft, items: wp.array[Node], groups: wp.array[int], codes: wp.array[int], leaf_size: int) -> int:
+    """Where the items of the left child end, or -1 if the draft is fit to be a leaf."""
+    first, end, middle = draft.first, draft.first + draft.count, draft.first
     if groups.shape[0] > 0 and groups[first] != groups[end - 1]:
         middle = _split_groups(groups, first, end)
-    elif node.count <= leaf_size:
-        return False
-    elif node.count > 2 and (node.count >> wp.clamp(MAX_DEPTH - 3 - depth, 0, 31)) == 0:
+    elif draft.count <= leaf_size:
+        return -1
+    elif draft.count > 2 and (draft.count >> wp.clamp(MAX_DEPTH - 3 - draft.depth, 0, 31)) == 0:
         # That leaves enough levels to finish by halving.
         middle = _split_codes(codes, first, end) if codes.shape[0] > 0 else _split_by_area(items, first, end)
-    if not (first < middle and middle < end):
-        middle = (first + end) >> 1
-    right = index + 2 * (middle - first)
-    nodes[index].link = right
-    nodes[index + 1] = _leaf(first, middle - first, depth + 1)
-    nodes[right] = _leaf(middle, end - middle, depth + 1)
-    return True
+    return wp.where(first < middle and middle < end, middle, (first + end) >> 1)
 
 
 @wp.kernel
 def split_level(
-    nodes: wp.array[Node],
+    drafts: wp.array[Draft],
     items: wp.array[Node],
+    tasks: wp.array[Task],
+    visits: wp.array[Visit],
     groups: wp.array[int],
     codes: wp.array[int],
     leaf_size: int,
-    tasks: wp.array[int],
     level: int,
 ) -> None:
-    """One thread for each of the level's `2 ** level` tasks. `nodes` starts out as zeros, and `tasks` as -1."""
-    task = (1 << level) + wp.tid()
+    """One thread for each of the level's `2 ** level` tasks. `tasks` starts out as zeros."""
+    number = (1 << level) + wp.tid()
     if level == 0:
-        nodes[0], tasks[1] = _leaf(0, items.shape[0], 0), 0
-    index, is_last = tasks[task], 2 * task >= tasks.shape[0]
-    if index < 0:
+        drafts[0] = Draft(0, items.shape[0], 0, 0, 0)
+    elif tasks[number].first == 0:
         return
-    end = index + wp.where(is_last, 2 * nodes[index].count - 1, 1)
-    while index < end:
-        if not _split(nodes, items, groups, codes, leaf_size, index):
-            index += 2 * nodes[index].count - 1
+    first, is_last = tasks[number].first, 2 * number >= tasks.shape[0]
+    end = first + wp.where(is_last, 2 * drafts[first].count - 1, 1)
+    slot, size, leaves_end, parents_first = first, int(0), first, end
+    while slot < end:
+        draft = drafts[slot]
+        middle = _left_end(draft, items, groups, codes, leaf_size)
+        drafts[slot].rank, size = size, size + 1
+        if middle < 0:
+            visits[leaves_end].place = slot
+            leaves_end, slot = leaves_end + 1, slot + 2 * draft.count - 1
             continue
+        left_count = middle - draft.first
+        right = slot + 2 * left_count
+        drafts[slot].right = right
+        drafts[slot + 1] = Draft(draft.first, left_count, draft.depth + 1, 0, 0)
+        drafts[right] = Draft(middle, draft.count - left_count, draft.depth + 1, 0, 0)
         if not is_last:
-            tasks[2 * task], tasks[2 * task + 1] = index + 1, nodes[index].link
-        index += 1
+            tasks[2 * number].first, tasks[2 * number + 1].first = slot + 1, right
+        visits[parents_first - 1].place = slot
+        parents_first, slot = parents_first - 1, slot + 1
+    tasks[number] = Task(first, leaves_end, parents_first, end, size)

@@ -20,9 +20,11 @@ from treadle import ir
 from treadle._version import VERSION
 from treadle.aot import format1
 from treadle.aot.stored_ir import restore_kernel, store_kernel
+from treadle.ir.blocks import reachable_nodes
 from treadle.runtime.cache import SOURCE_SUFFIXES
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_LAST_FORMAT_WITH_SPREAD_TREES = 2
 _MAGIC = "Treadle ahead-of-time module"
 _HEADING = re.compile(_MAGIC.encode() + rb"\nformat ([1-9]\d*) of ([ -~]+)\n(\w+)\n")
 
@@ -42,6 +44,7 @@ class Contents(NamedTuple):
     code: bytes
     entries: list[Entry]
     is_from_this_build: bool
+    reads_spread_trees: bool  # see `SpreadRecord`
 
 
 def _description_of(path: Path) -> Path:
@@ -102,4 +105,11 @@ def read(path: Path) -> Contents:
         entries = [Entry(**each | {"kernel": restore_kernel(each["kernel"])}) for each in stored]
     except KeyError as unknown:
         raise too_new(f"uses {unknown}, which this Treadle does not know") from unknown
-    return Contents(code, entries, writer == this_build())
+    reads_spread_trees = version <= _LAST_FORMAT_WITH_SPREAD_TREES and any(map(_reads_trees, entries))
+    return Contents(code, entries, writer == this_build(), reads_spread_trees)
+
+
+def _reads_trees(entry: Entry) -> bool:
+    """Every query starts with a check of its id."""
+    messages = (node.attr.message for node in reachable_nodes(entry.kernel.function) if node.op == "check")
+    return any(re.search(r"is not the id of a wp\.(Bvh|Mesh) ", message) for message in messages)

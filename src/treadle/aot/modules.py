@@ -16,6 +16,7 @@ from treadle.errors import USER_ERRORS, ArgumentValueError
 from treadle.ir.building import build_lock
 from treadle.passes import simplify
 from treadle.passes.effects import access_origins
+from treadle.runtime import handles
 from treadle.runtime.cache import kernel_cache
 from treadle.runtime.device import Device, build_identity
 from treadle.runtime.devices import get_device
@@ -87,6 +88,8 @@ def load_aot_module(
     module, stem = _locate(module, module_dir, strip_hash)
     for each in _devices(device):
         contents = artifacts.read(_find(stem, each, arch, use_ptx))
+        if contents.reads_spread_trees:
+            handles.spread_trees()
         with build_lock:
             for identity, entry in _identities(module, each, contents):
                 each.prebuilt[identity] = functools.partial(machine_code.stored_program, each, contents, entry)

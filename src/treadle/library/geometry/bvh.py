@@ -7,7 +7,9 @@ from treadle.library.define import builtin, intrinsic, ref, wp
 from treadle.library.geometry.nodes import (
     Node,
     Ray,
+    box_of_item,
     group_root,
+    place_after,
     prepare_ray,
     ray_entry,
     squared_gap,
@@ -62,16 +64,15 @@ def along(ray: Ray, kind: int = RAY) -> Shape:
 
 
 @helper
-def _touches(table: wp.uint64, index: int, shape: Shape, max_dist: float) -> bool:
+def _touches(node: Node, shape: Shape, max_dist: float) -> bool:
     if shape.kind == BOX:
-        node, touches = peek(table, Node, index), bool(True)
+        touches = bool(True)
         for axis in range(3):  # `&` has no branch to mispredict
             touches = touches & (node.lower[axis] <= shape.high[axis]) & (node.upper[axis] >= shape.low[axis])
         return touches
     if shape.kind == SPHERE:
-        return squared_gap(table, index, shape.low) <= shape.squared_radius
-    node = peek(table, Node, index)
-    entry = wp.where(node.lower[0] <= node.upper[0], ray_entry(table, index, shape.ray), math.inf)
+        return squared_gap(node, shape.low) <= shape.squared_radius
+    entry = wp.where(node.lower[0] <= node.upper[0], ray_entry(node, shape.ray), math.inf)
     return entry < max_dist or (shape.kind == CAPSULE and entry == max_dist and entry < math.inf)
 
 
@@ -87,22 +88,21 @@ def next_item(tree: TreeRecord, shape: Shape, cursor: Cursor, max_dist: float = 
     index, item, item_end, found = cursor.node, cursor.item, cursor.item_end, int(-1)
     while found < 0:
         if item < item_end:
-            found = wp.where(_touches(tree.items, item, shape, max_dist), item, -1)
+            found = wp.where(_touches(box_of_item(tree, item), shape, max_dist), item, -1)
             item += 1
         elif index >= cursor.node_end:
             break
         else:
             node = peek(tree.nodes, Node, index)
-            if not _touches(tree.nodes, index, shape, max_dist):
-                index += 2 * node.count - 1
-            elif node.link >= 0:
-                index += 1
+            if not _touches(node, shape, max_dist):
+                index = place_after(node, index)
             else:
-                index += 2 * node.count - 1
-                if node.count == 1:
-                    found = ~node.link
-                else:
-                    item, item_end = ~node.link, ~node.link + node.count
+                index += 1
+                if node.link < 0:
+                    if node.end == ~node.link + 1:
+                        found = ~node.link
+                    else:
+                        item, item_end = ~node.link, node.end
     return found, Cursor(index, cursor.node_end, item, item_end)
 
 
@@ -111,7 +111,7 @@ def _next_index(tree: TreeRecord, shape: Shape, cursor: Cursor, max_dist: float)
     item, cursor = next_item(tree, shape, cursor, max_dist)
     if item < 0:
         return False, 0, cursor
-    return True, peek(tree.items, Node, item).link, cursor
+    return True, peek(tree.links, int, item), cursor
 
 
 @Struct

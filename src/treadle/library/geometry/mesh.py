@@ -96,7 +96,7 @@ def _next_face(mesh: MeshRecord, shape: Shape, cursor: Cursor) -> tuple[bool, in
             return False, 0, cursor
         if shape.kind != SPHERE:
             break
-        triangle = peek(mesh.triangles, Triangle, item)
+        triangle = peek(mesh.tree.triangles, Triangle, item)
         _u, _v, square = nearest_on_triangle(triangle.a, triangle.b, triangle.c, shape.low)
         if square <= shape.squared_radius:
             break

@@ -10,7 +10,7 @@ from treadle.library.geometry.records import MeshRecord
 from treadle.library.geometry.search import face_of, lowest
 from treadle.library.geometry.sides import inside_by_normal, inside_by_parity, inside_by_vote, inside_by_winding
 from treadle.library.geometry.support import Fields, assign_fields, helper, larger, peek, smaller
-from treadle.library.geometry.triangles import Triangle, nearest_on_triangle
+from treadle.library.geometry.triangles import Triangle, is_degenerate, nearest_on_triangle, squared_clearance
 from treadle.types.structs import Struct
 
 _DISTRICTS_ACROSS = 4.0
@@ -47,10 +47,13 @@ def _district(mesh: MeshRecord, point: wp.vec3) -> int:
 
 
 @helper
-def _squared_distance(triangles: wp.uint64, item: int, point: wp.vec3) -> float:
+def _squared_distance(triangles: wp.uint64, item: int, point: wp.vec3, best: float) -> float:
     triangle = peek(triangles, Triangle, item)
+    floor = squared_clearance(triangle, point)
+    if floor > best:
+        return math.inf
     _u, _v, square = nearest_on_triangle(triangle.a, triangle.b, triangle.c, point)
-    return wp.where(triangle.is_degenerate, math.inf, square)
+    return wp.where(is_degenerate(triangle), math.inf, larger(floor, square))
 
 
 @builtin(python=False)
@@ -200,8 +203,7 @@ def mesh_query_point_sign_winding_number__into(
 
 
 @helper
-def _box_remoteness(nodes: wp.uint64, index: int, point: wp.vec3) -> float:
-    node = peek(nodes, Node, index)
+def _box_remoteness(node: Node, point: wp.vec3) -> float:
     return -wp.length_sq(wp.max(point - node.lower, node.upper - point))
 
 
@@ -211,10 +213,11 @@ def _squares_to_corners(triangle: Triangle, point: wp.vec3) -> wp.vec3:
 
 
 @helper
-def _remoteness(triangles: wp.uint64, item: int, point: wp.vec3) -> float:
+def _remoteness(triangles: wp.uint64, item: int, point: wp.vec3, best: float) -> float:
     triangle = peek(triangles, Triangle, item)
     a, b, c = _squares_to_corners(triangle, point)
-    return wp.where(triangle.is_degenerate, math.inf, -larger(a, larger(b, c)))
+    remoteness = -larger(a, larger(b, c))
+    return math.inf if remoteness > best or is_degenerate(triangle) else remoteness
 
 
 @builtin(python=False)
@@ -234,7 +237,7 @@ def mesh_query_furthest_point_no_sign(id: wp.uint64, point: wp.vec3, min_dist: f
     )
     if item < 0:
         return MeshQueryPoint()
-    corner = wp.argmax(_squares_to_corners(peek(mesh.triangles, Triangle, item), point))
+    corner = wp.argmax(_squares_to_corners(peek(mesh.tree.triangles, Triangle, item), point))
     return MeshQueryPoint(True, 0.0, face_of(mesh, item), float(corner == 0), float(corner == 1))
 
 

@@ -42,7 +42,7 @@ def count_hits(mesh: MeshRecord, start: wp.vec3, dir: wp.vec3, root: int) -> int
         item, cursor = next_item(mesh.tree, shape, cursor)
         if item < 0:
             break
-        count += int(is_pierced(mesh.triangles, item, shear))
+        count += int(is_pierced(mesh.tree.triangles, item, shear))
     return count
 
 

@@ -36,13 +36,33 @@ class GridRecord(Fields):
 
 
 @Struct
+class SpreadRecord(Fields):
+    """All that ahead-of-time modules of formats 1 and 2 read of a tree, so it keeps its offset in both records.
+
+    Its nodes lie in their slots, with gaps. It is all zeros, which is an empty tree, until such a module is loaded.
+    """
+
+    nodes: wp.uint64
+    items: wp.uint64
+    groups: wp.uint64
+    count: int
+    triangles: wp.uint64
+    dipoles: wp.uint64
+
+
+@Struct
 class TreeRecord(Fields):
     """See `nodes.py`."""
 
     id: wp.uint64
+    spread: SpreadRecord
     nodes: wp.uint64
-    items: wp.uint64
+    links: wp.uint64  # The user's int32 index of each item.
+    boxes: wp.uint64  # A `Node` with the box of each item; null in a mesh, or if each item has a leaf to itself.
+    triangles: wp.uint64  # A `Triangle` for each item of a mesh, or null.
     groups: wp.uint64  # The int32 group of each item, in rising order; or null.
+    first_items: wp.uint64  # For each node, the int32 position of its first item.
+    dipoles: wp.uint64  # A `Dipole` for each node, or null.
     count: int
 
 
@@ -55,8 +75,6 @@ class MeshRecord(Fields):
     velocities: wp.array[wp.vec3]
     indices: wp.array[int]
     tree: TreeRecord
-    triangles: wp.uint64  # A `Triangle` for each item of the tree.
-    dipoles: wp.uint64  # A `Dipole` for each node of the tree, or null.
 
 
 _OWNERS: dict[Any, str] = {GridRecord: "HashGrid", TreeRecord: "Bvh", MeshRecord: "Mesh"}

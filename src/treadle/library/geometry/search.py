@@ -30,8 +30,8 @@ def _search(
 ) -> int:
     best, found = smaller(_LARGEST_FLOAT, limit), int(-1)
     # The subtrees that are yet to be searched, with their bounds.
-    waiting, floors, depth = slots(MAX_DEPTH, int), slots(MAX_DEPTH, float), int(1)
-    waiting[0], floors[0] = root, bound(nodes, root, outline)
+    waiting, floors, depth = slots(MAX_DEPTH, int), slots(MAX_DEPTH + 1, float), int(1)
+    waiting[0], floors[0] = root, bound(peek(nodes, Node, root), outline)
     while depth > 0:
         depth -= 1
         floor = floors[depth]
@@ -39,16 +39,19 @@ def _search(
             index = lowest_lane(waiting[depth])
             link = peek(nodes, Node, index).link
             while (link >= 0) & any_lane(floor <= best):
-                left, right = bound(nodes, index + 1, outline), bound(nodes, link, outline)
-                left_link, right_link = peek(nodes, Node, index + 1).link, peek(nodes, Node, link).link
+                left_node, right_node = peek(nodes, Node, index + 1), peek(nodes, Node, link)
+                left, right = bound(left_node, outline), bound(right_node, outline)
+                left_link, right_link = left_node.link, right_node.link
                 is_left_first = any_lane((left < right) & (left <= best))
-                floor, later = wp.where(is_left_first, left, right), wp.where(is_left_first, right, left)
-                waiting[depth], floors[depth] = wp.where(is_left_first, link, index + 1), later
+                # Memory puts them in order, since a choice between scalar floats would be a branch to mispredict.
+                floors[depth + int(is_left_first)], floors[depth + 1 - int(is_left_first)] = left, right
+                floor, later = floors[depth + 1], floors[depth]
+                waiting[depth] = wp.where(is_left_first, link, index + 1)
                 depth += int(any_lane(later <= best))
                 index, link = wp.where(is_left_first, index + 1, link), wp.where(is_left_first, left_link, right_link)
             if floor <= best:
-                for item in range(~link, ~link + peek(nodes, Node, index).count):
-                    value = larger(floor, measure(triangles, item, probe))
+                for item in range(~link, peek(nodes, Node, index).end):
+                    value = larger(floor, measure(triangles, item, probe, best))
                     is_better = (value < best) | ((value == best) & (item < found))
                     found, best = wp.where(is_better, item, found), smaller(value, best)
                 best = wp.where(any_will_do and found >= 0, -math.inf, best)
@@ -67,9 +70,10 @@ def lowest(
     probe: Any,
     any_will_do: bool,
 ) -> int:
-    """The item with the lowest `measure(triangles, item, probe)` under `limit`, or -1.
+    """The item with the lowest `measure(triangles, item, probe, best)` under `limit`, or -1.
 
-    `bound(nodes, node, outline)` is no higher than the measure of anything in that node, nor than a child's bound.
+    A measure that is higher than `best`, the lowest so far, may be given as infinity.
+    `bound(node, outline)` is no higher than the measure of anything in that node, nor than a child's bound.
     Only lanes of one `party` form a packet. It should tell apart those that would visit nodes in different orders.
     """
     first, end = subtree(mesh.tree, root)
@@ -80,7 +84,7 @@ def lowest(
             top = lowest_lane(first)
             if top == first and party == lowest_lane(party):
                 found = _search(
-                    nodes, lowest_lane(mesh.triangles), top, limit, bound, outline, measure, probe, any_will_do
+                    nodes, lowest_lane(mesh.tree.triangles), top, limit, bound, outline, measure, probe, any_will_do
                 )
                 is_waiting = False
     return found
@@ -88,4 +92,4 @@ def lowest(
 
 @helper
 def face_of(mesh: MeshRecord, item: int) -> int:
-    return peek(mesh.tree.items, Node, item).link
+    return peek(mesh.tree.links, int, item)

@@ -6,10 +6,10 @@ from treadle.library.define import wp
 from treadle.library.geometry.bvh import next_item, sphere, start_at
 from treadle.library.geometry.mesh import at_corners
 from treadle.library.geometry.mesh_rays import count_hits, first_hit
-from treadle.library.geometry.nodes import Node, next_in_line
+from treadle.library.geometry.nodes import Node, next_in_line, node_count, place_after
 from treadle.library.geometry.records import MeshRecord
 from treadle.library.geometry.support import Fields, helper, lowest_lane, peek
-from treadle.library.geometry.triangles import Triangle, nearest_on_triangle, unit_normal
+from treadle.library.geometry.triangles import Triangle, is_degenerate, nearest_on_triangle, unit_normal
 from treadle.types.structs import Struct
 
 _PARITY_SEED = 42
@@ -23,7 +23,7 @@ def inside_by_vote(mesh: MeshRecord, point: wp.vec3) -> bool:
     while inside < 2 and outside < 2:
         item, is_back = first_hit(mesh, point, direction, math.inf, -1, False), bool(False)
         if item >= 0:
-            triangle = peek(mesh.triangles, Triangle, item)
+            triangle = peek(mesh.tree.triangles, Triangle, item)
             is_back = wp.dot(unit_normal(triangle.a, triangle.b, triangle.c), direction) > 0.0
         inside, outside = inside + int(is_back), outside + int(not is_back)
         direction = wp.vec3(direction[2], direction[0], direction[1])
@@ -64,9 +64,9 @@ def inside_by_normal(mesh: MeshRecord, point: wp.vec3, face: int, u: float, v: f
             item, cursor = next_item(mesh.tree, around, cursor)
             if item < 0:
                 break
-            other = peek(mesh.triangles, Triangle, item)
+            other = peek(mesh.tree.triangles, Triangle, item)
             _u, _v, square = nearest_on_triangle(other.a, other.b, other.c, spot)
-            if square <= around.squared_radius and not other.is_degenerate:
+            if square <= around.squared_radius and not is_degenerate(other):
                 normal += unit_normal(other.a, other.b, other.c) * _angle_around(other, spot, tolerance)
     return wp.dot(normal, point - spot) <= 0.0
 
@@ -92,11 +92,11 @@ def _solid_angle(triangle: Triangle, point: wp.vec3) -> float:
 @helper
 def winding_number(mesh: MeshRecord, point: wp.vec3, accuracy: float) -> float:
     """A node further away than `accuracy` times its radius counts as its dipole."""
-    index, total = int(0), float(0.0)
-    while index < 2 * mesh.tree.count - 1:
+    index, end, total = int(0), node_count(mesh.tree), float(0.0)
+    while index < end:
         goes, nodes, at = next_in_line(mesh.tree.nodes, index)
         if goes:
-            node, dipole = peek(nodes, Node, at), peek(lowest_lane(mesh.dipoles), Dipole, at)
+            node, dipole = peek(nodes, Node, at), peek(lowest_lane(mesh.tree.dipoles), Dipole, at)
             offset = dipole.centre - point
             square = wp.length_sq(offset)
             if square > accuracy * accuracy * dipole.squared_radius:
@@ -104,19 +104,19 @@ def winding_number(mesh: MeshRecord, point: wp.vec3, accuracy: float) -> float:
                 way = offset * inverse
                 spread = (wp.trace(dipole.moment) - 3.0 * wp.dot(way, dipole.moment * way)) * inverse
                 total += (wp.dot(dipole.normal, way) + spread) * inverse * inverse
-                index += 2 * node.count - 1
+                index = place_after(node, at)
             elif node.link >= 0:
                 index += 1
             else:
-                index += 2 * node.count - 1
-                triangles = lowest_lane(mesh.triangles)
-                for item in range(~node.link, ~node.link + node.count):
+                index += 1
+                triangles = lowest_lane(mesh.tree.triangles)
+                for item in range(~node.link, node.end):
                     total += _solid_angle(peek(triangles, Triangle, item), point)
     return total / (4.0 * math.pi)
 
 
 @helper
 def inside_by_winding(mesh: MeshRecord, point: wp.vec3, accuracy: float, threshold: float) -> bool:
-    if mesh.dipoles == 0:
+    if mesh.tree.dipoles == 0:
         return inside_by_vote(mesh, point)
     return winding_number(mesh, point, accuracy) > threshold

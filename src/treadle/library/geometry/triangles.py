@@ -16,7 +16,6 @@ class Triangle(Fields):
     a: wp.vec3
     b: wp.vec3
     c: wp.vec3
-    is_degenerate: bool
 
 
 @helper
@@ -31,10 +30,10 @@ def _scaled_sides(a: wp.vec3, b: wp.vec3, c: wp.vec3) -> tuple[wp.vec3, wp.vec3,
 
 
 @helper
-def make_triangle(a: wp.vec3, b: wp.vec3, c: wp.vec3) -> Triangle:
-    to_a, to_b, _scale = _scaled_sides(a, b, c)
+def is_degenerate(triangle: Triangle) -> bool:
+    to_a, to_b, _scale = _scaled_sides(triangle.a, triangle.b, triangle.c)
     size = _THINNEST * (wp.length_sq(to_a) + wp.length_sq(to_b) + wp.length_sq(to_a - to_b))
-    return Triangle(a, b, c, not wp.length_sq(wp.cross(to_a, to_b)) > size * size)
+    return not wp.length_sq(wp.cross(to_a, to_b)) > size * size
 
 
 @helper
@@ -67,6 +66,15 @@ def nearest_on_triangle(a: wp.vec3, b: wp.vec3, c: wp.vec3, point: wp.vec3) -> t
     u, v, best = wp.where(other < best, 0.0, u), wp.where(other < best, v, 0.0), smaller(other, best)
     share, other = _nearest_on_side(b - a, point - a)
     return wp.where(other < best, 1.0 - share, u), wp.where(other < best, share, v), smaller(other, best)
+
+
+@helper
+def squared_clearance(triangle: Triangle, point: wp.vec3) -> float:
+    """No more than the squared distance: how far the corners are along the direction to the triangle's centre."""
+    a, b, c = triangle.a - point, triangle.b - point, triangle.c - point
+    way = a + b + c
+    along = larger(smaller(wp.dot(a, way), smaller(wp.dot(b, way), wp.dot(c, way))), 0.0)
+    return along * (along / larger(wp.length_sq(way), 1e-37))
 
 
 @Struct
@@ -130,7 +138,7 @@ def crossing(a: wp.vec3, b: wp.vec3, c: wp.vec3) -> tuple[float, float, float, f
 
 
 @helper
-def hit_distance(triangles: wp.uint64, index: int, shear: Shear) -> float:
+def hit_distance(triangles: wp.uint64, index: int, shear: Shear, best: float) -> float:
     """How far along the ray it meets a triangle, edges included; or infinity."""
     a, b, c = _sheared_corners(triangles, index, shear)
     if surely_misses(a, b, c):
