@@ -199,7 +199,7 @@ def insertion_kernel(rows: wp.array2d[float], out: wp.array2d[float]):
 
 @workload
 def insertion():
-    """Each thread sorts a short row: unpredictable loops that write, so that no index check can leave them."""
+    """Each thread sorts a short row: loops of unpredictable length that write."""
     rows = uniform(59, (10_000, 24))
     args = [wp.array(rows), wp.zeros(rows.shape, dtype=float)]
     return compare(launcher(insertion_kernel, len(rows), args), args[1].numpy, lambda: np.sort(rows), 0)

@@ -1,5 +1,7 @@
 """The plain copy of a body gives up at a negative or bad index. Nothing may be done twice, or be left out."""
 
+import itertools
+
 import numpy as np
 import pytest
 from generated.comparison import every_width, planned
@@ -109,3 +111,42 @@ def test_a_load_sees_the_last_store_through_any_name():
     expected = 2 * a + 7
     run(write_and_read, N, a, a, out)
     np.testing.assert_array_equal(out, expected)
+
+
+@wp.kernel
+def shift_up(lasts: wp.array[int], rows: wp.array2d[int], length: int):
+    i = wp.tid()
+    for k in range(length):
+        j = k - 1
+        while j >= 0 and rows[i, j] > 0:
+            rows[i, j + 1] += rows[i, j]
+            j -= 1
+    for k in range(lasts[i], 0, -1):
+        rows[i, k] += 1
+
+
+@wp.kernel
+def count_down(lasts: wp.array[int], rows: wp.array2d[int]):
+    i = wp.tid()
+    for k in range(lasts[i], -2, -1):
+        rows[i, k] += k
+
+
+def test_loops_that_count_down_keep_the_checks_that_they_need():
+    rows = np.random.default_rng(8).integers(-1, 3, (N, 6), dtype=np.int32)
+    lasts, expected = np.arange(N, dtype="i") % 8 - 2, rows.copy()
+    for row, last in zip(expected, lasts, strict=True):
+        for k in range(6):
+            for j in itertools.takewhile(lambda j, row=row: row[j] > 0, range(k - 1, -1, -1)):
+                row[j + 1] += row[j]
+        row[1 : max(last + 1, 0)] += 1
+        for k in range(last, -2, -1):
+            row[k] += k
+    run(shift_up, N, lasts, rows, 6)
+    run(count_down, N, lasts, rows)
+    np.testing.assert_array_equal(rows, expected)
+    with pytest.raises(IndexError):
+        run(shift_up, N, lasts, np.ones_like(rows), 7)
+    lasts[500] = 6
+    with pytest.raises(IndexError, match="500"):
+        run(count_down, N, lasts, rows)

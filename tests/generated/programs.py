@@ -195,10 +195,14 @@ class Generator:
         stop = r.choice(
             ["count", "count + 2", "2", f"{r.choice(self.indices)} % 4", f"({self.expression('int32', 1)} & 3)"]
         )
-        if self.chance(0.3):
-            self.emit(level, f"{name} = int(0)")
-            self.emit(level, f"while {name} < {stop}:")
-            self.emit(level + 1, f"{name} += 1")
+        if self.chance(0.4):
+            falling = (r.choice(["count", f"wp.min({own}, 5)"]), r.choice([">= 0", "> 0"]), "-")
+            start, test, sign = r.choice([("0", f"< {stop}", "+"), (f"{own} - 2", f"< {own} + 2", "+"), falling])
+            reads = self.returned is None and self.chance(0.5)
+            rest = f" and in_int32[{name} + {r.choice([0, 1, -1, 40 * self.faults])}] != 3" * reads
+            self.emit(level, f"{name} = int({start})")
+            self.emit(level, f"while {name} {test}{rest}:")
+            self.emit(level + 1, f"{name} {sign}= 1")
         else:
             bounds = r.choice([stop, stop, f"-1, {stop}, 2", f"{stop}, 0, -1", f"{own} - 1, {own} + {stop}"])
             self.emit(level, f"for {name} in range({bounds}):")

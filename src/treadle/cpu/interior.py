@@ -13,6 +13,7 @@ from treadle.cpu.spans import SimpleRange
 from treadle.cpu.target import Target
 from treadle.ir import ACCESSES, BOOL, I32, I64, U32, U64, AccessOperands, Function, Node, Region, Value
 from treadle.ir.folding import made_by
+from treadle.passes.loops import Counter
 
 _VECTORS_BETWEEN_PROBES = 32
 _VECTORS_AFTER_A_RETREAT = 16
@@ -95,7 +96,7 @@ class _Splitter(ScheduleRewriter):
         b = self.b
         low = high = b.const(I32, 0) if bound.base is None else self.get([bound.base])[0]
         if bound.counter is not None:
-            start, stop = self.get([bound.counter.start, bound.counter.stop])
+            start, stop = self.rising_range(bound.counter)
             low, high = b.op("add", low, start), b.op("add", high, b.op("add", stop, -1))
         low, high = b.op("add", low, bound.least), b.op("add", high, bound.most)
         unsigned = U32 if low.type is I32 else U64
@@ -108,8 +109,12 @@ class _Splitter(ScheduleRewriter):
         if bound.counter is not None and bound.least < bound.most:  # or the ends could be a whole 2^32 apart
             holds = b.op("and", holds, b.op("le", 0, b.op("sub", stop, start)))
         for loop in bound.loops:
-            holds = b.op("or", holds, b.op("le", *self.get([loop.stop, loop.start])))
+            holds = b.op("or", holds, b.op("le" if loop.step > 0 else "ge", *self.get([loop.stop, loop.start])))
         return holds
+
+    def rising_range(self, counter: Counter) -> list[Value]:
+        ends = self.get([counter.start, counter.stop])
+        return ends if counter.step > 0 else [self.b.op("add", end, 1) for end in reversed(ends)]
 
     def edge_of(self, node: Node) -> Lanes:
         """Edges are short, so one register for each value is enough. That is also quicker to compile."""

@@ -132,7 +132,7 @@ def _sure_accesses(
         elif node.op == "loop" and (counter := find_counter(node)) is not None:
             body = node.regions[0].nodes
             breaks = [position for position, inner in enumerate(body) if inner.op == "break_if"]
-            is_plain = len(breaks) == 1 and counter.step == 1 and counter.param.type is I32
+            is_plain = len(breaks) == 1 and abs(counter.step) == 1 and counter.param.type is I32
             if is_plain and ahead.can_work_out(counter.start, counter.stop):
                 yield from _sure_accesses(body[breaks[0] :], ahead, (*loops, counter))
 

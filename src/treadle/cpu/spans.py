@@ -13,7 +13,7 @@ from typing import NamedTuple
 from treadle.cpu.indices import is_clamped
 from treadle.ir import ACCESSES, BOOL, I32, I64, U32, AccessOperands, Builder, Node, Region, Value
 from treadle.ir.folding import made_by
-from treadle.passes.loops import find_counter
+from treadle.passes.loops import Counter, find_counter, find_guarding_counter
 
 _MOST_BITS = 61  # leaves room for the sums in `require`
 _DEEPEST = 24
@@ -85,7 +85,10 @@ class SimpleRange:
     def _visit(self, region: Region, loop: Node | None) -> None:
         for node in region.nodes:
             if node.op == "break_if" and loop is not None:
-                self._bound_counter(loop, node)
+                self._bound_counter(loop, node, find_counter(loop))
+                loop = None
+            elif node.op == "if" and loop is not None and (counter := find_guarding_counter(loop, node)):
+                self._bound_counter(loop, node, counter)
                 loop = None
             elif node.op in ACCESSES and node.attr.checked:
                 self._access(node)
@@ -166,9 +169,9 @@ class SimpleRange:
         self._decided[test.results[0]] = outcome
         self.simpler[test.results[0]] = lambda: self.b.const(BOOL, outcome)
 
-    def _bound_counter(self, loop: Node, first_break: Node) -> None:
-        """From here on the counter is in its range. If both ends move with the lane, all lanes make as many trips."""
-        b, counter = self.b, find_counter(loop)
+    def _bound_counter(self, loop: Node, guard: Node, counter: Counter | None) -> None:
+        """Past `guard` the counter is in its range. If both ends move with the lane, all lanes make as many trips."""
+        b = self.b
         if counter is None or abs(counter.step) > _LARGEST_BOUND:
             return
         start, stop = self._span(counter.start), self._span(counter.stop)
@@ -181,11 +184,11 @@ class SimpleRange:
             last = self._const(counter.start.const + (counter.trips - 1) * counter.step)
         low, high = (start.low, last) if counter.step > 0 else (last, start.high)
         nodes = loop.regions[0].nodes
-        for early in nodes[: nodes.index(first_break)]:  # these also see the counter after the last trip
+        for early in nodes[: nodes.index(guard)]:  # these also see the counter after the last trip
             for result in early.results:
                 self._spans.setdefault(result, None)
         self._spans[counter.param] = _Span(start.slope, low, high, max(start.bits, stop.bits))
-        test = (made_by(first_break.args[0], "not") or first_break.args)[0].node
+        test = (made_by(guard.args[0], "not") or guard.args)[0].node
         if start.slope and test is not None:
             self.simpler[test.results[0]] = lambda: b.op(
                 test.op, *(b.op("sub", side, *self.get([counter.start])) for side in self.get(test.args))
