@@ -87,6 +87,9 @@ class _AccessGenerator(Generator):
             self.sources[element, shape] = self.declare("source", self.filled(element, shape), element)
         return self.sources[element, shape]
 
+    def integers(self):
+        return self.source(elements.scalar("int32"), (self.threads + 12,))
+
     def index_array(self, prefix, indices, extent):
         """Some of the indices may come to count from the end, and with `faults`, to be bad."""
         type = self.random.choice(["int32", "int32", "int32", "int64"])

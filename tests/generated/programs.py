@@ -86,6 +86,10 @@ class Generator:
             return f"table[{row}][{column}]" if self.chance(0.3) else f"table[{row}, {column}]"
         return f"in_{type}[{self.index(f'in_{type}.shape[0]')}]"
 
+    def integers(self):
+        """An array that a loop's counter can index."""
+        return "in_int32"
+
     def component(self):
         return self.pick(lambda: str(self.random.randrange(3)), lambda: f"{self.expression('int32', 0)} % 3")
 
@@ -199,7 +203,8 @@ class Generator:
             falling = (r.choice(["count", f"wp.min({own}, 5)"]), r.choice([">= 0", "> 0"]), "-")
             start, test, sign = r.choice([("0", f"< {stop}", "+"), (f"{own} - 2", f"< {own} + 2", "+"), falling])
             reads = self.returned is None and self.chance(0.5)
-            rest = f" and in_int32[{name} + {r.choice([0, 1, -1, 40 * self.faults])}] != 3" * reads
+            shift = r.choice([0, 1, -1, 40 * self.faults])
+            rest = f" and {self.integers()}[{name} + {shift}] != 3" if reads else ""
             self.emit(level, f"{name} = int({start})")
             self.emit(level, f"while {name} {test}{rest}:")
             self.emit(level + 1, f"{name} {sign}= 1")
