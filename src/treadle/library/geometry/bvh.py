@@ -86,23 +86,26 @@ def start_at(tree: TreeRecord, root: int) -> Cursor:
 def next_item(tree: TreeRecord, shape: Shape, cursor: Cursor, max_dist: float = math.inf) -> tuple[int, Cursor]:
     """The position of the next item that touches the shape, or -1."""
     index, item, item_end, found = cursor.node, cursor.item, cursor.item_end, int(-1)
-    while found < 0:
-        if item < item_end:
-            found = wp.where(_touches(box_of_item(tree, item), shape, max_dist), item, -1)
+    while True:
+        while item < item_end:
             item += 1
-        elif index >= cursor.node_end:
+            if _touches(box_of_item(tree, item - 1), shape, max_dist):
+                found = item - 1
+                break
+        if found >= 0:
             break
-        else:
+        while index < cursor.node_end:
             node = peek(tree.nodes, Node, index)
-            if not _touches(node, shape, max_dist):
-                index = place_after(node, index)
-            else:
+            if _touches(node, shape, max_dist):
                 index += 1
                 if node.link < 0:
-                    if node.end == ~node.link + 1:
-                        found = ~node.link
-                    else:
-                        item, item_end = ~node.link, node.end
+                    item, item_end = ~node.link, node.end
+                    break
+            else:
+                index = place_after(node, index)
+        if item_end - item <= 1:  # The leaf's box is that of its only item, or there is no leaf.
+            found, item = wp.where(item < item_end, item, -1), item_end
+            break
     return found, Cursor(index, cursor.node_end, item, item_end)
 
 
