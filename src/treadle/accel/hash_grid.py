@@ -5,7 +5,7 @@ from typing import Any
 
 import treadle as wp
 from treadle.accel.arguments import checked_integer, checked_line
-from treadle.accel.identity import Identified, address, packed
+from treadle.accel.identity import Identified, address, pack_record
 from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.library.geometry.hash_grid import cell_of, wrapped
 from treadle.library.geometry.records import GridRecord
@@ -107,6 +107,7 @@ class HashGrid(Identified):
             raise ArgumentValueError(f"a HashGrid has at most {_MOST_CELLS} cells, got {' x '.join(map(str, dims))}")
         device = wp.get_device(device)
         self._dims, self._cell_bits = wp.vec3i(*dims), (math.prod(dims) - 1).bit_length()
+        self._packed_dims = layout.pack(wp.vec3i, self._dims)
         self._lines = wp.empty(dims[1] * dims[2], dtype=int, device=device)
         self._starts = wp.empty((0, dims[0] + 1), dtype=int, device=device)
         self._keys, self._order, self._groups = (wp.empty(0, dtype=int, device=device) for _ in range(3))
@@ -116,9 +117,7 @@ class HashGrid(Identified):
         self.groups: wp.array | None = None
         self.reserved = False
         self._take_id(device, GridRecord)
-        self._fields: tuple[Any, ...] = ()
-        self._packed = packed(GridRecord(id=self.id))
-        self._publish(self._packed)
+        self._publish(pack_record(GridRecord, id=self.id))
 
     def _tables(self) -> list[wp.array]:
         return [self._lines, self._starts, self._order, self._groups]
@@ -138,6 +137,7 @@ class HashGrid(Identified):
         if self._starts.shape[0] <= min(count, self._lines.size):
             lines = 1 + min(self._keys.size // 2, self._lines.size)
             self._starts = wp.empty((lines, self._starts.shape[1]), dtype=int, device=self.device)
+            self._empty_line = self._starts[0]
         if with_groups and self._groups.size < count:
             self._groups = wp.empty(self._keys.size // 2, dtype=int, device=self.device)
         self.reserved = True
@@ -159,7 +159,7 @@ class HashGrid(Identified):
         count, inverse_width = points.size, 1.0 / float(radius)
         self._make_room(count, groups is not None)
         self._lines.zero_()
-        self._starts[0].zero_()
+        self._empty_line.zero_()
         if count:
             self._sort(points, inverse_width, groups)
         self.groups, self._replaced = groups, []
@@ -184,8 +184,16 @@ class HashGrid(Identified):
     def _update_record(self, count: int, inverse_width: float, groups: int) -> None:
         if self.device.is_capturing:
             self._named_in_graphs.update((address(table), table) for table in self._tables())
-        bits, tables = 8 * layout.size_of(self.dtype), map(address, (self._lines, self._starts, self._order))
-        fields = (count, inverse_width, bits, *tables, groups)
-        if fields != self._fields:  # Most builds have the same record as the last.
-            self._fields, self._packed = fields, packed(GridRecord(self.id, self._dims, *fields))
-        self._publish(self._packed)
+        record = pack_record(
+            GridRecord,
+            id=self.id,
+            dims=self._packed_dims,
+            count=count,
+            inverse_width=inverse_width,
+            coordinate_bits=8 * layout.size_of(self.dtype),
+            lines=address(self._lines),
+            starts=address(self._starts),
+            points=address(self._order),
+            groups=groups,
+        )
+        self._publish(record)

@@ -2,11 +2,10 @@
 
 import collections
 import ctypes
+import struct
 import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
-
-import numpy as np
 
 import treadle as wp
 from treadle.library.geometry.records import ADDRESS_BITS, RECORD_SIZE, seal
@@ -51,9 +50,16 @@ def address(table: wp.array | None) -> int:
     return 0 if table is None else table.ptr or 0
 
 
-def packed(record: Any) -> wp.array:
-    data = np.frombuffer(layout.pack(record._struct_, record), np.uint8)
-    return wp.array(data, dtype=wp.uint8, device="cpu")
+def pack_record(kind: Any, **fields: Any) -> bytes:
+    """The bytes of a record, several times quicker than through an instance. Fields that are left out are zero.
+
+    Give a field that is not a scalar as its bytes.
+    """
+    data, offsets = bytearray(layout.size_of(kind)), layout.field_offsets(kind)
+    for name, value in fields.items():
+        stored = value if isinstance(value, bytes) else struct.pack(kind.fields[name]._format_, value)
+        data[offsets[name] : offsets[name] + len(stored)] = stored
+    return bytes(data)
 
 
 class Identified:
@@ -61,6 +67,7 @@ class Identified:
 
     id: int
     device: Device
+    _latest: tuple[bytes, Any] = (b"", None)
 
     def _take_id(self, device: Device, kind: Any) -> None:
         if device.is_capturing and device.is_cpu:
@@ -72,9 +79,13 @@ class Identified:
         weakref.finalize(self._record, _release_slot, device, slot).atexit = False
         handles.live.add(self)
 
-    def _publish(self, record: wp.array) -> None:
-        """Have kernels see this `packed` record, from this point of the device's work on."""
-        wp.copy(self._record, record)
+    def _publish(self, record: bytes) -> None:
+        """Have kernels see this record, from this point of the device's work on."""
+        if record != self._latest[0]:  # Most builds of a grid have the same one as the last.
+            staged = wp.empty(len(record), dtype=wp.uint8, device="cpu")
+            ctypes.memmove(address(staged), record, len(record))
+            self._latest = record, staged
+        wp.copy(self._record, self._latest[1])
 
     def _tables(self) -> Iterable[wp.array | None]:
         """The arrays that the record points to."""

@@ -6,7 +6,7 @@ from typing import Any
 import treadle as wp
 from treadle.accel import fitting
 from treadle.accel.arguments import checked_integer, checked_line
-from treadle.accel.identity import Identified, packed
+from treadle.accel.identity import Identified, pack_record
 from treadle.accel.tasks import Task, Visit
 from treadle.accel.tree import BvhConstructor, Tree, checked_constructor
 from treadle.errors import ArgumentValueError
@@ -115,7 +115,7 @@ class Mesh(Identified, metaclass=_AlsoInKernels):
         self.support_winding_number = bool(support_winding_number)
         leaf_size, has_dipoles = leaf_size or _LEAF_SIZE, self.support_winding_number
         self._tree = tree = Tree(count, groups is not None, leaf_size, device, is_mesh=True, has_dipoles=has_dipoles)
-        self._in_use = MeshRecord(id=self.id, tree=tree.record, **lines)
+        self._in_use = lines
         self._named_in_graphs: list[object] = []
         self._publish_arrays()
         tree.build(constructor, groups, _gather_boxes, lines["points"], self._corners)
@@ -124,12 +124,10 @@ class Mesh(Identified, metaclass=_AlsoInKernels):
 
     def _keep_spread(self) -> None:
         self._tree._keep_spread()
-        self._in_use.tree = self._tree.record
         self._publish_arrays()
 
     def _tables(self) -> list[wp.array | None]:
-        record = self._in_use
-        return [record.points, record.velocities, record.indices, *self._tree.reachable_arrays()]
+        return [*self._in_use.values(), *self._tree.reachable_arrays()]
 
     def refit(self) -> None:
         """Take up changes to the contents of `points`. Until then, queries search the mesh as it was."""
@@ -166,9 +164,9 @@ class Mesh(Identified, metaclass=_AlsoInKernels):
 
     def _publish_arrays(self, **replaced: wp.array) -> None:
         before = self._tables()
-        for name, line in replaced.items():
-            setattr(self._in_use, name, line)
+        self._in_use.update(replaced)
         self._gradients = [table.grad for table in self._tables() if table is not None]  # The record points to them.
         if self.device.is_capturing:
             self._named_in_graphs += [*before, *self._tables(), *self._gradients]
-        self._publish(packed(self._in_use))
+        descriptors = {name: line.descriptor for name, line in self._in_use.items()}
+        self._publish(pack_record(MeshRecord, id=self.id, tree=self._tree.record, **descriptors))

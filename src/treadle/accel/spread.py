@@ -8,6 +8,7 @@ from treadle.library.geometry.sides import Dipole
 from treadle.library.geometry.support import Fields, peek
 from treadle.library.geometry.triangles import Triangle, is_degenerate
 from treadle.runtime.device import Device
+from treadle.types import layout
 from treadle.types.structs import Struct
 
 wp.set_module_options({"cpu_vectorize": False, "enable_backward": False})
@@ -56,7 +57,7 @@ def _spread_faces(triangles: wp.array[Triangle], faces: wp.array[_Face]) -> None
 class Spread:
     def __init__(self, tree: TreeRecord, triangles: wp.array | None, dipoles: wp.array | None, device: Device) -> None:
         slots = max(2 * tree.count - 1, 0)
-        self._triangles, self._dipoles, self._device = triangles, dipoles, device
+        self._tree, self._triangles, self._dipoles, self._device = tree, triangles, dipoles, device
         self.tables = [
             wp.empty(slots, dtype=_Box, device=device),
             wp.empty(tree.count, dtype=_Box, device=device),
@@ -64,10 +65,12 @@ class Spread:
             wp.empty(slots if dipoles else 0, dtype=Dipole, device=device),
         ]
         nodes, items, faces, spread_dipoles = map(address, self.tables)
-        self.record = SpreadRecord(nodes, items, tree.groups, tree.count, faces, spread_dipoles)
+        self.record = layout.pack(
+            SpreadRecord, SpreadRecord(nodes, items, tree.groups, tree.count, faces, spread_dipoles)
+        )
 
-    def update(self, tree: TreeRecord) -> None:
+    def update(self) -> None:
         nodes, items, faces, dipoles = self.tables
-        args = [tree, self._dipoles, nodes, items, dipoles]
+        args = [self._tree, self._dipoles, nodes, items, dipoles]
         wp.launch(_spread_nodes, nodes.size, args, device=self._device, record_tape=False)
         wp.launch(_spread_faces, faces.size, [self._triangles, faces], device=self._device, record_tape=False)

@@ -5,15 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 import treadle as wp
 from treadle.accel import fitting, packing, splitting
-from treadle.accel.identity import Identified, address, packed
+from treadle.accel.identity import Identified, address, pack_record
 from treadle.accel.tasks import Draft, Task, Visit
 from treadle.errors import ArgumentValueError
 from treadle.library.geometry.nodes import Node
-from treadle.library.geometry.records import SpreadRecord, TreeRecord
+from treadle.library.geometry.records import TreeRecord
 from treadle.library.geometry.sides import Dipole
 from treadle.library.geometry.triangles import Triangle
 from treadle.runtime.device import Device
 from treadle.settings import log
+from treadle.types import layout
 
 if TYPE_CHECKING:
     from treadle.accel.spread import Spread
@@ -81,12 +82,26 @@ class Tree(Identified):
         self._dipoles = wp.empty(self.nodes.size, dtype=Dipole, device=device) if has_dipoles else None
         self._spread: Spread | None = None
         self._is_in_a_graph = False
-        self.record = TreeRecord(self.id, SpreadRecord(), *map(address, self._tables()), count)
-        self._publish(packed(self.record))
+        self._publish_tables()
+
+    def _named_tables(self) -> dict[str, wp.array | None]:
+        return {
+            "nodes": self.nodes,
+            "links": self.links,
+            "boxes": self.boxes,
+            "triangles": self.triangles,
+            "groups": self._groups,
+            "first_items": self._first_items,
+            "dipoles": self._dipoles,
+        }
 
     def _tables(self) -> list[wp.array | None]:
-        tables = [self.nodes, self.links, self.boxes, self.triangles, self._groups, self._first_items, self._dipoles]
-        return tables if self._spread is None else [*tables, *self._spread.tables]
+        return [*self._named_tables().values(), *(self._spread.tables if self._spread else ())]
+
+    def _publish_tables(self, **more: bytes) -> None:
+        addresses = {name: address(table) for name, table in self._named_tables().items()}
+        self.record = pack_record(TreeRecord, id=self.id, count=self.links.size, **addresses, **more)
+        self._publish(self.record)
 
     def _keep_spread(self) -> None:
         """Keep that form too, from now on. The tree has been fitted."""
@@ -97,10 +112,9 @@ class Tree(Identified):
                 "A graph that refits a Bvh or Mesh was captured before an ahead-of-time module of an earlier Treadle "
                 "was loaded. That module will not see those refits; capture the graph again."
             )
-        self._spread = Spread(self.record, self.triangles, self._dipoles, self.device)
-        self._spread.update(self.record)
-        self.record.spread = self._spread.record
-        self._publish(packed(self.record))
+        self._spread = Spread(layout.unpack(TreeRecord, self.record), self.triangles, self._dipoles, self.device)
+        self._spread.update()
+        self._publish_tables(spread=self._spread.record)
 
     def build(self, constructor: BvhConstructor, groups: wp.array | None, gather: wp.Kernel, *source: Any) -> None:
         """Give the tree a new shape, in the same memory. Its boxes are yet to be fitted.
@@ -136,7 +150,7 @@ class Tree(Identified):
         if self._dipoles is not None:
             self._sweep_upward(fitting.fit_dipoles, self.triangles, self._dipoles)
         if self._spread is not None:
-            self._spread.update(self.record)
+            self._spread.update()
         self._is_in_a_graph |= self.device.is_capturing
 
     def _sweep_upward(self, kernel: wp.Kernel, *args: Any) -> None:
