@@ -292,6 +292,30 @@ class _AccessGenerator(Generator):
         self.loops -= 1
         self.walks = outer
 
+    def rewrite_row(self, level):
+        """Each thread reads and writes along its own row of arrays that may be views of one."""
+        r, counter, type = self.random, f"k{self.names}", self.random.choice(self.types)
+        self.names += 1
+        element, length = elements.scalar(type), r.choice([4, 5] if self.threads > 60 else [4, 7, 9, 13])
+        arrays = [self.filled(element, (self.threads, length + 3)) for _ in range(2)]
+        views = [r.choice(arrays)[:, r.randrange(2) :][:, : length + 2] for _ in range(3)]
+        names = [self.declare("rows", view, element) for view in views]
+
+        def place(name):
+            return (
+                f"{name}[t, {r.choice([counter] * 4 + [f'{counter} + 1', f'{counter} - 1', f'{length} - {counter}'])}]"
+            )
+
+        stop = f"wp.min(count + {length}, {length + 3 * self.chance(self.faults * 0.5)})"
+        self.emit(level, f"for {counter} in range({r.choice([stop, f'1, {stop}', f'{stop}, 0, -1'])}):")
+        for name in r.sample(names, r.randint(1, 2)):
+            value = r.choice([self.variable(type), place(r.choice(names))])
+            update = f"{place(name)} {r.choice(['=', '=', '+='])} {value} + wp.{type}({counter})"
+            exchange = f"{type}_1 += wp.atomic_exch({place(name).replace('[', ', ')[:-1]}, {value})"
+            self.emit(
+                level + 1, r.choice([update, update, f"{type}_0 += {place(name)}", *[exchange] * (type == "int32")])
+            )
+
     # The whole
 
     def condition(self, depth=1):
@@ -305,7 +329,7 @@ class _AccessGenerator(Generator):
         choices = [self.fetch, self.fetch, self.store, self.store, self.store, self.atomic, self.assignment]
         if level < 3:
             choices += [self.branch, self.branch, self.guarded_fetch, self.leave]
-            choices += [self.walk, self.walk, self.loop] * (self.loops < 1 + (self.threads < 50))
+            choices += [self.walk, self.walk, self.loop, self.rewrite_row] * (self.loops < 1 + (self.threads < 50))
         self.random.choice(choices)(level)
 
     def program(self):

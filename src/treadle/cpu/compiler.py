@@ -13,7 +13,7 @@ from treadle.cpu.emit.frame import Module, Site
 from treadle.cpu.expansion import expand_maths
 from treadle.cpu.interior import split_interiors
 from treadle.cpu.nodes import Proof
-from treadle.cpu.own_rows import merge_row_loads
+from treadle.cpu.own_rows import merge_row_accesses
 from treadle.cpu.pool.native import Cache
 from treadle.cpu.schedule import Schedule, schedule
 from treadle.cpu.specialise import specialise
@@ -40,7 +40,7 @@ def translate(
 ) -> Translation:
     scheduled = schedule(specialise(updates, variant, options), variant, target, options["cpu_vectorize"])
     is_small = variant.most_threads is not None
-    function = expand_maths(scheduled.function if is_small else merge_row_loads(scheduled.function))
+    function = expand_maths(scheduled.function if is_small else merge_row_accesses(scheduled.function))
     check_bounds = options["check_bounds"] is not False
     proofs: dict[Node, Proof] = {}
     if not is_small:

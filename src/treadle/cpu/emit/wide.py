@@ -44,6 +44,16 @@ class WideAccess:
         lanes = [self.owners[at][0] if at in self.owners else f.width for at in positions]
         return f.code.masks.shuffle(f.width, f.mask, lanes)
 
+    def _pieces(self) -> list[range]:
+        """LLVM makes poor code of a vector whose length is not a power of two, between blocks or as a mask."""
+        return [range(start, start + self.f.width) for start in range(0, self.length, self.f.width)]
+
+    def _pointers(self) -> list[str]:
+        return [self.f.code.offset(self.pointer, piece.start * self.scalar_type.size) for piece in self._pieces()]
+
+    def _piece_mask(self, piece: range) -> str:
+        return self._mask(piece, self.owners.__contains__) or "splat (i1 true)"
+
     def load(self) -> list[str]:
         f, code, lanes = self.f, self.f.code, range(self.f.width)
         if f.mask is None and not _is_shuffled(f, self.scalar_type, self.pitch):
@@ -53,10 +63,14 @@ class WideAccess:
         return [code.shuffle(self.element, length, whole, "poison", each) for each in picks]
 
     def _load_whole(self) -> tuple[str, int]:
-        f, mask = self.f, self._mask(range(self.length), lambda at: at < self.used)
+        f, code, mask = self.f, self.f.code, self._mask(range(self.length), lambda at: at < self.used)
         if mask is None or (f.mask is None and not _has_masked_moves(f, self.scalar_type)):
-            return f.code.load(f"<{self.used} x {self.element}>", self.pointer), self.used
-        return f.code.masked_load(self.element, self.length, self.pointer, mask), self.length
+            return code.load(f"<{self.used} x {self.element}>", self.pointer), self.used
+        if f.mask is None or f.module.target.has_mask_registers or not self.pitch or self.length % f.width:
+            return code.masked_load(self.element, self.length, self.pointer, mask), self.length
+        masks = [self._piece_mask(piece) for piece in self._pieces()]
+        parts = [code.masked_load(self.element, f.width, *x) for x in zip(self._pointers(), masks, strict=True)]
+        return code.concatenate(self.element, f.width, parts)
 
     def store(self, vectors: Sequence[str], values: Sequence[Value] = ()) -> None:
         """With the `values` that the vectors hold, it may find a cheaper way to those."""
@@ -66,14 +80,11 @@ class WideAccess:
         is_transposed = not _is_shuffled(f, type, self.pitch) or (has_gaps and not f.module.target.has_mask_registers)
         if contents is None and f.mask is None and is_transposed and not self.is_streamed:
             return transposes.write_lanes(f, type, vectors, self._lane_pointer)
-        # In pieces, because LLVM takes a vector apart between blocks unless its length is a power of two.
-        pieces, spelled = [range(at, at + width) for at in range(0, self.length, width)], shaped(self.element, width)
+        pieces, spelled = self._pieces(), shaped(self.element, width)
         if contents is None:
             owners = ([self.owners.get(at) for at in piece] for piece in pieces)
             contents = [code.collect(self.element, width, [x and (vectors[x[1]], x[0]) for x in row]) for row in owners]
-        stores = [
-            (code.offset(self.pointer, piece.start * type.size), x) for piece, x in zip(pieces, contents, strict=True)
-        ]
+        stores = list(zip(self._pointers(), contents, strict=True))
 
         def plainly() -> None:
             for pointer, content in stores:
@@ -81,8 +92,7 @@ class WideAccess:
 
         def partly() -> None:
             for piece, (pointer, content) in zip(pieces, stores, strict=True):
-                mask = self._mask(piece, self.owners.__contains__) or "splat (i1 true)"
-                args = [(spelled, content), ("ptr", pointer), (shaped("i1", width), mask)]
+                args = [(spelled, content), ("ptr", pointer), (shaped("i1", width), self._piece_mask(piece))]
                 code.call("void", f"llvm.masked.store.{overload_suffix(spelled)}.p0", args)
 
         def past_the_caches() -> None:
