@@ -50,7 +50,8 @@ class Program:
         self._planner = planner = Planner(kernel, options)
         self._facts = planner.facts
         self._loaded: dict[Variant, _Loaded] = {}
-        self._runners: dict[Any, _Runner] = {}  # by the facts of a launch, and by its plan and width
+        self._runners: dict[tuple[bytes, ...], _Runner] = {}  # by the facts of a launch
+        self._runners_by_plan: dict[Plan, _Runner] = {}
         self._tuners: dict[Variant, Tuner] = {}
         self._latest: Plan | None = None
         self._recording = threading.Lock()
@@ -136,6 +137,7 @@ class Program:
     def _runner(self, block: bytes) -> _Runner:
         if len(self._runners) > _MOST_REMEMBERED:
             self._runners.clear()
+            self._runners_by_plan.clear()
         plan = self._planner.plan(block)
         general = plan.variant._replace(most_threads=None)
         plan = self._latest = plan._replace(variant=general) if general in self._loaded else plan
@@ -154,9 +156,10 @@ class Program:
         return runner
 
     def _runner_at(self, plan: Plan, width: int | None, block_size: int) -> _Runner:
-        runner = self._runners.get((plan, width))
+        plan = self._at_width(plan, width)
+        runner = self._runners_by_plan.get(plan)
         if runner is None:
-            runner = self._runners[plan, width] = self._make_runner(self._at_width(plan, width), block_size)
+            runner = self._runners_by_plan[plan] = self._make_runner(plan, block_size)
         return runner
 
     def _make_runner(self, plan: Plan, block_size: int) -> _Runner:
@@ -176,19 +179,22 @@ class Program:
         copies = PrivateCopies(task.run, plan.copied, plan.workers or 1) if plan.copied else None
         return _Runner(copies.run if copies else task.run, plan, binary.sites, copies)
 
+    @functools.cached_property
+    def _cache_key(self) -> str:
+        """What all variants have in common."""
+        kernel, settings = self._source, [self._options[name] for name in compiler.CODE_OPTIONS]
+        return f"{settings}\n{kernel.offsets}\n{kernel.arrays}\n{format_function(kernel.function)}"
+
     def _load(self, variant: Variant) -> _Loaded:
         if variant in self._loaded:
             return self._loaded[variant]
         with build_lock:
             if variant not in self._loaded:
-                kernel, options = self._source, self._options
-                settings = [options[name] for name in compiler.CODE_OPTIONS]
-                key = f"{settings}\n{variant}\n{kernel.offsets}\n{kernel.arrays}\n{format_function(kernel.function)}"
 
                 def build() -> bytes:
-                    return compiler.Binary.compile(self.translate(variant, host_target()), options).to_bytes()
+                    return compiler.Binary.compile(self.translate(variant, host_target()), self._options).to_bytes()
 
-                binary = compiler.Binary.from_bytes(self._cache.get_or_build(key, build))
+                binary = compiler.Binary.from_bytes(self._cache.get_or_build(f"{variant}\n{self._cache_key}", build))
                 self._loaded[variant] = _Loaded(binary, compiler.load(binary.code, self._cache, self._snippets()))
             return self._loaded[variant]
 
