@@ -12,6 +12,7 @@ from treadle.cpu.emit import emit_kernel, support
 from treadle.cpu.emit.frame import Module, Site
 from treadle.cpu.expansion import expand_maths
 from treadle.cpu.interior import split_interiors
+from treadle.cpu.invariant_loads import hoist_loads
 from treadle.cpu.nodes import Proof
 from treadle.cpu.own_rows import merge_row_accesses
 from treadle.cpu.pool.native import Cache
@@ -40,7 +41,7 @@ def translate(
 ) -> Translation:
     scheduled = schedule(specialise(updates, variant, options), variant, target, options["cpu_vectorize"])
     is_small = variant.most_threads is not None
-    function = expand_maths(scheduled.function if is_small else merge_row_accesses(scheduled.function))
+    function = expand_maths(scheduled.function if is_small else merge_row_accesses(hoist_loads(scheduled.function)))
     check_bounds = options["check_bounds"] is not False
     proofs: dict[Node, Proof] = {}
     if not is_small:

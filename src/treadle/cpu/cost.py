@@ -127,7 +127,7 @@ def _vector_time(
             total += callees.get(key, 0.0)
         elif uniformity.uniform(*node.args):
             total += _SCALAR_OPERATION * _operations(node)
-        elif _is_lane_by_lane(node, uniformity):
+        elif is_lane_by_lane(node, uniformity):
             count = node.attr.count if node.op in ACCESSES else 1
             reads = node.op in ("load", "buffer_extract")
             each = _LANE_READ * (0.7 + 0.3 * count) if reads else _LANE_WRITE * (0.5 + 0.5 * count)
@@ -139,7 +139,7 @@ def _vector_time(
     return total
 
 
-def _is_lane_by_lane(node: Node, uniformity: Uniformity) -> bool:
+def is_lane_by_lane(node: Node, uniformity: Uniformity) -> bool:
     if node.op in ("buffer_extract", "buffer_insert"):
         return not uniformity.uniform(node.args[1])
     if node.op not in ACCESSES or not node.attr.count:
@@ -200,7 +200,7 @@ def choose_width(body: Region, indices: Sequence[Value], target: Target) -> tupl
         return Width(1, reason, (2 * lanes if is_narrow and len(nodes) <= _SMALL_BODY else lanes,)), scalar
 
     accesses = [node for node in body.walk() if node.op in ACCESSES and not uniformity.uniform(*node.args)]
-    scatters = any(_is_lane_by_lane(node, uniformity) for node in body.walk())
+    scatters = any(is_lane_by_lane(node, uniformity) for node in body.walk())
     shuffled = sum(node.attr.count for node in accesses if node.attr.count > 1)
     diverges = bool(uniformity.divergent) and (shuffled > 0 or any(node.op in ("loop", "call") for node in nodes))
     rivals = [1] * (diverges or ((scatters or shuffled > 0) and scalar < _CLEAR_GAIN * vector))

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from treadle.cpu.nodes import Exclusive, ScheduleRewriter
+from treadle.cpu.overlap import are_apart, has_fixed_array
 from treadle.cpu.schedule import take_invariants
 from treadle.cpu.updates import address_operands
 from treadle.ir import ACCESSES, I32, I64, PRIMITIVES, Access, AccessOperands, Function, Node, Region, Value
@@ -82,7 +83,7 @@ def _plan(body: Region, counter: Counter, uniformity: Uniformity) -> _Merge | No
     by_array = defaultdict(list)
     for node in accesses:
         array, offset, _, _ = AccessOperands.of(node)
-        if not node.attr.checked or not inner.isdisjoint([array.data, offset, *array.shape, *array.strides]):
+        if not has_fixed_array(node, inner):
             return None
         by_array[array, offset, node.attr.count * node.attr.type.size].append(node)
     written = [group for group in by_array.values() if any(node.op != "load" for node in group)]
@@ -167,7 +168,7 @@ class _Unroller(ScheduleRewriter):
         rounds = b.cast(b.op("floordiv", b.op("max", length, 0), _TRIPS), I32)
         ends = start, b.op("sub", stop, merge.counter.step)
         tests = [self.is_valid(access, walk, ends) for access, walk in merge.walks.items()]
-        for test in (*tests, *(self.are_apart(*pair) for pair in merge.apart)):
+        for test in (*tests, *(are_apart(b, self.get, *pair) for pair in merge.apart)):
             rounds = b.select(test, rounds, b.const(I32, 0))
         rounds = b.append("lowest_lane", (rounds,), (I32,))[0]
 
@@ -192,17 +193,3 @@ class _Unroller(ScheduleRewriter):
             pitch = b.op("abs", self.get(operands.array.strides)[-2])
             tests.append(b.op("le", b.op("mul", length, access.attr.type.size), pitch))
         return functools.reduce(functools.partial(b.op, "and"), tests)
-
-    def are_apart(self, one: Node, other: Node) -> Value:
-        (start, end), (other_start, other_end) = self.reach(one), self.reach(other)
-        return self.b.op("or", self.b.op("le", end, other_start), self.b.op("le", other_end, start))
-
-    def reach(self, access: Node) -> tuple[Value, Value]:
-        """The range of the bytes that an access can touch."""
-        b, (array, offset, _, _) = self.b, AccessOperands.of(access)
-        start = b.op("add", *(b.cast(value, I64) for value in self.get([array.data, offset])))
-        end = b.op("add", start, access.attr.count * access.attr.type.size)
-        for extent, stride in zip(self.get(array.shape), self.get(array.strides), strict=True):
-            span = b.op("mul", b.op("add", b.cast(extent, I64), -1), stride)
-            start, end = b.op("add", start, b.op("min", span, 0)), b.op("add", end, b.op("max", span, 0))
-        return start, end

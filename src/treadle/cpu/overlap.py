@@ -1,0 +1,30 @@
+"""Tests at run time whether two accesses in a loop can ever touch the same memory."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+
+from treadle.cpu.spans import Copies
+from treadle.ir import I64, AccessOperands, Builder, Node, Value
+
+
+def has_fixed_array(access: Node, changing: Set[Value]) -> bool:
+    """What `are_apart` needs. The extents of an access that is not checked may be made up."""
+    array, offset, _, _ = AccessOperands.of(access)
+    return access.attr.checked and changing.isdisjoint([array.data, offset, *array.shape, *array.strides])
+
+
+def are_apart(b: Builder, get: Copies, one: Node, other: Node) -> Value:
+    """`get` gives the builder's copies of their operands."""
+    (start, end), (other_start, other_end) = _reach(b, get, one), _reach(b, get, other)
+    return b.op("or", b.op("le", end, other_start), b.op("le", other_end, start))
+
+
+def _reach(b: Builder, get: Copies, access: Node) -> tuple[Value, Value]:
+    array, offset, _, _ = AccessOperands.of(access)
+    start = b.op("add", *(b.cast(value, I64) for value in get([array.data, offset])))
+    end = b.op("add", start, access.attr.count * access.attr.type.size)
+    for extent, stride in zip(get(array.shape), get(array.strides), strict=True):
+        span = b.op("mul", b.op("add", b.cast(extent, I64), -1), stride)
+        start, end = b.op("add", start, b.op("min", span, 0)), b.op("add", end, b.op("max", span, 0))
+    return start, end
