@@ -133,3 +133,28 @@ def test_a_histogram_of_small_integers_loses_no_count(dtype, bins):
     counts = wp.zeros(bins, dtype=dtype)
     wp.launch(kernel, 30_001, [counts])
     np.testing.assert_array_equal(counts.numpy(), np.bincount(np.arange(30_001) % bins).astype(counts.numpy().dtype))
+
+
+def test_a_counter_that_ends_far_past_a_limit_that_moves_with_the_thread():
+    @wp.kernel
+    def count_steps(radius: int, out: wp.array[int]):
+        i = wp.tid()
+        k, stop, steps = i - radius, i + radius, int(0)
+        while k < stop:
+            steps += 1
+            k += 1_000_000_000
+        out[i] = steps
+
+    out = wp.zeros(100, dtype=int)
+    wp.launch(count_steps, 100, [2**30 - 1000, out])
+    assert out.list() == [3] * 100
+
+
+@pytest.mark.parametrize("index", ["i", "wp.clamp(i + 1, 0, 4098)"])
+def test_vectors_that_overlap_are_read_whole_where_some_lanes_are_off(index):
+    body = f"i = wp.tid()\nif i % 5 != 0:\n    out[i] = windows[{index}]"
+    kernel = declare(body, "windows: wp.array[wp.vec3], out: wp.array[wp.vec3]")
+    windows = np.lib.stride_tricks.sliding_window_view(np.arange(4101, dtype="f"), 3, writeable=True)
+    i, out = np.arange(4099), np.zeros((4099, 3), "f")
+    wp.launch(kernel, 4099, [windows, out])
+    np.testing.assert_array_equal(out, windows[np.minimum(i + (index != "i"), 4098)] * (i % 5 > 0)[:, None])

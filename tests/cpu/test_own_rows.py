@@ -95,3 +95,18 @@ def test_gradients_go_back_along_the_rows():
 def test_a_row_that_is_too_short_is_reported():
     with pytest.raises(IndexError, match=r"index \(0, 9\)"):
         wp.launch(scale_rows, ROWS, [np.zeros(ROWS, "i"), table(9), table(12)], device="cpu")
+
+
+@pytest.mark.parametrize("step", [2, 3, -2])
+def test_windows_of_neighbouring_threads_may_overlap_where_some_lanes_are_off(step):
+    @wp.kernel
+    def sum_windows(a: wp.array[float], is_wanted: wp.array[int], length: int, out: wp.array[float]):
+        i, total = wp.tid(), float(0.0)
+        if is_wanted[i] != 0:
+            for k in range(length):
+                total += a[step * i + 100 + k]
+        out[i] = total
+
+    a, is_wanted, out = table(8).ravel(), np.arange(ROWS, dtype="i") % 5, np.zeros(ROWS, "f")
+    wp.launch(sum_windows, ROWS, [a, is_wanted, 9, out], device="cpu")
+    np.testing.assert_array_equal(out, [a[step * i + 100 :][:9].sum() * (i % 5 > 0) for i in range(ROWS)])

@@ -174,11 +174,12 @@ class SimpleRange:
         b = self.b
         if counter is None or abs(counter.step) > _LARGEST_BOUND:
             return
+        bound = _LARGEST_BOUND - abs(counter.step)  # the counter ends up to a step past its stop
         start, stop = self._span(counter.start), self._span(counter.stop)
         if start is None or stop is None or start.slope != stop.slope:
             return
         for end in (start, stop):
-            self._require(end, self._const(-_LARGEST_BOUND), self._const(_LARGEST_BOUND))
+            self._require(end, self._const(-bound), self._const(bound))
         last = b.op("sub", stop.high if counter.step > 0 else stop.low, 1 if counter.step > 0 else -1)
         if counter.trips:
             last = self._const(counter.start.const + (counter.trips - 1) * counter.step)

@@ -127,7 +127,9 @@ def _has_masked_moves(f: Frame, type: ScalarType) -> bool:
 def _can_be_masked(addressing: Addressing, pitch: int) -> bool:
     f, access = addressing.f, addressing.access
     leaves_gaps = addressing.node.op != "load" and access.count < abs(pitch) and not f.module.target.has_mask_registers
-    return _has_masked_moves(f, access.type) and _is_shuffled(f, access.type, pitch) and not leaves_gaps
+    lanes_overlap = 0 < abs(pitch) < access.count  # a scalar is masked by only one of the lanes that read it
+    is_possible = _has_masked_moves(f, access.type) and not lanes_overlap
+    return is_possible and _is_shuffled(f, access.type, pitch) and not leaves_gaps
 
 
 def with_wide_path(
