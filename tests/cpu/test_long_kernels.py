@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from generated.comparison import check_against_interpreter
+from generated.comparison import check_accesses, check_against_interpreter, every_width
 from processes import run_python
 
 import treadle as wp
@@ -30,12 +30,32 @@ def test_hundreds_of_early_returns_and_maths_calls():
     np.testing.assert_allclose(out, expected * (np.arange(40) % 3 > 0), rtol=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(200, 230))
-def test_generated_kernels_cut_into_tiny_pieces(seed, monkeypatch):
+def test_an_index_that_one_piece_works_out_and_another_uses():
+    sums = [f"a += x[i + {k}]" for k in range(100)]
+    lines = [*sums, "i += int(x[1])", *sums, "for k in range(int(x[2])):", *(f"    {line}" for line in sums[:50])]
+    x, out = np.arange(140, dtype="f"), np.zeros(41, "f")
+    wp.launch(long_kernel(lines), 40, [x, out], device="cpu")
+    i, shifts = np.arange(40), np.arange(100)
+    np.testing.assert_array_equal(out[1:], 101 * i + 200 * (i + 1) + 2 * shifts.sum() + 2 * shifts[:50].sum())
+
+
+@pytest.fixture
+def tiny_pieces(monkeypatch):
     monkeypatch.setattr(wp.config, "cache_kernels", False)
     for name, size in (("_LARGEST_WHOLE", 0), ("_PIECE", 30), ("_SMALLEST_PIECE", 3)):
         monkeypatch.setattr(outlining, name, size)
+
+
+@pytest.mark.usefixtures("tiny_pieces")
+@pytest.mark.parametrize("seed", range(200, 230))
+def test_generated_kernels_cut_into_tiny_pieces(seed):
     check_against_interpreter(seed, widths=(seed % 3 > 0,), faults=seed % 2 == 0)
+
+
+@pytest.mark.usefixtures("tiny_pieces")
+@pytest.mark.parametrize("seed", range(200, 212))
+def test_generated_accesses_cut_into_tiny_pieces(seed):
+    check_accesses(seed, widths=(every_width()[seed % 3],), faults=seed % 4 == 0)
 
 
 def test_masks_pass_between_functions_without_optimisation():

@@ -78,15 +78,15 @@ class Addressing:
         It cannot have overflowed if it is a lane's index, which is never negative, plus anything; or if it is anything
         plus a positive number.
         """
-        f, (base, shift) = self.f, made_by(index, "add") or (index, index)
+        f, terms = self.f, made_by(index, "add")
         if index in f.lane_indices:
             return f.lane_indices[index], 0
-        base, shift = (shift, base) if shift in f.lane_indices else (base, shift)
-        if base in f.lane_indices and f.stride(shift) is not None:
-            return f.scalar.op("add", I64, f.lane_indices[base], f.scalar.cast(f.get(shift), I32, I64)), 0
-        is_shifted = 0 < (shift.const or 0) <= _LARGEST_SHIFT and base in f.values and f.stride(base) is not None
-        if is_shifted and stride.const is not None:
-            return f.scalar.cast(f.get(base), base.type, I64), shift.const * stride.const
+        if terms and all(f.has(term) and f.stride(term) is not None for term in terms):
+            base, shift = terms[::-1] if terms[1] in f.lane_indices else terms
+            if base in f.lane_indices:
+                return f.scalar.op("add", I64, f.lane_indices[base], f.scalar.cast(f.get(shift), I32, I64)), 0
+            if 0 < (shift.const or 0) <= _LARGEST_SHIFT and stride.const is not None:
+                return f.scalar.cast(f.get(base), base.type, I64), shift.const * stride.const
         return f.scalar.cast(text, index.type, I64), 0
 
     def emit_invariant_part(self) -> None:
