@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from processes import run_python
 
 import treadle as wp
 
@@ -44,3 +45,38 @@ def test_transposed_arrays_give_the_same_results_and_the_same_first_fault(order)
     places[3, 18, 20], places[4, 0, 0] = 6, 7
     with pytest.raises(IndexError, match=r"\(3, 18, 20\)"):
         wp.launch(number, shape, [places, table, out], device="cpu")
+
+
+def test_a_thread_may_wait_for_the_one_before_it():
+    """In a process of its own, since in another order it would never end."""
+    run_python("""
+        import numpy as np
+        import treadle as wp
+
+        @wp.kernel
+        def take_turns(turn: wp.array[int], out: wp.array2d[int]):
+            x, y = wp.tid()
+            while wp.atomic_add(turn, 0, 0) != x * out.shape[0] + y:
+                pass
+            out[y, x] = wp.atomic_add(turn, 0, 1)
+
+        wp.config.cpu_threads = 1
+        out = np.zeros((64, 70), "i")
+        wp.launch(take_turns, (70, 64), [np.zeros(1, "i"), out], device="cpu")
+        np.testing.assert_array_equal(out.T.ravel(), np.arange(out.size))
+    """)
+
+
+def test_more_than_2_to_the_31_threads_in_another_order():
+    @wp.kernel
+    def find_rows(table: wp.array2d[int], found: wp.array[int]):
+        x, y = wp.tid()
+        if table[y & 1, x] + table[1 - (y & 1), x] == y:
+            found[x] = y
+
+    side = 47_000
+    table, found = np.tile(np.arange(side, dtype="i"), (2, 1)), np.zeros(side, "i")
+    table[1] = 0
+    wp.launch(find_rows, (side, side), [table, found], device="cpu")
+    assert side * side > 2**31 and "along axis 0" in wp.explain(find_rows)
+    np.testing.assert_array_equal(found, np.arange(side))

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from treadle.cpu.cost import weighted_nodes
+from treadle.cpu.cost import waits_for_threads, weighted_nodes
 from treadle.cpu.layouts import Layout
 from treadle.cpu.schedule import SHORTEST_ROW, lane_axis
 from treadle.ir import ACCESSES, AccessOperands, Kernel, Value
@@ -63,6 +63,8 @@ class AxisOrder:
         }
         best = min(reversed(candidates), key=lambda k: sum(x.weight for x in self._steps(k) if x.is_far(strides)))
         if best == lane_axis(extents):
+            return ()
+        if waits_for_threads(self._kernel.function.body):  # a thread must not run before one that it waits for
             return ()
         others = [axis for axis in range(len(extents)) if axis != best]
         return (*(reversed(others) if best == 0 else others), best)

@@ -163,13 +163,21 @@ def _may_wait(loop: Node) -> bool:
     return "cas" in operations or bool(operations and find_counter(loop) is None)
 
 
+def waits_for_threads(body: Region) -> bool:
+    return _any_may_wait(list(_nodes_within(body)))
+
+
+def _any_may_wait(nodes: Sequence[Node]) -> bool:
+    return any(node.op == "atomic" for node in nodes) and any(node.op == "loop" and _may_wait(node) for node in nodes)
+
+
 def _why_scalar(nodes: Sequence[Node]) -> str | None:
     operations = {node.op for node in nodes}
     if "print" in operations:
         return "it prints, and the output keeps the order of the threads"
     if "native" in operations:
         return "it calls a C++ snippet"
-    if "atomic" in operations and any(node.op == "loop" and _may_wait(node) for node in nodes):
+    if _any_may_wait(nodes):
         return "a loop may wait for another thread, which must not be a lane of the same vector"
     buffers = (value.type for node in nodes for value in node.results if isinstance(value.type, BufferType))
     if any(type.length * type.element.size > _MOST_BUFFER_BYTES for type in buffers):
