@@ -1,10 +1,12 @@
 """The plain copy of a body gives up at a negative or bad index. Nothing may be done twice, or be left out."""
 
 import itertools
+import signal
 
 import numpy as np
 import pytest
 from generated.comparison import every_width, planned
+from language.support import declare
 
 import treadle as wp
 
@@ -94,6 +96,26 @@ def test_a_body_that_is_cut_into_functions_retreats_from_within_them():
     expected = {"x": x, "places": places, "i": np.arange(N), "total": np.zeros(N, "i")}
     exec("\n".join(line.strip() for line in lines), expected)
     np.testing.assert_array_equal(out, expected["total"])
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX signals")
+@pytest.mark.parametrize("links", [1, 120])
+def test_a_signal_ends_a_loop_that_could_retreat(links):
+    follow = ["place = following[place]"] * links
+    lines = ["place = following[wp.tid() & 7]", *follow, "while place >= 0:", *(f"    {line}" for line in follow)]
+    kernel = declare("\n".join([*lines, "out[wp.tid()] = place"]), "following: wp.array[int], out: wp.array[int]")
+    out = np.zeros(N, "i")
+    run(kernel, N, np.full(8, -1, "i"), out)
+    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
+        with pytest.raises(KeyboardInterrupt):
+            run(kernel, N, np.zeros(8, "i"), out)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+    kernel.unload()
+    np.testing.assert_array_equal(out, -1)
 
 
 @wp.kernel

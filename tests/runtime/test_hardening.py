@@ -132,6 +132,37 @@ def test_a_million_launches_leak_nothing():
     assert blocks < 500 and pages < 100
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_launch_allocates_nothing_that_grows_with_its_size():
+    code = """
+        import treadle as wp
+
+        @wp.kernel
+        def count(bins: wp.array[int]):
+            i, j = wp.tid()
+            local = wp.zeros(shape=8, dtype=int)
+            local[j & 7] = 1
+            if local[0] == 1:
+                wp.atomic_add(bins, i & 3, 1)
+
+        def peak_after(rows):
+            wp.launch(count, (rows, 4096), [bins], device="cpu")
+            with open("/proc/self/status") as status:
+                return next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
+
+        wp.config.cpu_threads = 2
+        bins = wp.zeros(4, dtype=int, device="cpu")
+        peak_after(1 << 8)
+        with open("/proc/self/clear_refs", "w") as peak:
+            peak.write("5")  # Forgets what compiling took.
+        before, after = peak_after(1 << 8), peak_after(1 << 14)
+        print(sum(bins.list()), after - before)
+    """
+    counted, kilobytes = map(int, run_python(code).split())
+    assert counted == (2 * 2**8 + 2**14) * 512
+    assert kilobytes < 2048  # a bit for each thread would be 8192
+
+
 def test_launches_keep_no_argument_alive():
     x = wp.ones(4)
     before = sys.getrefcount(x)

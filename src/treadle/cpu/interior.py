@@ -42,7 +42,8 @@ class _Splitter(ScheduleRewriter):
         self.proofs: dict[Node, Proof] = {}
         self.simple: SimpleRange | None = None  # while the plain copy is made
         self.retreats: Retreats | None = None  # likewise, if it may retreat
-        self.tolerated: set[tuple[Node, int]] = set()  # while the general copy is made: the axes that those are about
+        # While the general copy is made: the accesses and axes at which the plain one may retreat.
+        self.tolerated: set[tuple[Node, int]] = set()
 
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
         if node.op == "lanes":
@@ -83,10 +84,8 @@ class _Splitter(ScheduleRewriter):
             return [simple.simpler[node.results[0]]()]
         results = super().rewrite(node, args)
         if node.op in ACCESSES and node.attr.checked:
-            axes, proven = (
-                [(node, axis) for axis in range(node.attr.ndim)],
-                retreats.proven if retreats else simple.valid,
-            )
+            axes = [(node, axis) for axis in range(node.attr.ndim)]
+            proven = retreats.proven if retreats else simple.valid
             self.proofs[b.region.nodes[-1]] = Proof(
                 tuple(map(proven.__contains__, axes)), simple.valid.issuperset(axes)
             )
