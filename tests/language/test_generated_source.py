@@ -132,17 +132,24 @@ def test_a_kernel_computes_what_python_does(seed):
     np.testing.assert_array_equal(out.numpy(), in_python(text), text)
 
 
-def test_a_counter_hides_a_global_from_static_only_inside_its_loop():
+def test_a_counter_hides_a_global_from_static_once_it_has_a_value():
     source = """
 @wp.kernel
 def kernel(out: wp.array[int]):
     out[0] = wp.static(step * 2)
-    for step in range(1, 3):
+    for other in range(2):
+        out[5] += wp.static(step + other)
+    for step in range(1, wp.static(step - 47)):
         out[step] = wp.static(step * 2)
-    out[3] = wp.static(step * 2)
+    out[3] = wp.static(step * 3)
     for other in range(2):
         out[4] += wp.static(step + other)
+    for other in range(2):
+        if wp.static(other == 1):
+            out[6] = wp.static(inner)
+        for inner in range(8):
+            pass
 """
-    out = wp.zeros(5, dtype=int, device="cpu")
-    wp.launch(wp.exec_source(source, {"wp": wp, "step": 50})["kernel"], 1, [out], device="cpu")
-    assert out.list() == [100, 2, 4, 100, 101]
+    out = wp.zeros(7, dtype=int, device="cpu")
+    wp.launch(wp.exec_source(source, {"wp": wp, "step": 50, "inner": 60})["kernel"], 1, [out], device="cpu")
+    assert out.list() == [100, 2, 4, 6, 5, 101, 7]

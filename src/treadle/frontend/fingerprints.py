@@ -36,8 +36,7 @@ def _describe(value: Any, seen: dict[int, int]) -> Any:
             return seen[id(value)]
         seen[id(value)] = len(seen)
     if isinstance(value, Definition):
-        unhidden = filter(None, value.statics.unhidden.values())  # Stored modules are found by this hash.
-        statics = list(value.statics.values.values()), value.statics.captured, *unhidden
+        statics = list(value.statics.values.values()), value.statics.captured
         parts = value.func.__code__, value.annotations, value.defaults, statics, list(value.captures()), value._text
         return value.name, _describe(parts, seen)
     if isinstance(value, Function):

@@ -42,12 +42,12 @@ def _stored(node: ast.AST) -> list[ast.Name]:
     return [name for name in ast.walk(node) if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store)]
 
 
-def _counters(definition: Definition) -> frozenset[str]:
+def _counters(definition: Definition) -> set[str]:
     """The names that only `for` statements assign."""
     tree = definition.source.tree
     targets = {name for loop in ast.walk(tree) if isinstance(loop, ast.For) for name in _stored(loop.target)}
     others = {name.id for name in _stored(tree) if name not in targets}
-    return frozenset(name.id for name in targets).difference(others, definition.parameters)
+    return {name.id for name in targets}.difference(others, definition.parameters)
 
 
 def _type(value: Any) -> Any:
@@ -59,8 +59,7 @@ class Statics:
         self.definition = definition
         self.values: dict[ast.expr, Any] = {}
         self.captured: dict[str, Any] = {}
-        self.unhidden: dict[ast.expr, dict[str, Any]] = {}  # the globals that are meant in place of counters
-        self._idle_counters: frozenset[str] = frozenset()  # while binding: those of the loops that are not open
+        self._not_yet_hidden: set[str] = set()  # while binding: globals named like a counter that has no value yet
 
     def _outside(self, names: set[str]) -> dict[str, Any]:
         from treadle.frontend.definition import UNDEFINED
@@ -72,7 +71,7 @@ class Statics:
         return eval(compile(ast.Expression(node), self.definition.source.file, "eval", dont_inherit=True), names)
 
     def bind(self) -> None:
-        self._idle_counters = _counters(self.definition)
+        self._not_yet_hidden = _counters(self.definition).intersection(self.definition.func.__globals__)
         for statement in self.definition.source.tree.body:
             self._bind_within(statement)
 
@@ -90,27 +89,26 @@ class Statics:
             arms = (node.body if value else node.orelse) if isinstance(value, int) else node.body + node.orelse
             for statement in arms:
                 self._bind_within(statement)
-        elif isinstance(node, ast.For):
-            self._bind_within(node.iter)
-            outer = self._idle_counters
-            self._idle_counters -= {name.id for name in _stored(node.target)}
-            for statement in node.body + node.orelse:
-                self._bind_within(statement)
-            self._idle_counters = outer
+        elif isinstance(node, ast.For | ast.While) and self._not_yet_hidden:
+            once = getattr(node, "iter", None)
+            if once is not None:
+                self._bind_within(once)
+            self._not_yet_hidden -= {name.id for name in _stored(node)}
+            for child in ast.iter_child_nodes(node):
+                if child is not once:
+                    self._bind_within(child)
         else:
             for child in ast.iter_child_nodes(node):
                 self._bind_within(child)
 
     def _bind(self, expression: ast.expr) -> None:
         names = _free_names(expression)
-        # As in Warp, a counter hides a global only inside its loop.
-        local_names = self.definition.local_names - self._idle_counters.intersection(self.definition.func.__globals__)
+        local_names = self.definition.local_names - self._not_yet_hidden
         outside = self._outside(names - local_names)
         if names.isdisjoint(local_names):
             with contextlib.suppress(Exception):  # It is tried again, and reported, if a kernel needs it.
                 self.values[expression] = self._run(expression, dict(outside))
                 return
-        self.unhidden[expression] = {name: outside.pop(name) for name in self._idle_counters.intersection(outside)}
         self.captured |= outside
 
     def evaluate(self, expression: ast.expr, variables: Mapping[str, Any]) -> Any:
@@ -121,7 +119,6 @@ class Statics:
         if names.get("type") is builtins.type:
             names["type"] = _type
         names |= {name: known(variables[name]) for name in free if name in variables}
-        names |= self.unhidden.get(expression, {})
         context = current()
         context.runs_python = True
         try:
