@@ -30,6 +30,14 @@ def test_scan(size, dtype, inclusive, threads):
     np.testing.assert_array_equal(values.numpy(), np.cumsum(data) - (0 if inclusive else data))
 
 
+def test_a_scan_within_one_chunk_rounds_as_numpy_does():
+    data = np.random.default_rng(0).normal(size=32_768).astype(np.float32)
+    data[7:9] = 1e8, -1e8  # What follows them must not be lost.
+    values = wp.array(data)
+    utils.array_scan(values, values)
+    np.testing.assert_array_equal(values.numpy(), np.cumsum(data))
+
+
 @pytest.mark.parametrize("dtype", [np.int64, np.float32])
 def test_a_scan_has_the_same_bits_on_any_number_of_cores(dtype, monkeypatch):
     values, results = wp.array((numbers(700_001, float) * 1.37).astype(dtype)), []
@@ -88,6 +96,27 @@ def test_short_sums_of_strided_tables():
     values = wp.array(data, dtype=wp.vec2)[:, ::2]
     np.testing.assert_array_equal(utils.array_sum(values), data[:, ::2].sum((0, 1)))
     assert utils.array_inner(values, values, count=1001) == (data[:, ::2].reshape(-1, 2)[:1001] ** 2).sum()
+
+
+@pytest.mark.parametrize("dtype", [float, wp.vec3])
+def test_a_short_sum_has_the_same_bits_with_and_without_an_axis(dtype):
+    """Only the one without takes the path for one thread."""
+    rng = np.random.default_rng(0)
+    for size in (9, 64, 65, 66, 67, 2047, 2049, 4096, 4097, 21_000):
+        a, b = (wp.array(rng.normal(size=(size, 3)[: 1 if dtype is float else 2]), dtype=dtype) for _ in range(2))
+        np.testing.assert_array_equal(utils.array_sum(a), utils.array_sum(a, axis=0).numpy()[0])
+        assert utils.array_inner(a, b) == utils.array_inner(a, b, axis=0).numpy()[0]
+
+
+@pytest.mark.parametrize("size", [67, 2050, 4099])
+def test_the_gradient_of_an_inner_product_of_vectors(size):
+    data = numbers((2, size, 3), np.float32)
+    a, b = (wp.array(half, dtype=wp.vec3, requires_grad=True) for half in data)
+    loss = wp.zeros(1, dtype=float, requires_grad=True)
+    with wp.Tape() as tape:
+        utils.array_inner(a, b, out=loss)
+    tape.backward(loss)
+    np.testing.assert_array_equal([b.grad.numpy(), a.grad.numpy()], data)
 
 
 def test_a_long_sum_stays_accurate():

@@ -1,5 +1,6 @@
 """Sums and inner products, as trees of partial sums: accurate, and the same on any number of cores."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -7,6 +8,8 @@ from typing import Any
 
 import treadle as wp
 from treadle.errors import ArgumentValueError
+from treadle.frontend import ScalarTerm, builder
+from treadle.library.geometry.support import intrinsic_helper
 from treadle.types import type_size
 from treadle.utils import operands
 from treadle.utils.unchecked import unchecked
@@ -14,11 +17,10 @@ from treadle.utils.unchecked import unchecked
 _TERMS_PER_THREAD = 64
 # Neighbouring threads read this many neighbouring numbers, which fills a SIMD register or a GPU's memory transaction.
 _LANES = 32
+_PART = _LANES * _TERMS_PER_THREAD
 # On the CPU, one thread sums this many scalars in less time than several launches take.
 _MOST_FOR_ONE_THREAD = 1 << 16
 _MOST_COMPONENTS_AT_ONCE = 4
-_GROUP = 8
-_BLOCK = _GROUP * _TERMS_PER_THREAD
 
 
 @wp.kernel
@@ -45,38 +47,71 @@ def _partial_dots(
     sums[row, part * width + lane] = total
 
 
-def _one_thread_kernel(term: Any) -> wp.Kernel:
-    """Sums `term(a, b, i)` in groups, the groups in blocks, and then the blocks."""
-
-    @wp.kernel
-    def sum_alone(a: wp.array[Any], b: wp.array[Any], count: int, out: wp.array[Any]) -> None:
-        total, rest = out.dtype(0), count - count % _GROUP
-        for i in range(rest, count):
-            total += term(a, b, i)
-        for begin in range(0, rest, _BLOCK):
-            block = out.dtype(0)
-            for i in range(begin, wp.min(begin + _BLOCK, rest), _GROUP):
-                group = term(a, b, i)
-                for k in range(1, _GROUP):
-                    group += term(a, b, i + k)
-                block += group
-            total += block
-        out[0] = total
-
-    return sum_alone
-
-
 @wp.func
 def _element(a: wp.array[Any], b: wp.array[Any], i: int) -> Any:
     return unchecked(a)[i]
 
 
+@intrinsic_helper
+def _by_component(x: Any, y: Any) -> Any:
+    return x.with_parts([builder().op("mul", *pair) for pair in zip(x.parts, y.parts, strict=True)])
+
+
 @wp.func
 def _product(a: wp.array[Any], b: wp.array[Any], i: int) -> Any:
-    return unchecked(a)[i] * unchecked(b)[i]
+    return _by_component(unchecked(a)[i], unchecked(b)[i])
 
 
-_sum_alone, _inner_alone = _one_thread_kernel(_element), _one_thread_kernel(_product)
+@wp.func
+def _four_lanes(term: Any, a: wp.array[Any], b: wp.array[Any], first: int, end: int) -> Any:
+    """Four at once, because each addition to a sum has to wait for the one before it."""
+    w, x, y, z = a.dtype(0), a.dtype(0), a.dtype(0), a.dtype(0)
+    rest = first + wp.max(end - first + _LANES - 4, 0) // _LANES * _LANES
+    for i in range(first, rest, _LANES):
+        w, x, y, z = w + term(a, b, i), x + term(a, b, i + 1), y + term(a, b, i + 2), z + term(a, b, i + 3)
+    if rest < end:
+        w += term(a, b, rest)
+    if rest + 1 < end:
+        x += term(a, b, rest + 1)
+    if rest + 2 < end:
+        y += term(a, b, rest + 2)
+    return w, x, y, z
+
+
+@wp.func
+def _total(term: Any, a: wp.array[Any], b: wp.array[Any], count: int) -> Any:
+    """Of `term(a, b, i)`, added in the same order as by `_sum_columns`."""
+    total = a.dtype(0)
+    if count <= _TERMS_PER_THREAD:
+        for i in range(count):
+            total += term(a, b, i)
+        return total
+    # So few partial sums are added one by one. More are added lane by lane first.
+    span = wp.where(count <= _PART * _TERMS_PER_THREAD // _LANES, _PART, count)
+    for begin in range(0, count, span):
+        lane = int(0)
+        while lane < _LANES:
+            w, x, y, z = a.dtype(0), a.dtype(0), a.dtype(0), a.dtype(0)
+            for start in range(begin, wp.min(begin + span, count), _PART):
+                p, q, r, s = _four_lanes(term, a, b, start + lane, wp.min(start + _PART, count))
+                w, x, y, z = w + p, x + q, y + r, z + s
+            total, lane = total + w + x + y + z, lane + 4
+    return total
+
+
+@intrinsic_helper
+def _sum_of_components(x: Any) -> Any:
+    return functools.reduce(operator.add, map(ScalarTerm, x.parts))
+
+
+@wp.kernel
+def _sum_alone(a: wp.array[Any], b: wp.array[Any], count: int, out: wp.array[Any]) -> None:
+    out[0] = _total(_element, a, b, count)
+
+
+@wp.kernel
+def _inner_alone(a: wp.array[Any], b: wp.array[Any], count: int, out: wp.array[Any]) -> None:
+    out[0] = _sum_of_components(_total(_product, a, b, count))
 
 
 def array_sum(
@@ -140,9 +175,7 @@ def _reduce(
 
 def _reduce_alone(factors: list[wp.array], count: int, out: wp.array) -> None:
     a, b = factors[0], factors[-1]
-    if a.dtype is not out.dtype and len(factors) == 2:
-        a, b, count = *(operands.as_scalars(factor.contiguous()) for factor in factors), count * type_size(a.dtype)
-    elif a.ndim > 1:
+    if a.ndim > 1:
         a, b = a.contiguous().flatten(), b.contiguous().flatten()
     wp.launch(_sum_alone if len(factors) == 1 else _inner_alone, 1, [a, b, count], [out], device=out.device)
 

@@ -1,6 +1,7 @@
 """Prefix sums. Each thread totals a chunk, the totals are scanned, and each thread scans its chunk.
 
-The chunks decide how floats round. So a thread that is alone keeps to them, and finds their totals as it goes.
+The chunks decide how floats round. So a thread that is alone keeps to them, and finds their totals as it goes. Within
+a chunk the elements are added one by one: any quicker order would lose small ones beside large ones that cancel.
 """
 
 from typing import Any
@@ -19,50 +20,42 @@ wp.set_module_options({"cpu_vectorize": False})
 
 _CPU_CHUNK, _GPU_CHUNK = 1 << 15, 64
 _LEAST_SHARED = 1 << 18
-# A group is summed by itself, because each addition to a running sum has to wait for the one before it.
-_GROUP = 8
+_UNROLL = 8
 _MOST_COMPONENTS_AT_ONCE = 4
 _SCALARS = (wp.int32, wp.int64, wp.float32, wp.float64)
 
 
 @intrinsic_helper
 def _is_exact(values: ArrayTerm) -> bool:
-    """Integers need no groups: their additions are quick, and their order does not matter."""
     return wp.types.type_is_int(operands.scalar_of(values.dtype))
 
 
 @wp.kernel
 def _chunk_totals(values: wp.array[Any], chunk: int, totals: wp.array[Any]) -> None:
-    part, source, total = wp.tid(), unchecked(values), values.dtype(0)
-    for i in range(part * chunk, (part + 1) * chunk, _GROUP):
-        within = source[i]
-        for k in range(1, _GROUP):
-            within += source[i + k]
-        total += within
-    totals[part] = total
+    part, source = wp.tid(), unchecked(values)
+    # Four sums, because each addition has to wait for the one before it.
+    a, b, c, d = values.dtype(0), values.dtype(0), values.dtype(0), values.dtype(0)
+    for i in range(part * chunk, (part + 1) * chunk, 4):
+        a, b, c, d = a + source[i], b + source[i + 1], c + source[i + 2], d + source[i + 3]
+    totals[part] = (a + b) + (c + d)
 
 
 @wp.func
 def _scan_range(values: wp.array[Any], begin: int, end: int, running: Any, inclusive: bool, out: wp.array[Any]) -> Any:
-    """Gives the total of the range, rounded as by `_chunk_totals`."""
-    source, target, total, earlier = unchecked(values), unchecked(out), values.dtype(0), running
-    rest = end - (end - begin) % _GROUP
-    for i in range(begin, rest, _GROUP):
-        within, before = source[i], running
-        after = running + within
-        for k in range(_GROUP):
-            if k > 0:
-                value = source[i + k]
-                within += value
-                after = before + value if _is_exact(values) else running + within
-            target[i + k] = wp.where(inclusive, after, before)
-            before = after
-        running, total = after, total + within
+    """If the range is a whole chunk, gives its total, rounded as by `_chunk_totals`."""
+    source, target, earlier = unchecked(values), unchecked(out), running
+    a, b, c, d = values.dtype(0), values.dtype(0), values.dtype(0), values.dtype(0)
+    rest = end - (end - begin) % _UNROLL
+    for i in range(begin, rest, _UNROLL):
+        for k in range(_UNROLL):
+            value = source[i + k]
+            target[i + k] = wp.where(inclusive, running + value, running)
+            running, a, b, c, d = running + value, b, c, d, a + value
     for i in range(rest, end):
         value = source[i]
         target[i] = wp.where(inclusive, running + value, running)
-        running, total = running + value, total + value
-    return running - earlier if _is_exact(values) else total
+        running += value
+    return running - earlier if _is_exact(values) else (a + b) + (c + d)
 
 
 @wp.func
@@ -158,8 +151,8 @@ def _scan(values: wp.array, out: wp.array, inclusive: bool, storage: wp.array | 
         totals, storage = storage[:whole], storage[whole:]
     wp.launch(_chunk_totals, whole, [values, chunk], [totals], device=device)
     scanned = wp.empty_like(totals) if totals.requires_grad else totals
-    if device.is_cpu:  # One by one, as a thread that is alone adds them.
-        wp.launch(_scan_alone, 1, [totals, 1, True], [scanned], device=device)
+    if device.is_cpu:  # As one chunk, since a thread that is alone adds them one by one.
+        wp.launch(_scan_alone, 1, [totals, whole, True], [scanned], device=device)
     else:
         _scan(totals, scanned, True, storage)
     wp.launch(_scan_chunks, whole + 1, [values, chunk, scanned, inclusive], [out], device=device)
