@@ -163,3 +163,19 @@ def test_a_root_that_is_no_node_is_refused():
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         wp.Bvh(**{"lowers": wp.zeros(2, dtype=wp.vec3), "uppers": wp.zeros(2, dtype=wp.vec3)} | change)
+
+
+def test_only_the_user_calls_the_refit_of_a_subclass():
+    class Counting(wp.Bvh):
+        def __init__(self, lowers, uppers):
+            super().__init__(lowers, uppers)
+            self.refits = 0
+
+        def refit(self):
+            self.refits += 1
+            super().refit()
+
+    tree = Counting(wp.zeros(3, dtype=wp.vec3), wp.ones(3, dtype=wp.vec3))
+    tree.rebuild()
+    tree.refit()
+    assert tree.refits == 1

@@ -78,4 +78,4 @@ class Bvh(Tree):
         self.build(
             checked_constructor(constructor, self.groups is not None), self.groups, _gather_boxes, *self._corners
         )
-        self.refit()
+        Bvh.refit(self)  # A subclass's own may need attributes that its constructor has not set yet.
