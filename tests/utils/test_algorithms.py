@@ -235,6 +235,16 @@ def test_graph_colouring(algorithm):
         np.testing.assert_array_equal(group.numpy(), np.flatnonzero(colors.numpy() == color))
 
 
+@pytest.mark.parametrize("workers", [1, 8])
+def test_infinite_keys_are_no_fault_of_a_segmented_sort(workers, monkeypatch, capfd):
+    monkeypatch.setattr(wp.config, "cpu_threads", workers)
+    monkeypatch.setattr(wp.config, "verify_fp", True)
+    keys = wp.array([np.inf, 1.0, -np.inf, 0, 0, 0], dtype=float)
+    utils.segmented_sort_pairs(keys, wp.zeros(6, dtype=int), 3, wp.array([0, 3], dtype=int))
+    assert keys[:3].list() == [-np.inf, 1.0, np.inf]
+    assert capfd.readouterr() == ("", "")
+
+
 def test_a_graph_replays_a_sort_and_a_scan():
     keys, values = wp.zeros(8, dtype=int), wp.zeros(8, dtype=int)
     with wp.ScopedCapture() as capture:

@@ -8,6 +8,7 @@ import treadle as wp
 from treadle.errors import ArgumentTypeError, ArgumentValueError
 from treadle.types import type_repr, type_size_in_bytes
 from treadle.utils import operands, radix
+from treadle.utils.unchecked import unchecked_bits
 
 wp.set_module_options({"cpu_vectorize": False, "enable_backward": False})
 
@@ -70,7 +71,7 @@ def _sort_segments(
 @wp.kernel
 def _widen_keys(keys: wp.array[Any], wide: wp.array[wp.uint64]) -> None:
     i = wp.tid()
-    wide[i] = (wp.uint64(i) << wp.uint64(32)) | wp.uint64(radix.in_order(wp.cast(keys[i], wp.uint32), keys.dtype))
+    wide[i] = (wp.uint64(i) << wp.uint64(32)) | wp.uint64(radix.in_order(unchecked_bits(keys)[i], keys.dtype))
 
 
 @wp.kernel
@@ -85,7 +86,7 @@ def _label_segments(starts: wp.array[int], ends: wp.array[int], wide: wp.array[w
 @wp.kernel
 def _narrow_keys(wide: wp.array[wp.uint64], keys: wp.array[Any]) -> None:
     i = wp.tid()
-    keys[i] = wp.cast(radix.out_of_order(wp.uint32(wide[i]), keys.dtype), keys.dtype)
+    unchecked_bits(keys)[i] = radix.out_of_order(wp.uint32(wide[i]), keys.dtype)
 
 
 def segmented_sort_pairs(
@@ -125,15 +126,8 @@ def segmented_sort_pairs(
     if device.is_cpu and operands.workers() <= _COST_OF_WIDE_KEYS * starts.size:
         share = operands.divide_up(starts.size, _PARTS_PER_WORKER * operands.workers())
         parts = operands.divide_up(starts.size, share)
-        args = [
-            keys,
-            values,
-            count,
-            starts,
-            ends,
-            share,
-            wp.empty((parts, radix.MOST_DIGITS), dtype=int, device=device),
-        ]
+        counts = wp.empty((parts, radix.MOST_DIGITS), dtype=int, device=device)
+        args = [keys, values, count, starts, ends, share, counts]
         wp.launch(_sort_segments, parts, args, device=device, record_tape=False)
         return
     wide = wp.empty(2 * count, dtype=wp.uint64, device=device)
