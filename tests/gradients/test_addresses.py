@@ -77,3 +77,14 @@ def test_a_gradient_that_ends_at_any_other_address_is_reported(line):
 
 def test_an_address_that_no_gradient_reaches_is_not_reported():
     assert warnings_of("if pairs_at(raw, 20)[i][0] > 0.0:", "    out[i] = x[i]") == []
+
+
+@pytest.mark.parametrize("address", ["x.ptr + wp.uint64(8)", "x.ptr - wp.uint64(8)"])
+def test_a_view_that_leaves_its_argument_writes_no_gradient_there(address):
+    whole, out = differentiable(np.ones(N + 2)), differentiable(np.ones(N))
+    x, kernel = whole[1:-1], kernel_of(f"out[i] = wp.array(ptr={address}, shape={N}, dtype=real)[i]")
+    with wp.Tape() as tape:
+        wp.launch(kernel, N, [x, x, 0, out])
+    with pytest.raises(RuntimeError, match="outside the argument"):
+        tape.backward(grads={out: wp.ones_like(out)})
+    assert not whole.grad.numpy()[[0, -1]].any()

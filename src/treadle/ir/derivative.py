@@ -25,9 +25,9 @@ class Opaque(Function):
 
 
 class AtAddress(Opaque):
-    """From a uint64 to the pointers to an array's data and to its gradient.
+    """From a uint64 address and an int64 size to the pointers to an array's data and gradient, and whether to use them.
 
-    The second is null, unless the backward pass finds that the address is in an argument.
+    The gradient is null, unless the backward pass finds that the address is in an argument.
     """
 
     __slots__ = ()

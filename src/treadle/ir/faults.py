@@ -13,6 +13,7 @@ ERROR_CLASSES: dict[str, type[Exception]] = {
     "value": ValueError,
     "floating_point": FloatingPointError,
     "runtime": RuntimeError,
+    "gradient": RuntimeError,  # the only kind that a backward pass checks again
 }
 
 

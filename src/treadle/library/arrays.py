@@ -44,8 +44,9 @@ def empty(shape: Any, dtype: Constant = float) -> Any:
 
 
 def _at_address() -> AtAddress:
-    b = ir.Builder([ir.U64])
-    return AtAddress("at_address", b.finish("", [b.bitcast(b.body.params[0], ir.PTR), b.const(ir.PTR, 0)]).body)
+    b = ir.Builder([ir.U64, ir.I64])
+    results = [b.bitcast(b.body.params[0], ir.PTR), b.const(ir.PTR, 0), b.const(ir.BOOL, True)]
+    return AtAddress("at_address", b.finish("", results).body)
 
 
 @intrinsic(python=False)
@@ -54,12 +55,13 @@ def array(ptr: Any, shape: Any, dtype: Constant) -> Any:
     b, dtype = builder(), canonical_type(dtype)
     if isinstance(ptr, LocalAddress):
         return ptr.viewed(dtype, _constant_extents(shape))
-    data, grad = b.call(_at_address(), [coerce(ptr, wp.uint64, "'ptr'").value])
     extents = [b.op("max", b.cast(index_value(extent), ir.I32), 0) for extent in _extents(shape)]
     strides = [b.const(ir.I64, layout.size_of(dtype))]
     for extent in extents[:0:-1]:
         strides.insert(0, b.op("mul", strides[0], b.cast(extent, ir.I64)))
-    shape = tuple(b.guard(b.op("ne", data, 0), extent) for extent in extents)
+    size = b.op("mul", strides[0], b.cast(extents[0], ir.I64))
+    data, grad, is_usable = b.call(_at_address(), [coerce(ptr, wp.uint64, "'ptr'").value, size])
+    shape = tuple(b.guard(b.op("and", b.op("ne", data, 0), is_usable), extent) for extent in extents)
     return ArrayTerm(ArrayType(dtype, len(extents)), ir.ArrayView(data, grad, shape, tuple(strides)))
 
 

@@ -12,7 +12,10 @@ from treadle.passes.rewriter import Rewriter
 from treadle.passes.simplify import simplify
 
 Pointers = list[Value] | None
-"""To the data and to the gradient. None for a plain number, and empty for a mixture of addresses."""
+"""To the data and to the gradient, then the int64 ends of the argument's memory. None for a plain number, and empty for
+a mixture of addresses."""
+
+_OUTSIDE = "this array reaches outside the argument whose address it has, so its gradient has nowhere to go"
 
 
 def takes_addresses(function: Function) -> bool:
@@ -28,12 +31,30 @@ def trace_addresses(kernel: Kernel) -> Function:
 class _Tracer(Rewriter):
     def __init__(self, function: Function, kernel: Kernel) -> None:
         super().__init__(function)
-        params = self.b.body.params
-        self.gradients = {params[array.data]: params[array.grad] for array in kernel.arrays}
+        self.arrays = {self.b.body.params[array.data]: array for array in kernel.arrays}
 
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
         traced = self.trace(args[0], {}) if isinstance(node.attr, AtAddress) else None
-        return traced or super().rewrite(node, args)
+        if not traced:
+            return super().rewrite(node, args)
+        b, (data, grad, start, end) = self.b, traced
+        first = b.cast(data, I64)
+        is_inside = b.op("and", b.op("le", start, first), b.op("le", b.op("add", first, args[1]), end))
+        is_usable = b.op("or", is_inside, b.op("eq", args[1], 0))
+        b.check(is_usable, "gradient", _OUTSIDE)
+        return [data, grad, is_usable]
+
+    def _of_argument(self, data: Value) -> Pointers:
+        """Without a gradient, a view may reach as far as it likes."""
+        b, params, array = self.b, self.b.body.params, self.arrays[data]
+        start = b.cast(data, I64)
+        end = b.op("add", start, array.element_size)
+        for extent, stride in zip(array.shape, array.strides, strict=True):
+            span = b.op("mul", b.op("add", b.cast(params[extent], I64), -1), params[stride])
+            start, end = b.op("add", start, b.op("min", span, 0)), b.op("add", end, b.op("max", span, 0))
+        is_free = b.op("eq", params[array.grad], 0)
+        limits = b.select(is_free, b.const(I64, 0), start), b.select(is_free, b.const(I64, (1 << 63) - 1), end)
+        return [data, params[array.grad], *limits]
 
     def trace(self, address: Value, known: dict[Value, Pointers]) -> Pointers:
         if address not in known:
@@ -42,8 +63,8 @@ class _Tracer(Rewriter):
 
     def _follow(self, address: Value, known: dict[Value, Pointers]) -> Pointers:
         b, node = self.b, address.node
-        if address in self.gradients:
-            return [address, self.gradients[address]]
+        if address in self.arrays:
+            return self._of_argument(address)
         if node is None or address.type.size != PTR.size or address.type.is_float:
             return None
         if node.op in ("bitcast", "cast"):
@@ -61,4 +82,5 @@ class _Tracer(Rewriter):
         if right is not None or left is None:
             return None if right is None else []
         offset = b.cast(offset, I64)
-        return [b.ptr_add(pointer, b.op("neg", offset) if node.op == "sub" else offset) for pointer in left]
+        offset = b.op("neg", offset) if node.op == "sub" else offset
+        return [*(b.ptr_add(pointer, offset) for pointer in left[:2]), *left[2:]]

@@ -50,7 +50,8 @@ class Sweep(Rewriter):
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
         if node.op in ACCESSES:
             return memory.replay(self, node, args)
-        if node.op in _NOT_REPLAYED and not self.has_effects:
+        is_for_gradient = node.op == "check" and node.attr.kind == "gradient"
+        if node.op in _NOT_REPLAYED and not (self.has_effects or is_for_gradient):
             return ()
         if node.op == "barrier" and node.attr not in (None, *tiles.WIDE_BARRIERS):
             return self.b.append("barrier", (), ())  # No other launch depends on a backward one.
