@@ -41,6 +41,7 @@ class _AccessGenerator(Generator):
         self.types = list(dict.fromkeys(["int32", "float32", r.choice(self.held["e0"].leaves())[1]]))
         self.parameters = {}  # by name: the array and its element
         self.sources, self.targets, self.totals = {}, {}, {}
+        self.added_to = set()
         self.walks = []  # for each open loop that suits an array: its shape, and an index that the loop keeps in it
 
     def small_launch(self):
@@ -213,6 +214,13 @@ class _AccessGenerator(Generator):
         has_columns = len(element.dtype.shape) == 1 and self.chance(0.2)
         return _Target(names, own, self.declare("columns", array, element.parts[0][1]) if has_columns else None)
 
+    def assignment_operator(self, type, target):
+        """`+=` is atomic, so several on one float may be summed in any order."""
+        if not type or (type in FLOATS and (self.loops or target in self.added_to)) or self.chance(2 / 3):
+            return "="
+        self.added_to.add(target)
+        return "+="
+
     def store(self, level):
         r, (name, element, path, part) = self.random, self.part()
         if name not in self.targets:
@@ -226,7 +234,7 @@ class _AccessGenerator(Generator):
 
         values = [lambda: name + path, lambda: name + path, lambda: self.place(element) + path, own]
         value = self.pick(*values, *[lambda: self.computed(part.scalar)] * (not part.parts))
-        self.emit(level, f"{own()} {r.choice(['=', '=', '+=']) if part.scalar else '='} {value}")
+        self.emit(level, f"{own()} {self.assignment_operator(part.scalar, name)} {value}")
         if self.chance(0.4):
             self.emit(level, f"{name}{path} = {own()}")
 
@@ -276,6 +284,7 @@ class _AccessGenerator(Generator):
         walks = [((n, length), lambda: f"t, {counter}"), ((length, n), lambda: f"{counter}, t")]
         walks += [((n * length,), lambda: f"t * {length} + {counter}"), ((length,), lambda: counter)]
         walks += [((n + length,), lambda: f"t + {counter} - {r.choice([0, 0, 2])}")]
+        walks += [((3 * n + length,), lambda: f"{r.choice([2, 3])} * t + {counter}")]
         walks += [((n,), lambda: f"wp.clamp(t + {counter} - 2, 0, {n - 1})")]
         return r.choice([stop, stop, f"1, {stop}", f"{stop} - 1, -1, -1", f"-2, {stop}"]), r.sample(walks, 2)
 
@@ -310,7 +319,7 @@ class _AccessGenerator(Generator):
         self.emit(level, f"for {counter} in range({r.choice([stop, f'1, {stop}', f'{stop}, 0, -1'])}):")
         for name in r.sample(names, r.randint(1, 2)):
             value = r.choice([self.variable(type), place(r.choice(names))])
-            update = f"{place(name)} {r.choice(['=', '=', '+='])} {value} + wp.{type}({counter})"
+            update = f"{place(name)} {self.assignment_operator(type, name)} {value} + wp.{type}({counter})"
             exchange = f"{type}_1 += wp.atomic_exch({place(name).replace('[', ', ')[:-1]}, {value})"
             self.emit(
                 level + 1, r.choice([update, update, f"{type}_0 += {place(name)}", *[exchange] * (type == "int32")])

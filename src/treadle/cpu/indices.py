@@ -36,6 +36,13 @@ def unclamped(index: Value, is_bound: Callable[[Value], bool]) -> tuple[Value, l
     return index, bounds
 
 
+def comes_from_memory(index: Value, depth: int = 3) -> bool:
+    node = index.node
+    if node is None or node.op == "load":
+        return node is not None
+    return depth > 0 and not node.regions and any(comes_from_memory(arg, depth - 1) for arg in node.args)
+
+
 def counts_from_the_end(index: Value) -> bool:
     """Whether an index looks like `-1`, `-i`, `-1 - i` or `-i - 1`."""
     if index.const is not None:

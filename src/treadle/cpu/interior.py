@@ -5,14 +5,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from treadle.cpu.indices import wrapped
+from treadle.cpu.indices import comes_from_memory, wrapped
 from treadle.cpu.nodes import Lanes, Proof, ScheduleRewriter
 from treadle.cpu.retreats import Bound, Retreats
 from treadle.cpu.schedule import take_invariants
 from treadle.cpu.spans import SimpleRange
 from treadle.cpu.target import Target
 from treadle.ir import ACCESSES, BOOL, I32, I64, U32, U64, AccessOperands, Function, Node, Region, Value
-from treadle.ir.folding import made_by
 from treadle.passes.loops import Counter
 
 _VECTORS_BETWEEN_PROBES = 32
@@ -65,7 +64,7 @@ class _Splitter(ScheduleRewriter):
         """Data may be full of negative indices. The plain copy retreats from them, and here they are cheap."""
         operands = AccessOperands.of(Node(node.op, args, (), node.attr))
         indices = [
-            wrapped(self.b, index, extent) if (node, axis) in self.tolerated and made_by(index, "load") else index
+            wrapped(self.b, index, extent) if (node, axis) in self.tolerated and comes_from_memory(index) else index
             for axis, (index, extent) in enumerate(zip(operands.indices, operands.array.shape, strict=True))
         ]
         return operands._replace(indices=tuple(indices)).flatten()
