@@ -11,7 +11,7 @@ from collections.abc import Sequence
 # In seconds.
 SHORTEST_TIMED = 15e-6  # timing a shorter launch would cost more than a better width could bring
 _LEAST_PATIENCE = 0.02
-_COMPILE_TIME_PER_BYTE = 2e-6
+_COMPILE_TIME_PER_BYTE = 8e-6
 _LEAST_TRIAL = 0.004
 
 _LEAST_ROUNDS = 2
