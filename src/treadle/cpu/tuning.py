@@ -12,8 +12,10 @@ from collections.abc import Sequence
 SHORTEST_TIMED = 15e-6  # timing a shorter launch would cost more than a better width could bring
 _LEAST_PATIENCE = 0.02
 _COMPILE_TIME_PER_BYTE = 8e-6
+_UNNOTICED_PAUSE = 0.08
 _LEAST_TRIAL = 0.004
 
+_MOST_PATIENCE = 4  # times as long as a compile
 _LEAST_ROUNDS = 2
 _CLEARLY_WORSE = 1.6
 _CLEARLY_BETTER = 0.95
@@ -22,12 +24,14 @@ _ROUND = (False, True, True, False)
 
 
 class Tuner:
-    """A rival is compiled only after launches have taken about as long as compiling will. Widths are `Variant`'s."""
+    """A rival is compiled only after launches have taken as long as compiling will, or longer if that is a pause that
+    users notice. Widths are those of `Variant`."""
 
     def __init__(self, width: int | None, rivals: Sequence[int], code_bytes: int) -> None:
         self.best = width
         self._rivals = list(rivals)
-        self._patience = max(code_bytes * _COMPILE_TIME_PER_BYTE, _LEAST_PATIENCE)
+        compiling = code_bytes * _COMPILE_TIME_PER_BYTE
+        self._patience = max(_LEAST_PATIENCE, compiling * max(1, min(compiling / _UNNOTICED_PAUSE, _MOST_PATIENCE)))
         self._start_waiting()
 
     def _start_waiting(self) -> None:
