@@ -47,7 +47,7 @@ def translate(
     if not is_small:
         sizes = [len(list(node.regions[0].walk())) for node in function.body.walk() if node.op == "lanes"]
         if any(_MOST_COPIED_NODES < size <= _MOST_COPIED_NODES_IN_A_TRIAL for size in sizes):
-            scheduled = scheduled._replace(rivals=(scheduled.width, *scheduled.rivals))
+            scheduled = scheduled._replace(rivals=(*scheduled.rivals, scheduled.width))
         most_nodes = _MOST_COPIED_NODES if variant.width is None else _MOST_COPIED_NODES_IN_A_TRIAL
         function, proofs = split_interiors(function, most_nodes, target, check_bounds)
     module = Module(target, check_bounds, proofs)

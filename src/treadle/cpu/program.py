@@ -147,7 +147,7 @@ class Program:
             if plan.variant.most_threads is not None:  # most lanes are off, which matters if each thread is long
                 rivals = (1,) * (binary.width > 1 and not self._planner.is_predictable)
             rivals = () if self._planner.is_reproducible else rivals
-            growth = 2 if binary.width in rivals else 1  # a trial at its own width adds the plain copy
+            growth = 2 if binary.width in rivals else 1  # then its trials add a plain copy of the body
             self._tuners[plan.variant] = Tuner(None, rivals, growth * len(binary.code))
         tuner = self._tuners[plan.variant]
         runner = self._runner_at(plan, tuner.best, len(block))
