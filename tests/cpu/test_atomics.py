@@ -185,3 +185,16 @@ def test_a_graph_sums_the_workers_copies_without_python():
         sys.setprofile(None)
     assert len(calls) < 20
     np.testing.assert_array_equal(bins.numpy(), np.outer(np.bincount(keys.numpy()), [40, -80]))
+
+
+def test_atomics_on_a_misaligned_array_lose_nothing():
+    @wp.kernel
+    def take_tickets(counters: wp.array[int], tickets: wp.array[int]):
+        tickets[wp.tid()] = wp.atomic_add(counters, wp.tid() % 3, 1)
+
+    memory, tickets = np.zeros(128, np.uint8), np.zeros(30_000, np.int32)
+    start = -memory.ctypes.data % 64 + 1  # within one cache line, since some systems trap a lock across two
+    counters = memory[start : start + 12].view(np.int32)
+    wp.launch(take_tickets, len(tickets), [counters, tickets], device="cpu")
+    np.testing.assert_array_equal(counters, 10_000)
+    np.testing.assert_array_equal(np.sort(tickets), np.arange(30_000) // 3)

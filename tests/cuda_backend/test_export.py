@@ -205,6 +205,25 @@ def test_printing_and_snippets(on_cpu, capfd):
     assert values.tolist() == list(range(0, 60, 3))
 
 
+def test_strings_stay_text_in_the_exported_source(tmp_path, capfd):
+    text = '"); } */ \\ ??/ \u00e9\n#error {0} $x'
+    source = f"""
+@wp.kernel
+def say(values: wp.array[int]):
+    {text!r}
+    wp.printf({text + "%d"!r}, values[0])
+    assert values[0] > 0, {text!r}
+"""
+    exported = wp.export([wp.exec_source(source, {"wp": wp})["say"]], tmp_path, target="cpu")
+    module = tvm_ffi.load_module(str(exported.build()))
+    module.say(tensor(np.ones(1, np.int32)))
+    ctypes.CDLL(None).fflush(None)
+    assert capfd.readouterr().out == text + "1"
+    with pytest.raises(RuntimeError) as caught:
+        module.say(tensor(np.zeros(1, np.int32)))
+    assert text in str(caught.value)
+
+
 FLOATS, POINTS, ORIGIN, SCALES = (
     np.zeros(4, np.float32),
     np.zeros((2, 2, 3), np.float32),
