@@ -23,8 +23,4 @@ def are_apart(b: Builder, get: Copies, one: Node, other: Node) -> Value:
 def _reach(b: Builder, get: Copies, access: Node) -> tuple[Value, Value]:
     array, offset, _, _ = AccessOperands.of(access)
     start = b.op("add", *(b.cast(value, I64) for value in get([array.data, offset])))
-    end = b.op("add", start, access.attr.count * access.attr.type.size)
-    for extent, stride in zip(get(array.shape), get(array.strides), strict=True):
-        span = b.op("mul", b.op("add", b.cast(extent, I64), -1), stride)
-        start, end = b.op("add", start, b.op("min", span, 0)), b.op("add", end, b.op("max", span, 0))
-    return start, end
+    return b.reach(start, access.attr.count * access.attr.type.size, get(array.shape), get(array.strides))

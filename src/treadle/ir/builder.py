@@ -196,6 +196,14 @@ class Builder:
         grad = self.select(self.op("eq", array.grad, 0), array.grad, self.ptr_add(array.grad, offset))
         return array._replace(data=self.ptr_add(array.data, offset), grad=grad)
 
+    def reach(self, start: Value, size: int, shape: Sequence[Value], strides: Sequence[Value]) -> tuple[Value, Value]:
+        """The range of an array's bytes, in int64, if its first element has `size` of them from `start` on."""
+        end = self.op("add", start, size)
+        for extent, stride in zip(shape, strides, strict=True):
+            span = self.op("mul", self.op("add", self.cast(extent, I64), -1), stride)
+            start, end = self.op("add", start, self.op("min", span, 0)), self.op("add", end, self.op("max", span, 0))
+        return start, end
+
     def access(self, op: str, access: Access, operands: AccessOperands) -> list[Value]:
         operands = operands._replace(indices=tuple(map(self.index_value, operands.indices)))
         return self.append(op, operands.flatten(), () if op == "store" else (access.type,) * access.count, access)

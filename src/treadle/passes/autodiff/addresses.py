@@ -47,11 +47,8 @@ class _Tracer(Rewriter):
     def _of_argument(self, data: Value) -> Pointers:
         """Without a gradient, a view may reach as far as it likes."""
         b, params, array = self.b, self.b.body.params, self.arrays[data]
-        start = b.cast(data, I64)
-        end = b.op("add", start, array.element_size)
-        for extent, stride in zip(array.shape, array.strides, strict=True):
-            span = b.op("mul", b.op("add", b.cast(params[extent], I64), -1), params[stride])
-            start, end = b.op("add", start, b.op("min", span, 0)), b.op("add", end, b.op("max", span, 0))
+        shape, strides = ([params[at] for at in positions] for positions in (array.shape, array.strides))
+        start, end = b.reach(b.cast(data, I64), array.element_size, shape, strides)
         is_free = b.op("eq", params[array.grad], 0)
         limits = b.select(is_free, b.const(I64, 0), start), b.select(is_free, b.const(I64, (1 << 63) - 1), end)
         return [data, params[array.grad], *limits]
