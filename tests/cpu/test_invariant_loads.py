@@ -2,18 +2,11 @@
 
 import numpy as np
 import pytest
-from generated.comparison import every_width, planned
 
 import treadle as wp
 
 N = 100
-
-
-@pytest.fixture(params=every_width()[1:], autouse=True)
-def width(request):
-    with planned(request.param):
-        yield
-    wp.get_module(__name__).unload()
+pytestmark = pytest.mark.usefixtures("each_width")
 
 
 @wp.kernel

@@ -5,19 +5,12 @@ import signal
 
 import numpy as np
 import pytest
-from generated.comparison import every_width, planned
 from language.support import declare
 
 import treadle as wp
 
 N = 1000
-
-
-@pytest.fixture(params=every_width(), autouse=True)
-def width(request):
-    with planned(request.param):
-        yield
-    wp.get_module(__name__).unload()
+pytestmark = pytest.mark.usefixtures("each_width")
 
 
 def run(kernel, dim, *args):
