@@ -16,6 +16,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import treadle as wp
 from treadle._core.cuda import nvrtc
 from treadle._core.runtime.devices import gpus, lookup
 
@@ -26,6 +27,16 @@ ARCHS = (80, 90)
 
 _ENTRY = re.compile(r'extern "C" __global__ void .*?(\w+)\((const \w+|)[\w ]*\) \{')
 _RUNNER = r'extern "C" void \1(\2); extern "C" void run_\1(const void* bytes) { call_entry(\1, bytes); } \g<0>'
+_COUNTED = ["-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
+
+
+class Counts(list):
+    """What counters.c found in each launch. An attribute is the total of one of the `COUNTERS` in double.h."""
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return sum(launch[name] for launch in self)
 
 
 def cuda_include_folder():
@@ -83,6 +94,21 @@ class Double:
             yield launches
         launches += (call for call in calls if call["call"] == "cuLaunchKernelEx")
 
+    @contextlib.contextmanager
+    def counting(self):
+        """Gives `Counts` that, after the block, have the launches that were made in it."""
+        counts, file = Counts(), self.folder / "counts.jsonl"
+        is_counting = ctypes.c_bool.in_dll(self.library, "double_is_counting")
+        wp.synchronize()
+        file.write_text("")
+        is_counting.value = True
+        try:
+            yield counts
+            wp.synchronize()
+        finally:
+            is_counting.value = False
+        counts += map(json.loads, file.read_text().splitlines())
+
     def _compile_for_both(self, source, name, flags, output):
         image = self._compile(source, name, flags, output)
         if output == "lto":
@@ -106,6 +132,8 @@ class Double:
         command += [
             flag.replace("--include-path=", "-I") for flag in flags if flag.startswith(("--include-path=", "-D"))
         ]
-        command += ["-o", stem.with_suffix(".so"), self.library._name, "-lm", "-lc", "-lgcc"]
-        built = shlex.quote(f"{stem}.so")
-        stem.with_suffix(".sh").write_text(f"test -f {built} || {shlex.join(map(str, command))}\n")
+        command += ["-fsanitize=alignment", self.library._name]
+        for kind, more in (("", []), (".counted", _COUNTED)):
+            built = f"{stem}{kind}.so"
+            whole = shlex.join(map(str, [*command, *more, "-lm", "-lc", "-lgcc", "-o", built]))
+            Path(f"{stem}{kind}.sh").write_text(f"test -f {shlex.quote(built)} || {whole}\n")

@@ -113,6 +113,7 @@ CUresult forbidden_in_captures(void);
 /* memory.c */
 
 void open_device_memory(bool is_open);
+bool is_in_arena(const char* address);
 CUresult submit_copy(CUdeviceptr target, CUdeviceptr source, size_t size, bool may_stage, CUstream stream);
 
 /* threads.c */
@@ -131,3 +132,25 @@ typedef struct {
 } Grid;
 
 CUresult run_grid(const Grid* grid);
+void fail_launch(CUresult status);
+unsigned running_lane(void);
+unsigned long running_warp(void); /* differs between all that run side by side */
+long shared_offset(const void* address); /* negative outside the block's dynamic shared memory */
+
+/* counters.c */
+
+#define COUNTERS(X)                                                                                                \
+    X(threads) X(blocks) X(barriers) X(load_requests) X(load_sectors) X(store_requests) X(store_sectors)           \
+    X(wide_requests) X(global_atomics) X(shared_requests) X(shared_atomics) X(bank_conflicts)
+#define DECLARE_COUNTER(name) unsigned long name;
+typedef struct {
+    COUNTERS(DECLARE_COUNTER)
+} Counts;
+typedef enum { LOAD, STORE, ATOMIC } AccessKind; /* as in shim.hpp */
+
+extern Counts tally; /* of the launch that is running */
+extern bool double_is_counting;
+
+void double_access(AccessKind kind, const void* address, unsigned bytes, const void* site);
+void count_requests(void);
+void write_counts(const char* entry);

@@ -12,7 +12,7 @@
 struct CUmod_st {
     char stem[1024];
     CUcontext context;
-    void* library;
+    void* libraries[2]; /* the second one counts */
     bool is_unloaded;
 };
 
@@ -230,16 +230,20 @@ static void run_launch(Work* work) {
     Grid* grid = work->source;
     char text[1100];
     if (module->is_unloaded) die("a module was unloaded before its kernel ran");
-    if (!module->library) {
-        snprintf(text, sizeof text, "sh '%s.sh'", module->stem);
+    void** library = &module->libraries[double_is_counting];
+    if (!*library) {
+        const char* kind = double_is_counting ? ".counted" : "";
+        snprintf(text, sizeof text, "sh '%s%s.sh'", module->stem, kind);
         if (system(text)) die("the CUDA source does not build for the host");
-        snprintf(text, sizeof text, "%s.so", module->stem);
-        if (!(module->library = dlopen(text, RTLD_NOW))) die(dlerror());
+        snprintf(text, sizeof text, "%s%s.so", module->stem, kind);
+        if (!(*library = dlopen(text, RTLD_NOW))) die(dlerror());
     }
     snprintf(text, sizeof text, "run_%s", function->name);
-    grid->entry = dlsym(module->library, text);
-    grid->shared_memory = dlsym(module->library, "find_shared_memory");
+    grid->entry = dlsym(*library, text);
+    grid->shared_memory = dlsym(*library, "find_shared_memory");
+    tally = (Counts){volume(grid->grid) * volume(grid->block), volume(grid->grid)};
     if (!current->failure) current->failure = run_grid(grid);
+    if (double_is_counting) write_counts(function->name);
     fflush(stdout);
 }
 

@@ -31,7 +31,7 @@ void open_device_memory(bool is_open) {
     if (touched && mprotect(arena, touched, is_open ? PROT_READ | PROT_WRITE : PROT_NONE)) die("mprotect failed");
 }
 
-static bool is_in_arena(const char* address) { return arena && address >= arena && address < arena + ARENA_BYTES; }
+bool is_in_arena(const char* address) { return arena && address >= arena && address < arena + ARENA_BYTES; }
 
 static Allocation** link_to(const char* address) {
     Allocation** link = is_in_arena(address) ? &on_devices : &pinned;

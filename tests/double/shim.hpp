@@ -5,7 +5,12 @@
 #define __host__
 #define __constant__
 #define __shared__ thread_local
+#ifdef __SANITIZE_THREAD__  // counters.c tells instructions apart by their addresses.
+#define __forceinline__ inline __attribute__((always_inline))
+#else
 #define __forceinline__ inline
+#endif
+#define UNCOUNTED __attribute__((no_sanitize_thread))
 #define __noinline__
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __launch_bounds__(...)
@@ -36,6 +41,10 @@ unsigned double_active_lanes();
 void double_copy(void* target, const void* source, unsigned bytes);
 void double_commit_copies();
 void double_wait_for_copies(unsigned groups_left);
+
+// From counters.c. `site` stands for the instruction.
+enum DoubleAccess { DOUBLE_LOAD, DOUBLE_STORE, DOUBLE_ATOMIC };
+void double_access(DoubleAccess kind, const void* address, unsigned bytes, const void* site);
 
 int printf(const char*, ...);
 void* memcpy(void*, const void*, __SIZE_TYPE__);
@@ -98,14 +107,15 @@ inline unsigned __ballot_sync(unsigned mask, int condition) {
 inline int __any_sync(unsigned mask, int condition) { return __ballot_sync(mask, condition) != 0; }
 inline int __all_sync(unsigned mask, int condition) { return !__any_sync(mask, !condition); }
 inline void __syncwarp(unsigned mask = ~0u) { double_sync_warp(mask); }
-inline unsigned __activemask() { return double_active_lanes(); }
+#define __activemask double_active_lanes
 
-// What only snippets and textures use.
+// What mostly snippets and textures use.
 using size_t = __SIZE_TYPE__;
 constexpr int warpSize = 32;
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(8) int2 { int x, y; };
+struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) int4 { int x, y, z, w; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 inline float2 make_float2(float x, float y) { return {x, y}; }
@@ -134,14 +144,15 @@ inline bool isnan(double x) { return __builtin_isnan(x); }
 template <class A, class B> auto min(A a, B b) { return b < a ? b : a; }
 template <class A, class B> auto max(A a, B b) { return a < b ? b : a; }
 
-// One thread runs at a time. As on a GPU, an address that is not aligned fails the launch.
-template <class T> T exchange(T* address, T value) {
-    if ((__SIZE_TYPE__)address % sizeof(T)) __trap();
+// One thread runs at a time.
+template <class T> UNCOUNTED T exchange(T* address, T value, const void* site) {
+    double_access(DOUBLE_ATOMIC, address, sizeof(T), site);
     const T old = *address;
     *address = value;
     return old;
 }
-#define ATOMIC(T, name, updated) inline T name(T* at, T value) { return exchange<T>(at, updated); }
+#define CALLER __builtin_return_address(0)
+#define ATOMIC(T, name, updated) UNCOUNTED inline T name(T* at, T value) { return exchange<T>(at, updated, CALLER); }
 #define INTEGER_ATOMICS(T)                                                                  \
     ATOMIC(T, atomicAdd, *at + value)                                                       \
     ATOMIC(T, atomicMin, value < *at ? value : *at)                                         \
@@ -150,8 +161,8 @@ template <class T> T exchange(T* address, T value) {
     ATOMIC(T, atomicOr, *at | value)                                                        \
     ATOMIC(T, atomicXor, *at ^ value)                                                       \
     ATOMIC(T, atomicExch, value)                                                            \
-    inline T atomicCAS(T* at, T expected, T value) {                                        \
-        const T old = exchange<T>(at, *at == expected ? value : *at);                       \
+    UNCOUNTED inline T atomicCAS(T* at, T expected, T value) {                              \
+        const T old = exchange<T>(at, *at == expected ? value : *at, CALLER);               \
         if (old != expected) double_yield(); /* The caller may be waiting for another thread. */ \
         return old;                                                                         \
     }
@@ -179,8 +190,8 @@ template <class T> T tex3DLod(unsigned long long t, float x, float y, float z, f
 namespace treadle::ptx {
 inline unsigned short to_half(float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
 inline float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
-inline unsigned short atomic_add_half(unsigned short* at, unsigned short bits) {
-    return exchange(at, to_half(from_half(*at) + from_half(bits)));
+UNCOUNTED inline unsigned short atomic_add_half(unsigned short* at, unsigned short bits) {
+    return exchange(at, to_half(from_half(*at) + from_half(bits)), CALLER);
 }
 inline unsigned long long grid_id() { return double_place.grid_id; }
 inline unsigned dynamic_smem_size() { return double_place.shared_bytes; }

@@ -23,7 +23,8 @@ typedef struct {
 
 typedef struct {
     Barrier barriers[WARP]; /* one for each mask that is being waited with */
-    unsigned running, converging;
+    unsigned running, active[WARP];
+    const void* converging[WARP]; /* where each lane asks which others are with it */
     unsigned long long values[WARP];
 } Warp;
 
@@ -141,18 +142,33 @@ static void wait_at(Barrier* barrier) {
 }
 
 void double_yield(void) { wait_at(NULL); }
-void double_sync_block(void) { wait_at(&block->barrier); }
 void double_sync_cluster(void) { wait_at(block->cluster_barrier); }
 
-void double_trap(void) {
-    failure = CUDA_ERROR_LAUNCH_FAILED;
+void double_sync_block(void) {
+    tally.barriers += !block->barrier.arrived;
+    wait_at(&block->barrier);
+}
+
+void fail_launch(CUresult status) {
+    failure = status;
     setcontext(&scheduler);
+}
+
+void double_trap(void) { fail_launch(CUDA_ERROR_LAUNCH_FAILED); }
+
+unsigned running_lane(void) { return lane; }
+unsigned long running_warp(void) { return (unsigned long)&block->warps[lane / WARP]; }
+
+long shared_offset(const void* address) {
+    const long offset = (const char*)address - grid->shared_memory();
+    return offset < (long)grid->shared_bytes ? offset : -1;
 }
 
 /* A snippet's barrier. As on a GPU, it does not wait for threads that have exited. Gives how many of them count. */
 int double_count(bool counts) {
     unsigned* votes = &block->votes[block->running_barrier.phase % 2];
     *votes = counts + (block->running_barrier.arrived ? *votes : 0);
+    tally.barriers += !block->running_barrier.arrived;
     wait_at(&block->running_barrier);
     return *votes;
 }
@@ -172,22 +188,25 @@ unsigned double_sync_warp(unsigned mask) {
 
 unsigned long long* double_warp_values(void) { return block->warps[lane / WARP].values; }
 
-/* The lanes of the warp that get here before this one has another turn. */
+/* The lanes of the warp that get to the same instruction before this one has another turn. */
 unsigned double_active_lanes(void) {
     Warp* warp = &block->warps[lane / WARP];
-    warp->converging |= 1u << lane % WARP;
+    const void* site = warp->converging[lane % WARP] = __builtin_return_address(0);
     wait_at(NULL);
-    if (warp->converging >> lane % WARP & 1) {
+    if (warp->converging[lane % WARP]) {
+        unsigned mask = 0;
+        for (unsigned k = 0; k < WARP; ++k) mask |= (unsigned)(warp->converging[k] == site) << k;
         for (unsigned k = 0; k < WARP; ++k)
-            if (warp->converging >> k & 1) warp->values[k] = warp->converging;
-        warp->converging = 0;
+            if (mask >> k & 1) warp->active[k] = mask, warp->converging[k] = NULL;
     }
-    return warp->values[lane % WARP];
+    return warp->active[lane % WARP];
 }
 
 /* An asynchronous copy happens as late as it may: when its thread waits for it. */
 void double_copy(void* target, const void* source, unsigned bytes) {
     if (((size_t)target | (size_t)source) % bytes) double_trap();
+    double_access(LOAD, source, bytes, __builtin_return_address(0));
+    double_access(STORE, target, bytes, __builtin_return_address(0));
     Copy* copy = malloc(sizeof *copy);
     *copy = (Copy){block->copies[lane], target, source, bytes, 0};
     block->copies[lane] = copy;
@@ -253,6 +272,7 @@ static void run_clusters(unsigned long first, unsigned count, Dim3 clusters) {
         }
         if (!has_progressed && !failure) failure = CUDA_ERROR_LAUNCH_TIMEOUT; /* a barrier that not all threads reach */
     }
+    count_requests();
     for (unsigned k = 0; k < total; ++k) free(blocks[k].shared_memory);
     free(blocks);
 }

@@ -61,6 +61,8 @@ EXPRESSIONS = {
     "launch_dim": "int32(thread.launch.dim[{attr}])",
     "lane": "hardware_lane()",
     "block": "block",
+    "shuffle": "shuffle({0}, {1})",
+    "ballot": "__ballot_sync(WHOLE_WARP, {0})",
 }
 OF_THE_THREAD = frozenset(("tid", "launch_dim"))  # They need the variable `thread`.
 

@@ -18,7 +18,8 @@ from treadle._core.ir.builder import Builder
 from treadle._core.ir.nodes import Access, AccessOperands, ArrayView, Function, Node, Region, Value
 from treadle._core.ir.scalars import I32, I64, PTR, Number, ScalarType
 
-COOPERATIVE = frozenset(("shared", "barrier", "parallel", "converge", "active_lanes"))
+IN_WARPS = frozenset(("shuffle", "ballot"))
+COOPERATIVE = IN_WARPS | {"shared", "barrier", "parallel", "converge", "active_lanes"}
 BLOCK_PRIMITIVES = COOPERATIVE | {"lane", "block", "retire", "place"}
 
 DIVERGENCE_MESSAGE = "only {{0}} of the {{1}} running lanes of block {{2}} reached {operation}, which needs all of them"

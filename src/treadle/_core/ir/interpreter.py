@@ -13,11 +13,12 @@ import sys
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from treadle._core.ir.blocks import COOPERATIVE, DIVERGENCE_MESSAGE, arms_in_order, reduction_identity
+from treadle._core.ir.blocks import COOPERATIVE, DIVERGENCE_MESSAGE, IN_WARPS, arms_in_order, reduction_identity
 from treadle._core.ir.faults import bounds_check, fault_error
 from treadle._core.ir.nodes import AccessOperands, Check, Function, Kernel, Location, Node, Region, Value
 from treadle._core.ir.primitives import PRIMITIVES
 from treadle._core.ir.scalars import BufferType, Number, ScalarType
+from treadle._core.ir.warps import WARP
 
 _UNDEFINED_BYTE = b"\xcd"  # fills fresh shared memory, so that code which counts on its contents shows up
 
@@ -86,6 +87,9 @@ class _Block:
         results: list[Any] = []
         if node.op == "parallel":
             return self.parallel(node, counts, list(group))
+        if node.op in IN_WARPS:
+            given = {thread.lane: pause.operands[0] for thread, pause in group.items()}
+            return {thread: [_in_warp(pause, thread.lane // WARP * WARP, given)] for thread, pause in group.items()}
         if node.op == "shared":
             fill = _UNDEFINED_BYTE if len(group) == self.width else b"\0"
             self.memory.append(ctypes.create_string_buffer(fill * node.attr))
@@ -268,6 +272,14 @@ def _rule(node: Node) -> Callable[..., Any] | None:
         case "buffer_insert":
             return lambda buffer, index, number: (*buffer[:index], number, *buffer[index + 1 :])
     return None
+
+
+def _in_warp(pause: _Pause, first: int, given: dict[int, Number]) -> Number:
+    """`given` has the first operand of each lane that is here, and `first` is the first lane of this warp."""
+    if pause.node.op == "ballot":
+        return sum(1 << k for k in range(WARP) if given.get(first + k))
+    type = pause.node.results[0].type
+    return given.get(first + pause.operands[1] % WARP, type.decode(_UNDEFINED_BYTE * type.size))
 
 
 def _updated(operation: str, type: ScalarType, old: Number, operands: list[Number]) -> Number:

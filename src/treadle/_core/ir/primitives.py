@@ -242,6 +242,8 @@ _define("barrier", 0, effect="write", waits=True)  # among the lanes that reach 
 _define("parallel", effect="control", waits=True)  # attr: a `Parallel`; see nodes.py and blocks.py
 _define("converge", 0, effect="report")  # attr: an operation's name; faults unless every running lane is here
 _define("retire", 0, effect="report")  # this lane is about to return, and no longer counts as running
+_define("shuffle", 2, effect="read")  # (scalar, int32 lane); see warps.py
+_define("ballot", 1, effect="read")
 
 # The lowest bool or integer among some threads that are here together, this one included. A back end that runs threads
 # as the lanes of a vector takes those lanes, and may then treat the result as one value. Any other takes this thread.

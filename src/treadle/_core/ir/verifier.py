@@ -9,7 +9,7 @@ from treadle._core.ir.blocks import COOPERATIVE
 from treadle._core.ir.nodes import AccessOperands, Function, Node, Region, Value
 from treadle._core.ir.primitives import ACCESSES, OPERATIONS
 from treadle._core.ir.printer import format_function
-from treadle._core.ir.scalars import BOOL, I32, I64, PTR
+from treadle._core.ir.scalars import BOOL, I32, I64, PTR, U32
 
 
 class MalformedIR(Exception):
@@ -94,6 +94,10 @@ class _Verifier:
             fine &= args == [BOOL, *results, *results]
         elif op == "bitcast":
             fine &= args[0].bits == results[0].bits
+        elif op == "shuffle":
+            fine &= args == [*results, I32]
+        elif op == "ballot":
+            fine &= args == [BOOL] and results == [U32]
         elif op == "ptr_add":
             fine &= args == [PTR, I64]
         elif op in ("buffer_extract", "buffer_insert"):

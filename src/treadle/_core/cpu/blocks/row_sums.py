@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from treadle._core.cpu.transforms.atomic_strategy import address_operands
 from treadle._core.cpu.transforms.loop_nest import parallel_axis
 from treadle._core.ir import Function, Node, Value
+from treadle._core.passes.analysis.atomics import address_operands
 from treadle._core.passes.analysis.effects import count_uses
 from treadle._core.passes.analysis.invariance import defined_in
 from treadle._core.passes.blocks.contents import TileAccesses

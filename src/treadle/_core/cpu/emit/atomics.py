@@ -14,9 +14,9 @@ from treadle._core.cpu.emit.scattered import each_element
 from treadle._core.cpu.emit.spelling import ZERO, literal, llvm_type, memory_element, shaped
 from treadle._core.cpu.emit.wide import WideAccess, with_wide_path
 from treadle._core.cpu.nodes import Exclusive, neutral_update
-from treadle._core.cpu.transforms.atomic_strategy import REDUCTIONS
 from treadle._core.ir import F32, F64, I64, U8, U16, U32, U64, Access, Node, Value
 from treadle._core.ir.scalars import Number
+from treadle._core.passes.analysis.atomics import REDUCTIONS
 
 _BITS = {1: U8, 2: U16, 4: U32, 8: U64}
 

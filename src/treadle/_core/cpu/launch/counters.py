@@ -7,9 +7,10 @@ and on getting the same slots in every run. Both are kept wherever they cost lit
 from __future__ import annotations
 
 from treadle._core.cpu import cost
-from treadle._core.cpu.transforms.atomic_strategy import ThreadAxes, Updates, address_operands
+from treadle._core.cpu.transforms.atomic_strategy import Updates
 from treadle._core.ir import Node
 from treadle._core.ir.nodes import nodes_within
+from treadle._core.passes.analysis.atomics import ThreadAxes, address_operands
 from treadle._core.passes.analysis.effects import SHARED
 
 _MOST_THREADS_IN_ORDER = 1024

@@ -16,10 +16,10 @@ from treadle._core.cpu import cost
 from treadle._core.cpu.launch.variant import Variant
 from treadle._core.cpu.nodes import UNROLLED_VECTORS, Accumulated, Accumulator, Exclusive, Lanes, Trips, neutral_update
 from treadle._core.cpu.target import Target
-from treadle._core.cpu.transforms.atomic_strategy import ThreadAxes, address_operands
 from treadle._core.cpu.transforms.prefetching import prefetched_arrays
 from treadle._core.ir import ACCESSES, I32, I64, PTR, Access, AccessOperands, Function, Location, Node, Region, Value
 from treadle._core.ir.blocks import reachable_nodes, reduction_identity
+from treadle._core.passes.analysis.atomics import ThreadAxes, address_operands
 from treadle._core.passes.analysis.invariance import take_invariants
 from treadle._core.passes.rewriter import Rewriter
 

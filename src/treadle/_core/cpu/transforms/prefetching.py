@@ -6,9 +6,9 @@ pauses, so each burst would wait for memory. The emitter prefetches a fixed dist
 
 from __future__ import annotations
 
-from treadle._core.cpu.transforms.atomic_strategy import address_operands
 from treadle._core.ir import ACCESSES, Node
 from treadle._core.ir.blocks import shared_root
+from treadle._core.passes.analysis.atomics import address_operands
 
 _SHORTEST_BURST = 128  # elements
 

@@ -17,10 +17,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from treadle._core.cpu.nodes import Exclusive, vector_bodies_with_loops
-from treadle._core.cpu.transforms.atomic_strategy import address_operands
 from treadle._core.cpu.transforms.overlap import are_apart, has_fixed_array
 from treadle._core.ir import ACCESSES, I32, I64, Access, AccessOperands, Function, Node, Region, Value
 from treadle._core.passes.analysis.affine import Line, along
+from treadle._core.passes.analysis.atomics import address_operands
 from treadle._core.passes.analysis.counted_loops import Counter, find_counter
 from treadle._core.passes.analysis.invariance import defined_in, take_invariants
 from treadle._core.passes.analysis.uniformity import Uniformity

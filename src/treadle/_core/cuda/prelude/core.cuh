@@ -33,3 +33,9 @@ TREADLE_INLINE int64 hardware_block() { return blockIdx.x + int64(gridDim.x) * (
 TREADLE_INLINE int64 hardware_blocks() { return int64(gridDim.x) * gridDim.y * gridDim.z; }
 TREADLE_INLINE int64 hardware_thread() { return hardware_block() * hardware_lanes() + hardware_lane(); }
 TREADLE_INLINE int64 hardware_threads() { return hardware_blocks() * hardware_lanes(); }
+
+constexpr uint32 WHOLE_WARP = 0xffffffffu;  // Lanes that a last warp lacks count as having exited.
+
+template <class T> TREADLE_INLINE T shuffle(T value, int32 source) {
+    return bitcast<T>(__shfl_sync(WHOLE_WARP, Word<T>(to_slot(value)), source));
+}

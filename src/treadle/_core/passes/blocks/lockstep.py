@@ -145,6 +145,12 @@ class _Lockstep(Rewriter):
     def on_barrier(self, node: Node) -> Sequence[Value]:
         return self.rewrite(node, [])
 
+    def on_shuffle(self, node: Node) -> Sequence[Value]:
+        return self.rewrite(node, self.get(node.args))
+
+    def on_ballot(self, node: Node) -> Sequence[Value]:
+        return self.rewrite(node, [self.b.op("and", self.here.mask, *self.get(node.args))])
+
     def on_active_lanes(self, node: Node) -> Sequence[Value]:
         return [self.here.number]
 

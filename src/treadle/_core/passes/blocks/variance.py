@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from treadle._core.ir import BufferType, Function, Node, Region, Value
-from treadle._core.ir.blocks import COOPERATIVE
+from treadle._core.ir.blocks import COOPERATIVE, IN_WARPS
 from treadle._core.ir.nodes import nodes_within
 
 _PER_LANE = frozenset(("lane", "tid", "atomic", "print", "call", "native", "buffer_new"))
@@ -59,6 +59,8 @@ class Variance:
                 continue
             if node not in self.cooperative:
                 self._plain(node)
+            elif node.op in IN_WARPS:
+                self.varying.update(node.results)
             elif node.op == "parallel":
                 self.varying.update(
                     r for r, kind in zip(node.results, node.attr.reductions, strict=True) if kind == "own"
