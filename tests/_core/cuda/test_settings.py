@@ -256,7 +256,7 @@ def test_clusters(double):
         wp.launch(kernel(count, cluster_dim=8), 16, [wp.zeros(16, dtype=int)], block_dim=2)
 
 
-@pytest.mark.parametrize("inline", [False, True])
+@pytest.mark.parametrize("inline", [False, None, True])
 def test_inline_covers_the_function_and_its_adjoint(tmp_path, inline):
     @wp.func(name="cubed", inline=inline)
     def helper(x: float):

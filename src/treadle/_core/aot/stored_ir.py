@@ -11,6 +11,7 @@ from typing import Any
 
 from treadle._core import ir
 from treadle._core.aot.plain import from_plain, to_plain
+from treadle._core.ir.inlined_calls import marked
 from treadle._core.ir.native import Native
 from treadle._core.ir.runs import SharedRun
 
@@ -44,7 +45,7 @@ def store_kernel(kernel: ir.Kernel) -> dict[str, Any]:
             "results": rows(node.results),
             "attr": functions.index(node.attr) if node.op == "call" else to_plain(node.attr, RECORDS),
             "regions": [store_region(region) for region in node.regions],
-            "location": locations.setdefault(node.location, len(locations)),
+            "location": locations.setdefault(marked(node.location, ()), len(locations)),
         }
 
     def store_region(region: ir.Region) -> dict[str, Any]:

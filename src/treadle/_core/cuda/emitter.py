@@ -26,9 +26,9 @@ from treadle._core.ir import (
     ScalarType,
     Value,
 )
-from treadle._core.ir.blocks import reduction_identity
+from treadle._core.ir.blocks import reachable_nodes, reduction_identity, uses_blocks
 from treadle._core.ir.faults import bounds_check
-from treadle._core.ir.grid import is_grid_sync
+from treadle._core.ir.grid import is_grid_sync, syncs_grid
 from treadle._core.passes.buffers import assign_storage
 
 _INDENT = "    "
@@ -54,7 +54,7 @@ class KernelCode:
         self.thread_parameters = {"thread": "const Thread&"}
         if ordering:
             self.thread_parameters["recorder"] = f"{ordering.recorder_type}&"
-        self._callees: dict[Function, tuple[str, bool]] = {}
+        self._callees: dict[Function, tuple[str, list[str]]] = {}
         self._tables: dict[tuple[ScalarType, str], str] = {}
 
     def table(self, type: ScalarType, numbers: Sequence[Any]) -> str:
@@ -64,8 +64,8 @@ class KernelCode:
             self.definitions.append(f"__device__ const {type_name(type)} {name}[] = {{{key[1]}}};")
         return self._tables[key]
 
-    def callee(self, function: Function) -> tuple[str, bool]:
-        """The name of a function that is kept out of line, and whether it takes the thread first."""
+    def callee(self, function: Function) -> tuple[str, list[str]]:
+        """The name of a function that is called, and the kernel's variables that it takes first."""
         if function not in self._callees:
             body = function.body
             emitter = BodyEmitter(self, function, {param: f"in{k}" for k, param in enumerate(body.params)}, 1)
@@ -73,14 +73,34 @@ class KernelCode:
             for position, result in enumerate(results):
                 emitter.line(f"out{position} = {result};")
             text = "\n".join(emitter.lines)
-            takes_thread = emitter.reads_thread
-            parameters = [f"{type} {name}" for name, type in self.thread_parameters.items() if takes_thread]
-            parameters += [f"{type_name(value.type)} in{k}" for k, value in enumerate(body.params)]
+            context = (self.thread_parameters if emitter.reads_thread else {}) | self.block_parameters(function)
+            parameters = [f"{type} {name}" for name, type in context.items()]
+            parameters += [each for k, value in enumerate(body.params) for each in _variables(value, f"in{k}").values()]
             parameters += [f"{type_name(value.type)}& out{k}" for k, value in enumerate(body.yields)]
             name = f"{spellings.identifier(function.name)}_{len(self._callees)}"
-            self.definitions.append(f"__device__ __noinline__ void {name}({', '.join(parameters)}) {{\n{text}\n}}")
-            self._callees[function] = name, takes_thread
+            words = "__device__" + " __noinline__" * (function.inline is False)
+            self.definitions.append(f"{words} void {name}({', '.join(parameters)}) {{\n{text}\n}}")
+            self._callees[function] = name, list(context)
         return self._callees[function]
+
+    def block_parameters(self, function: Function) -> dict[str, str]:
+        """The variables of the block that a function may name, with their types."""
+        operations = {node.op for node in reachable_nodes(function)}
+        wanted = {
+            ("block", "int64"): "block" in operations,
+            ("shared_memory", "char*"): "shared_memory" in self.needs and uses_blocks(function),
+            ("barrier", "GridBarrier*"): syncs_grid(function),
+        }
+        return dict(parameter for parameter, is_wanted in wanted.items() if is_wanted)
+
+
+def _variables(value: Value, name: str) -> dict[str, str]:
+    """Those that pass a value to a function, each with its parameter. A tile in registers goes by reference."""
+    if not in_registers(value):
+        return {name: f"{type_name(value.type)} {name}"}
+    assert value.node is not None
+    slots, components = value.node.attr.slots, value.node.attr.components
+    return {f"{name}_{at}": f"{type_name(type)} (&{name}_{at})[{slots}]" for at, type in components.items()}
 
 
 class BodyEmitter:
@@ -357,11 +377,11 @@ class BodyEmitter:
     # Control flow
 
     def emit_call(self, node: Node) -> None:
-        name, takes_thread = self.code.callee(node.attr)
-        self.reads_thread |= takes_thread
+        name, context = self.code.callee(node.attr)
+        self.reads_thread |= "thread" in context
         self.declare(node.results)
-        arguments = [*self.code.thread_parameters] * takes_thread + self.read([*node.args, *node.results])
-        self.line(f"{name}({', '.join(arguments)});")
+        given = [each for arg in node.args for each in _variables(arg, self.name(arg))]
+        self.line(f"{name}({', '.join([*context, *given, *self.read(node.results)])});")
 
     def emit_native(self, node: Node) -> None:
         slots, count = self.fresh("slots"), len(node.args)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle._core.cuda.barriers import insert_barriers
+from treadle._core.cuda.calls import outline_calls
 from treadle._core.cuda.mathdx import DeviceFunction
 from treadle._core.cuda.routines import call_mathdx, is_handed_over
 from treadle._core.cuda.snippets import accompany_snippets, reserve_unread_tiles
@@ -15,6 +16,7 @@ from treadle._core.ir import Function
 from treadle._core.passes import simplify
 from treadle._core.passes.blocks import BlockLayout, fuse_parallel_loops, lockstep, reuse_shared_memory
 from treadle._core.passes.finite import report_non_finite
+from treadle._core.passes.outlining import Marks
 from treadle._core.passes.pipeline import Pass
 
 
@@ -28,7 +30,7 @@ class Job:
 
 
 def _simplify(function: Function, job: Job) -> Function:
-    return simplify(function, keep=lambda callee: is_handed_over(callee, job.options))
+    return simplify(function, keep=lambda callee: is_handed_over(callee, job.options), marks=Marks(undecided=True))
 
 
 def _reserve_unread_tiles(function: Function, job: Job) -> Function:
@@ -59,6 +61,11 @@ BLOCK_PASSES: list[Pass[Job]] = [
     Pass("insert_barriers", lambda f, job: insert_barriers(f)),
 ]
 
+# These come last in every kernel.
+LAST_PASSES: list[Pass[Job]] = [
+    Pass("outline_calls", lambda f, job: outline_calls(f, job.options["mode"] == "debug")),
+]
+
 
 def every_pass() -> list[Pass[Job]]:
-    return KERNEL_PASSES + BLOCK_PASSES
+    return KERNEL_PASSES + BLOCK_PASSES + LAST_PASSES

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from treadle._core.ir import ACCESSES, I32, PTR, AccessOperands, Function, Node, Region, ScalarType, Value
+from treadle._core.ir.blocks import reachable_nodes
 from treadle._core.ir.primitives import define_lowered
 from treadle._core.passes.analysis.races import Runs
 from treadle._core.passes.blocks import reuse_shared_memory
@@ -59,7 +60,7 @@ def promote_to_registers(function: Function, width: int) -> Function:
 
 def lay_out_shared_memory(function: Function) -> tuple[dict[Node, int], int]:
     """The offset of each `shared` node, and the bytes that a block needs."""
-    nodes, offsets = list(function.body.walk()), {}
+    nodes, offsets = list(reachable_nodes(function)), {}
     size = _REDUCTION_BYTES * any(node.op == "parallel" and bool(node.results) for node in nodes)
     for node in nodes:
         if node.op == "shared":

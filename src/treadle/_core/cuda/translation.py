@@ -69,7 +69,8 @@ def translate(kernel: Kernel, options: Mapping[str, Any], target: Target, layout
     job = pipeline.Job(
         options, layout or BlockLayout(options["block_dim"]), uses_dynamic_memory(kernel.function, options)
     )
-    function = run_passes(pipeline.KERNEL_PASSES + pipeline.BLOCK_PASSES * cooperates, kernel.function, job)
+    passes = pipeline.KERNEL_PASSES + pipeline.BLOCK_PASSES * cooperates + pipeline.LAST_PASSES
+    function = run_passes(passes, kernel.function, job)
     syncs, (offsets, own_bytes) = syncs_grid(function), lay_out_shared_memory(function)
     shared_bytes = job.reserved_bytes + own_bytes
     ordering = plan_ordering(function, kernel.arrays, options)

@@ -14,6 +14,7 @@ class Machine(NamedTuple):
     clusters: bool  # of several blocks
     overlapping_launches: bool
     texture_units: bool
+    has_inliner: bool  # Its compiler decides for itself which functions to inline.
 
 
 MACHINES = {
@@ -25,6 +26,7 @@ MACHINES = {
         clusters=False,
         overlapping_launches=False,
         texture_units=False,
+        has_inliner=False,
     ),
     "cuda": Machine(
         serial_blocks=False,
@@ -34,5 +36,6 @@ MACHINES = {
         clusters=True,
         overlapping_launches=True,
         texture_units=True,
+        has_inliner=True,
     ),
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from treadle._core.ir.inlined_calls import Calls, calls_of
 from treadle._core.ir.nodes import Access, AccessOperands, Function, Location, Node, Region, Value
 from treadle._core.ir.primitives import ACCESSES
 
@@ -24,6 +25,7 @@ class _Printer:
         self.function_names: dict[Function, str] = {}
         self.numbers: dict[Value | Region, int] = {}
         self.location: Location | None = None
+        self.calls: Calls = ()
 
     def name_of(self, function: Function) -> str:
         if function not in self.function_names:
@@ -51,6 +53,10 @@ class _Printer:
 
     def region(self, region: Region, indent: str) -> None:
         for node in region.nodes:
+            if calls_of(node.location) != self.calls:
+                self.calls = calls_of(node.location)
+                names = (call.name + " noinline" * (call.inline is False) for call in self.calls)
+                self.lines.append(f"{indent}# in {', '.join(names) or 'the function itself'}")
             if node.location not in (None, self.location):
                 self.location = node.location
                 self.lines.append("{}# {}:{}: {}".format(indent, *node.location[:2], node.location.text.strip()))

@@ -16,7 +16,7 @@ from treadle._core.ir.blocks import uses_blocks
 from treadle._core.ir.folding import made_by
 from treadle._core.passes.dead_code import remove_dead_code
 from treadle._core.passes.exits import normalize_exits
-from treadle._core.passes.rewriter import Rewriter
+from treadle._core.passes.outlining import REQUIRED_MARKS, Marker, Marks
 
 # Cheap enough to compute whichever way a branch goes, and none can turn a zero adjoint into a NaN.
 _SPECULATED = frozenset(
@@ -26,13 +26,17 @@ _MOST_SPECULATED = 6
 
 
 def simplify(
-    function: Function, keep: Callable[[Function], bool] = lambda callee: False, shared: Collection[Function] = ()
+    function: Function,
+    keep: Callable[[Function], bool] = lambda callee: False,
+    shared: Collection[Function] = (),
+    marks: Marks = REQUIRED_MARKS,
 ) -> Function:
     """An equivalent function in normal form: no exits or scopes, and calls only to functions kept out of line.
 
-    Calls to the functions that `keep` accepts stay as they are. Those in `shared` are kept out of line too.
+    Calls to the functions that `keep` accepts stay as they are. Those in `shared` are kept out of line too. A
+    function in which lanes cooperate is always inlined, and `marks` says which calls may be restored later.
     """
-    return _Simplifier(function, keep, shared).run()
+    return _Simplifier(function, keep, shared, marks).run()
 
 
 def _defined_in(region: Region) -> set[Value]:
@@ -58,12 +62,15 @@ def _merge_twin_buffers(then: Region, otherwise: Region) -> dict[int, int]:
     return twins
 
 
-class _Simplifier(Rewriter):
-    def __init__(self, function: Function, keep: Callable[[Function], bool], shared: Collection[Function]) -> None:
+class _Simplifier(Marker):
+    def __init__(
+        self, function: Function, keep: Callable[[Function], bool], shared: Collection[Function], marks: Marks
+    ) -> None:
         self.keep, self.shared = keep, shared
         self.normalized = functools.cache(normalize_exits)
         self.cooperates = functools.cache(uses_blocks)
         super().__init__(function)
+        self.marks = marks
 
     def start_on(self, function: Function) -> None:
         super().start_on(self.normalized(function))
@@ -71,6 +78,7 @@ class _Simplifier(Rewriter):
         self.checked: dict[Value, Region] = {}
         self.decided: dict[Value, bool] = {}
         self.left_invariants = False
+        self.marks, self.calls = REQUIRED_MARKS, ()  # Nothing is outlined from a function that is out of line.
 
     def run(self) -> Function:
         result = remove_dead_code(super().run())
@@ -81,10 +89,12 @@ class _Simplifier(Rewriter):
 
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
         op, b = node.op, self.b
+        if self.calls:
+            self.mark(node)
         if op in ("if", "select", "check") and args[0] in self.decided:
             args[0] = b.const(BOOL, self.decided[args[0]])
         if op == "call":
-            return self.call(node.attr, args)
+            return self.call(node, args)
         if op == "if" and args[0].const is None:
             return self.branch(node, args[0])
         if op == "loop":
@@ -111,8 +121,8 @@ class _Simplifier(Rewriter):
             self.decided.setdefault(negated[0], True)  # for the rest of the trip
         return super().rewrite(node, args)
 
-    def call(self, callee: Function, args: list[Value]) -> Sequence[Value]:
-        kept = self.keep(callee)
+    def call(self, node: Node, args: list[Value]) -> Sequence[Value]:
+        callee, kept = node.attr, self.keep(node.attr)
         if kept or ((callee.inline is False or callee in self.shared) and not self.cooperates(callee)):
             if not callee.rare:
                 self.loaded.clear()
@@ -122,7 +132,10 @@ class _Simplifier(Rewriter):
             return self.b.call(callee, args)
         body = self.normalized(callee).body
         self.bind(body.params, args)
-        return self.splice(body)
+        outer, self.calls = self.calls, self.calls_within(node, args)
+        results = self.splice(body)
+        self.calls = outer
+        return results
 
     def branch(self, node: Node, condition: Value) -> Sequence[Value]:
         b, arms = self.b, []

@@ -143,7 +143,7 @@ _TABLE = (
     Option("module_options", MAPPING, None, KERNEL, HONOURED,
            'Options of the module that `module="unique"` makes.'),
     Option("inline", BOOLEAN, None, FUNCTION, HONOURED,
-           "False keeps calls out of line, True inlines them. None: Treadle's choice."),
+           "False keeps calls out of line, True inlines them. None: the back end's choice."),
     # Refused
     Option("enable_array_function_overrides", BOOLEAN, False, GLOBAL, REFUSED,
            "Let `__warp_function__` override host functions."),

@@ -15,6 +15,7 @@ from treadle._core.cpu.nodes import Proof
 from treadle._core.cpu.pool import abi
 from treadle._core.cpu.target import Target
 from treadle._core.ir import BOOL, I32, I64, Function, Location, Node, ScalarType, Value
+from treadle._core.ir.inlined_calls import Calls
 from treadle._core.passes.analysis.counted_loops import Counter
 from treadle._core.passes.analysis.uniformity import Stride, Uniformity
 from treadle._core.passes.buffers import assign_storage
@@ -32,6 +33,7 @@ class Module:
         self.definitions: list[str] = []
         self.tables: dict[str, str] = {}
         self.callees: dict[Any, Any] = {}
+        self.outlined: dict[str, Any] = {}  # the functions of inlined calls, by their text
         self.sites: dict[Site, int] = {}
         self.notes: dict[tuple[Location | None, str], None] = {}  # what `explain` shows, in order
         self.arguments: dict[Value, int] = {}  # their offsets in the block
@@ -76,6 +78,7 @@ class Frame:
         self.places: dict[tuple[Value, int], int] = {}  # the scratch offset of each buffer storage, at each width
         self.thread = ("0", "0", "0")  # the arguments of `running`
         self.location: Location | None = None
+        self.calls: Calls = ()  # the inlined calls that this function is, or is inside
         self.abort = code.fresh()  # the block that returns at once
         self.bailout: str | None = None  # the block that leaves the steady state of a `lanes` loop
         self.prefetched = frozenset[str]()  # as the `lanes` loop says

@@ -1,7 +1,11 @@
-"""Cuts very long code into functions of bounded size, because LLVM's time grows faster than a function's length."""
+"""Cuts very long code into functions of bounded size, because LLVM's time grows faster than a function's length.
+
+What came from a function with tiles and `inline=False` becomes a function here too. See `ir/inlined_calls.py`.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,8 +14,10 @@ from treadle._core.cpu.emit.buffers import is_buffer
 from treadle._core.cpu.emit.frame import Frame
 from treadle._core.cpu.emit.functions import define, invoke, new_frame
 from treadle._core.ir import ACCESSES, Node, Value
+from treadle._core.ir.inlined_calls import InlinedCall, calls_of
 from treadle._core.ir.nodes import nodes_within
 from treadle._core.passes.analysis.effects import count_uses
+from treadle._core.passes.outlining import leading_arithmetic, uses_in
 
 # In units of about one instruction.
 _LARGEST_WHOLE = 2400
@@ -38,6 +44,30 @@ def _weight(f: Frame, node: Node) -> int:
 def emit_in_pieces(f: Frame, nodes: Sequence[Node], emit: Emit) -> None:
     if nodes is f.function.body.nodes and sum(_weight(f, node) for node in nodes) > _LARGEST_WHOLE:
         f.room = _PIECE
+    for call, stretch in itertools.groupby(nodes, lambda node: _call_of(f, node)):
+        if call is None:
+            _emit_cut(f, list(stretch), emit)
+        else:
+            _emit_as_call(f, call, list(stretch), emit)
+
+
+def _call_of(f: Frame, node: Node) -> InlinedCall | None:
+    for call in calls_of(node.location):
+        if call not in f.calls and node.op not in ("running", "shared"):
+            return call
+    return None
+
+
+def _emit_as_call(f: Frame, call: InlinedCall, nodes: list[Node], emit: Emit) -> None:
+    inside, everywhere = uses_in(nodes), _uses(f)
+    staying = leading_arithmetic(nodes)
+    staying.update(x for x in nodes if x.op == "accumulator" and everywhere[x.results[0]] > inside[x.results[0]])
+    _emit_all(f, [node for node in nodes if node in staying], emit)
+    if moved := [node for node in nodes if node not in staying]:
+        _outline(f, moved, _PIECE if sum(_weight(f, node) for node in moved) > _LARGEST_WHOLE else None, emit, call)
+
+
+def _emit_cut(f: Frame, nodes: Sequence[Node], emit: Emit) -> None:
     for piece, weight in [(nodes, 0)] if f.room is None else _pieces(f, nodes):
         if f.room is None:
             _emit_all(f, piece, emit)
@@ -83,7 +113,13 @@ def _pieces(f: Frame, nodes: Sequence[Node]) -> Iterator[tuple[list[Node], int]]
     yield piece, total
 
 
-def _outline(f: Frame, nodes: Sequence[Node], room: int | None, emit: Emit) -> None:
+def _uses(f: Frame) -> Counter[Value]:
+    if f.function not in f.module.uses:
+        f.module.uses[f.function] = count_uses(f.function)
+    return f.module.uses[f.function]
+
+
+def _outline(f: Frame, nodes: Sequence[Node], room: int | None, emit: Emit, call: InlinedCall | None = None) -> None:
     """The piece shares the caller's values, analysis and buffers, so it runs as it would in place."""
     uses: Counter[Value] = Counter()
     defined: set[Value] = set()
@@ -95,25 +131,32 @@ def _outline(f: Frame, nodes: Sequence[Node], room: int | None, emit: Emit) -> N
         for region in node.regions:
             uses.update(region.yields)
             defined.update(region.params)
-    if f.function not in f.module.uses:
-        f.module.uses[f.function] = count_uses(f.function)
-    everywhere = f.module.uses[f.function]
+    everywhere = _uses(f)
     inputs = [value for value in uses if value.const is None and value not in defined and not is_buffer(value)]
-    arguments = [value for value in inputs if value in f.module.arguments]  # The piece reads these for itself.
-    inputs = [value for value in inputs if value not in f.module.arguments]
+    # A piece reads the kernel's arguments for itself. A call is given them, so that other calls can share its code.
+    block = f.block if call is None else None
+    arguments = [value for value in inputs if block is not None and value in f.module.arguments]
+    inputs = [value for value in inputs if block is None or value not in f.module.arguments]
     outputs = [x for node in nodes for x in node.results if everywhere[x] > uses[x] and not is_buffer(x)]
     types = ["ptr" if value in totals else f.type_of(value) for value in inputs]
 
     passed = list(zip(types, map(f.get, inputs), strict=True))
     inner = new_frame(f.module, f.function, f.storage)
     inner.places, inner.location, inner.room = f.places, f.location, room
+    inner.calls = f.calls if call is None else (*f.calls, call)
     inner.bailout = inner.abort  # `invoke` tells the two apart
     with inner.vectorised(f.width, f.uniformity), inner.masked(f.mask and "%mask"):
         inner.bind(inputs, [f"%p{k}" for k in range(len(inputs))])
-        if f.block is not None:
+        if block is not None:
             inner.read_arguments(f"%p{len(inputs)}", arguments)
-            passed.append((f.module.block_type, f.block))
-        _emit_all(inner, nodes, emit)
+            passed.append((f.module.block_type, block))
+        (_emit_all if call is None else emit_in_pieces)(inner, nodes, emit)
         types = [type for type, _ in passed]
-        compiled = define(inner, "piece", types, [(f.type_of(value), inner.get(value)) for value in outputs])
+        results = [(f.type_of(value), inner.get(value)) for value in outputs]
+        compiled = define(inner, "piece" if call is None else call.name, types, results)
+    if call is not None:
+        text = f.module.definitions[-1].replace(compiled.name, call.name)
+        if text in f.module.outlined:
+            f.module.definitions.pop()
+        compiled = f.module.outlined.setdefault(text, compiled)
     f.bind(outputs, invoke(f, compiled, passed))

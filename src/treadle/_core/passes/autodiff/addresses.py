@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from treadle._core.ir import I64, PTR, U64, Function, Kernel, Node, Value
 from treadle._core.ir.blocks import reachable_nodes
 from treadle._core.ir.derivative import AtAddress, declares_derivative
+from treadle._core.passes.outlining import REQUIRED_MARKS, Marks
 from treadle._core.passes.rewriter import Rewriter
 from treadle._core.passes.simplify import simplify
 
@@ -34,9 +35,9 @@ def given_pointers(node: Node) -> set[Value]:
     return found
 
 
-def trace_addresses(kernel: Kernel) -> Function:
+def trace_addresses(kernel: Kernel, marks: Marks = REQUIRED_MARKS) -> Function:
     """Simplified but for declared derivatives. An `AtAddress` that is left leads to no argument."""
-    function = simplify(kernel.function, keep=declares_derivative)
+    function = simplify(kernel.function, keep=declares_derivative, marks=marks)
     return _Tracer(function, kernel).run() if takes_addresses(function) else function
 
 

@@ -13,7 +13,7 @@ from treadle._core.passes.autodiff.analysis import INDIRECT, Analysis, Resolver
 from treadle._core.passes.autodiff.extraction import extract_calls
 from treadle._core.passes.autodiff.journal import Recorder, can_record, with_journal
 from treadle._core.passes.autodiff.memory import GRADIENT_SUFFIX
-from treadle._core.passes.autodiff.preparation import prepare
+from treadle._core.passes.autodiff.preparation import ADJOINT_MARKS, prepare
 from treadle._core.passes.autodiff.snippets import Doubt, doubts, given_arrays
 from treadle._core.passes.autodiff.sweep import Sweep
 from treadle._core.passes.autodiff.thread_order import Ordered, reversed_threads
@@ -60,9 +60,11 @@ def differentiate(kernel: Kernel, request: Request, block_dim: int = 1, target: 
     with_gradient = [array for array in kernel.arrays if array.name in request.gradients]
     gradients = [array._replace(name=array.name + GRADIENT_SUFFIX, data=array.grad) for array in with_gradient]
     present = [array.grad for array in with_gradient]
-    traced = trace_addresses(kernel)
+    marks = ADJOINT_MARKS._replace(undecided=MACHINES[target].has_inliner)
+    traced = trace_addresses(kernel, marks)
     unread = [array.grad for array in with_gradient if array.name in request.unread]
-    function = prepare(traced, [array.grad for array in kernel.arrays if array.grad not in present], present, unread)
+    null = [array.grad for array in kernel.arrays if array.grad not in present]
+    function = prepare(traced, null, present, unread, marks)
     kernel, recorder = Kernel(function, kernel.offsets, (*kernel.arrays, *gradients)), None
     has_raw_arrays, is_ample = takes_addresses(traced), MACHINES[target].ample_shared_memory
     while True:

@@ -15,12 +15,12 @@ from treadle._core.ir import BOOL, I32, PTR, Function, Node, Region, Value
 from treadle._core.ir.blocks import Routine, pointer_root, shared_root
 from treadle._core.ir.derivative import AtAddress, Factorisation, Opaque, declares_derivative
 from treadle._core.passes.autodiff import factorisations
-from treadle._core.passes.autodiff.extraction import Calls, marked
 from treadle._core.passes.autodiff.outlined import Outlined, outline
-from treadle._core.passes.rewriter import Rewriter
+from treadle._core.passes.outlining import Marker, Marks
 from treadle._core.passes.simplify import simplify
 
 FORWARD, REPLAY, ADJOINT = range(3)
+ADJOINT_MARKS = Marks(suffix="_adjoint")
 
 
 class Declared(NamedTuple):
@@ -34,38 +34,42 @@ class Declared(NamedTuple):
 
 
 def prepare(
-    function: Function, null: Collection[int] = (), present: Collection[int] = (), unread: Collection[int] = ()
+    function: Function,
+    null: Collection[int] = (),
+    present: Collection[int] = (),
+    unread: Collection[int] = (),
+    marks: Marks = ADJOINT_MARKS,
 ) -> Function:
     """`null` and `present` are the positions of pointer parameters that are known to be null, and known not to be.
 
     `unread` are those of the gradients of arrays that no later work reads.
     """
-    preparer = _Preparer(simplify(function, keep=declares_derivative), null, present)
+    preparer = _Preparer(simplify(function, keep=declares_derivative, marks=marks), null, present, marks)
     prepared = preparer.run()
     if preparer.sites:
         factorisations.settle(prepared, preparer.sites, {prepared.body.params[position] for position in unread})
     return prepared
 
 
-class _Preparer(Rewriter):
-    def __init__(self, function: Function, null: Collection[int], present: Collection[int]) -> None:
+class _Preparer(Marker):
+    def __init__(self, function: Function, null: Collection[int], present: Collection[int], marks: Marks) -> None:
         super().__init__(function)
+        self.marks = marks
         self.present = {self.b.body.params[position] for position in present}
         self.copies.update({function.body.params[position]: self.b.const(PTR, 0) for position in null})
         self.simplified: dict[Function, Function] = {}
         self.outline = functools.cache(outline)
         self.differentiates = True  # False in a declared replay or adjoint, where calls are only run
-        self.calls: Calls = ()  # those being inlined that `extraction.py` is to restore
         self.sites: list[factorisations.Site] = []
 
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
-        self.b.location = marked(self.b.location, self.calls)
+        if self.calls:
+            self.mark(node)
         if node.op == "call" and (outlined := self.outline(node.attr)):
             return self.kept_out_of_line(outlined, args) if self.differentiates else self.b.call(outlined.forward, args)
         if node.op == "call":
             declared = self.differentiates and declares_derivative(node.attr) and not isinstance(node.attr, AtAddress)
-            outer = self.calls
-            self.calls += (node,) * (node.attr.inline is False)
+            outer, self.calls = self.calls, self.calls_within(node, args)
             if declared and isinstance(node.attr, Factorisation):
                 uses = Value(BOOL), Value(I32)
                 results = self.declared(node.attr, [*args[:-2], *uses])
@@ -82,7 +86,7 @@ class _Preparer(Rewriter):
 
     def inline(self, callee: Function, args: Sequence[Value]) -> list[Value]:
         if callee not in self.simplified:
-            self.simplified[callee] = simplify(callee, keep=declares_derivative)
+            self.simplified[callee] = simplify(callee, keep=declares_derivative, marks=self.marks)
         body = self.simplified[callee].body
         self.bind(body.params, args)
         return self.splice(body)

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Sequence
 
 from treadle._core.ir import ACCESSES, I32, AccessOperands, Function, Node, Parallel, Region, Value
 from treadle._core.ir.blocks import shared_root
+from treadle._core.ir.inlined_calls import required_calls
 from treadle._core.passes.analysis.effects import count_uses
 from treadle._core.passes.analysis.races import Runs
 from treadle._core.passes.blocks.footprint import Footprint, escaped_roots, is_plain_sum, same_values
@@ -55,6 +56,8 @@ class _Chain:
     def absorb(self, other: Node) -> bool:
         loop, body, more = self.loop, self.loop.regions[0], other.regions[0]
         if not same_values(loop.args, other.args) or self.size > _LARGEST_BODY or self.feeds(other):
+            return False
+        if required_calls(loop.location) != required_calls(other.location):  # They will be in different functions.
             return False
         footprint = self.footprint_of(other)
         if self.footprint.conflicts(footprint):
