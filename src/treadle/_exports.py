@@ -11,6 +11,7 @@ import os
 import sys
 from typing import Any
 
+from treadle._core.collector import collector_paused
 from treadle._core.settings.option import suggestion
 from treadle._core.types.missing import WARP_MODULES, WARP_NAMES, MissingModuleFinder, missing
 from treadle._core.types.renamed import hint_for
@@ -35,6 +36,7 @@ def names() -> list[str]:
     return sorted(name for name in everything - WARP_NAMES if name[0] != "_")
 
 
+@collector_paused()
 def find(name: str) -> Any:
     """The value of `wp.<name>`."""
     if name == "__all__":

@@ -34,7 +34,7 @@ def test_the_benchmarks_kernels_compile(target, offset, magic, group, monkeypatc
 
 
 @on_each_platform
-@pytest.mark.parametrize("name", ["launch", "parallel", "replay", "stages", "transfers"])
+@pytest.mark.parametrize("name", ["launch", "parallel", "printing", "replay", "stages", "transfers", "turns"])
 def test_the_pool_compiles(target, offset, magic, name):
     assert jit.compile_object(llvm_text(name, target), target).startswith(magic, offset)
 

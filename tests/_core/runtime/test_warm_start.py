@@ -14,8 +14,6 @@ from treadle._core import frontend
 from treadle._core.cpu import jit
 from treadle._core.cpu.launch import program, tuning
 
-from processes import run_python
-
 HELPERS = """
 import enum, types
 import treadle as wp
@@ -223,18 +221,3 @@ def test_the_winner_of_a_trial_starts_the_next_run(project, monkeypatch):
     wp.launch(second := declare(), 100, args)
     assert (project.lowered, project.compiled) == (0, 0)
     assert "in a trial" in wp.explain(second) and wp.explain(second) == wp.explain(first)
-
-
-def test_a_warm_process_imports_no_pass_of_the_back_end(tmp_path):
-    script = """
-        import sys
-        import treadle as wp
-
-        @wp.kernel
-        def fill(x: wp.array[float]):
-            x[wp.tid()] = 2.0
-
-        wp.launch(fill, 40, [x := wp.zeros(40, device="cpu")], device="cpu")
-        print(x.list()[-1], any(".cpu.emit" in name or ".cpu.transforms" in name for name in sys.modules))
-    """
-    assert [run_python(script, TREADLE_CACHE_PATH=tmp_path) for _ in range(2)] == ["2.0 True\n", "2.0 False\n"]

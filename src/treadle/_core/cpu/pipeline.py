@@ -1,26 +1,21 @@
 """The CPU's passes, in order. They run at three rates: once for a kernel, a block layout, and a variant.
 
-The lists that few kernels need are made by functions, so that other programs do not import their passes.
+A pass that many programs do without is imported inside a function, which keeps it out of their start.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from treadle._core.cpu.launch.variant import Variant
 from treadle._core.cpu.nodes import Proof
 from treadle._core.cpu.target import Target
 from treadle._core.cpu.transforms.atomic_strategy import Updates
-from treadle._core.cpu.transforms.gather_coalescing import coalesce_gathers
-from treadle._core.cpu.transforms.licm import hoist_loads
 from treadle._core.cpu.transforms.loop_nest import Schedule, schedule
-from treadle._core.cpu.transforms.loop_partitioning import gains_from_a_trial, partition_loops
 from treadle._core.cpu.transforms.loop_reconvergence import reconverge_loops
 from treadle._core.cpu.transforms.lower_math import lower_math
 from treadle._core.cpu.transforms.specialise import specialise
-from treadle._core.cpu.transforms.unroll_and_coalesce import unroll_and_coalesce
 from treadle._core.ir import Function, Node
 from treadle._core.ir.grid import syncs_grid
 from treadle._core.passes import simplify
@@ -32,24 +27,21 @@ if TYPE_CHECKING:
     from treadle._core.passes.blocks import BlockLayout
 
 
-@dataclass
 class Job:
-    options: Mapping[str, Any]
-    state_bytes: int = 0  # that a thread keeps between phases
+    state_bytes = 0  # that a thread keeps between phases
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options = options
 
 
-@dataclass
-class VariantJob:
-    options: Mapping[str, Any]
-    updates: Updates  # of the function that the first pass takes
-    variant: Variant
-    target: Target
-    schedule: Schedule = field(init=False)
-    proofs: dict[Node, Proof] = field(default_factory=dict)  # about nodes, so no pass may follow the one that sets it
+class VariantJob(Job):
+    schedule: Schedule
 
-    @property
-    def checks_bounds(self) -> bool:
-        return self.options["check_bounds"] is not False
+    def __init__(self, options: Mapping[str, Any], updates: Updates, variant: Variant, target: Target) -> None:
+        super().__init__(options)
+        self.updates = updates  # of the function that the first pass takes
+        self.variant, self.target, self.checks_bounds = variant, target, options["check_bounds"] is not False
+        self.proofs: dict[Node, Proof] = {}  # about nodes, so no pass may follow the one that sets it
 
 
 _SIMPLIFY = Pass[Job]("simplify", lambda f, job: simplify(f, shared=shared_functions(f)), removes="scope exit")
@@ -143,12 +135,12 @@ def _may_have_vectors(job: VariantJob) -> bool:
     return job.options["cpu_vectorize"] and job.variant.width != 1
 
 
-def _is_large(job: VariantJob) -> bool:
-    return job.variant.most_threads is None
-
-
 def _has_scalar_loops(job: VariantJob) -> bool:
     return job.options["cpu_vectorize"] and job.variant.layout is not None and job.variant.layout.width == 1
+
+
+def _specialise(function: Function, job: VariantJob) -> Function:
+    return specialise(job.updates, job.variant, job.options)
 
 
 def _vectorise_loops(function: Function, job: VariantJob) -> Function:
@@ -163,27 +155,41 @@ def _loop_nest(function: Function, job: VariantJob) -> Function:
 
 
 def _partition_loops(function: Function, job: VariantJob) -> Function:
+    from treadle._core.cpu.transforms.loop_partitioning import gains_from_a_trial, partition_loops
+
     if gains_from_a_trial(function):
         job.schedule = job.schedule._replace(rivals=(*job.schedule.rivals, job.schedule.width))
     function, job.proofs = partition_loops(function, job.variant.width is not None, job.target, job.checks_bounds)
     return function
 
 
-VARIANT_PASSES: list[Pass[VariantJob]] = [
-    Pass("specialise", lambda f, job: specialise(job.updates, job.variant, job.options), removes="extent scope exit"),
-    Pass("reconverge_loops", lambda f, job: reconverge_loops(f), when=_may_have_vectors, optional=True),
-    Pass("vectorise_loops", _vectorise_loops, when=_has_scalar_loops, optional=True),
-    Pass("loop_nest", _loop_nest, removes="tid launch_dim parallel"),
-    Pass("licm", lambda f, job: hoist_loads(f), when=_is_large, optional=True),
-    Pass("unroll_and_coalesce", lambda f, job: unroll_and_coalesce(f), when=_is_large, optional=True),
-    Pass("coalesce_gathers", lambda f, job: coalesce_gathers(f, job.target), when=_is_large, optional=True),
-    Pass("lower_math", lambda f, job: lower_math(f)),
-    Pass("partition_loops", _partition_loops, when=_is_large, optional=True),
-]
+def _large_launch_passes() -> list[Pass[VariantJob]]:
+    from treadle._core.cpu.transforms.gather_coalescing import coalesce_gathers
+    from treadle._core.cpu.transforms.licm import hoist_loads
+    from treadle._core.cpu.transforms.unroll_and_coalesce import unroll_and_coalesce
+
+    return [
+        Pass("licm", lambda f, job: hoist_loads(f), optional=True),
+        Pass("unroll_and_coalesce", lambda f, job: unroll_and_coalesce(f), optional=True),
+        Pass("coalesce_gathers", lambda f, job: coalesce_gathers(f, job.target), optional=True),
+    ]
+
+
+def variant_passes(is_large: bool) -> list[Pass[VariantJob]]:
+    """A launch of a few threads gets only the passes that repay their time."""
+    return [
+        Pass("specialise", _specialise, removes="extent scope exit"),
+        Pass("reconverge_loops", lambda f, job: reconverge_loops(f), when=_may_have_vectors, optional=True),
+        Pass("vectorise_loops", _vectorise_loops, when=_has_scalar_loops, optional=True),
+        Pass("loop_nest", _loop_nest, removes="tid launch_dim parallel"),
+        *(_large_launch_passes() if is_large else ()),
+        Pass("lower_math", lambda f, job: lower_math(f)),
+        Pass("partition_loops", _partition_loops, when=lambda job: is_large, optional=True),
+    ]
 
 
 def every_pass() -> list[Pass[Any]]:
     from treadle._core.passes.blocks import BlockLayout
 
     for_blocks = *block_passes(BlockLayout(1)), *one_lane_passes(), *dissolving_passes()
-    return [*grid_passes(), *KERNEL_PASSES, *for_blocks, *VARIANT_PASSES]
+    return [*grid_passes(), *KERNEL_PASSES, *for_blocks, *variant_passes(is_large=True)]

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from typing import NamedTuple
 
 _X86_V1 = ("sse", "sse2")
 _X86_V2 = (*_X86_V1, "sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
@@ -31,8 +31,7 @@ def _listed(features: str) -> frozenset[str]:
     return frozenset(features.split(","))
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     """An LLVM triple, processor name and feature string, such as "+avx2,-avx512f"."""
 
     triple: str

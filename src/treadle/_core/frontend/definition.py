@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from treadle._core.collector import collector_paused
 from treadle._core.errors import WarpCodegenError
 from treadle._core.frontend import source as sources
 from treadle._core.frontend.liveness import Liveness
 from treadle._core.frontend.static import Statics, is_static_function
-from treadle._core.ir.building import collector_paused
 from treadle._core.types.annotations import resolve_annotations
 from treadle._core.types.structs import Struct
 

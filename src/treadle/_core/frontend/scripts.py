@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import hashlib
 import marshal
 import typing
 import weakref
@@ -19,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle._core.digests import digest
 from treadle._core.frontend.definition import UNDEFINED, Definition
 from treadle._core.frontend.expressions import adjoint
 from treadle._core.frontend.functions import Function, Overload, method
@@ -76,7 +76,7 @@ class _Transcript:
         self._lines: list[str] = []
 
     def hash(self) -> str:
-        return _hash("\n".join(self._lines))
+        return digest("\n".join(self._lines)).hex()
 
     def add(self, read: Read) -> tuple[str, int, Any, str]:
         if id(read.owner) not in self._positions or not _is_plain(read.key):
@@ -143,10 +143,6 @@ def _is_plain(key: Any) -> bool:
     return all(map(_is_plain, key)) if type(key) is tuple else type(key) in (type(None), bool, int, float, str)
 
 
-def _hash(text: str, data: bytes = b"") -> str:
-    return hashlib.sha256(text.encode(errors="surrogatepass") + data).hexdigest()
-
-
 def _describe_type(t: Any) -> str:
     if isinstance(t, Struct):
         return f"{t.key} {t.__name__}({','.join(f'{name}:{_type_text(field)}' for name, field in t.fields.items())})"
@@ -168,7 +164,7 @@ def _for_each_definition(function: Callable[[Definition], str]) -> Callable[[Def
 @_for_each_definition
 def _signature(definition: Definition) -> str:
     types = definition.parameters | definition.annotations
-    return _hash(f"{len(definition.positional)} {[(name, _type_text(t)) for name, t in types.items()]}")
+    return digest(f"{len(definition.positional)} {[(name, _type_text(t)) for name, t in types.items()]}").hex()
 
 
 @_for_each_definition
@@ -177,4 +173,4 @@ def _source_hash(definition: Definition) -> str:
         raise _Indescribable
     code = definition.func.__code__
     text = definition.text or "".join(own_lines(code, definition.lines))
-    return _hash(text, marshal.dumps(code, 2))  # Later versions of the format depend on reference counts.
+    return digest(text, marshal.dumps(code, 2)).hex()  # Later versions of the format depend on reference counts.

@@ -5,32 +5,19 @@ It also sets Python up for the passes' deep recursion. Launches that have been m
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import os
 import sys
 import threading
-from collections.abc import Iterator
+
+from treadle._core.collector import collector_paused
 
 _DEEPEST = 20_000  # Python frames; a long sum, a chain of `elif` or a run of early returns is a deep tree
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collects:
-            gc.enable()
 
 
 class _BuildLock:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._depth = 0
-        self._is_first = True
         self.hold_during_forks()
 
     def hold_during_forks(self) -> None:
@@ -46,8 +33,8 @@ class _BuildLock:
         self._lock.acquire()
         self._depth += 1
         if self._depth == 1:
-            self._limit, self._collects = sys.getrecursionlimit(), gc.isenabled()
-            gc.disable()  # Most of what is made stays in use, and searching it again and again doubles the time.
+            self._limit, self._pause = sys.getrecursionlimit(), collector_paused()
+            self._pause.__enter__()
             sys.setrecursionlimit(self._limit + _DEEPEST)
 
     def __exit__(self, *_: object) -> None:
@@ -55,12 +42,7 @@ class _BuildLock:
             self._depth -= 1
             if self._depth == 0:
                 sys.setrecursionlimit(self._limit)
-                if self._is_first and not gc.get_freeze_count():
-                    gc.freeze()  # The first build imports the compiler. This makes those objects old without a search.
-                    gc.unfreeze()
-                self._is_first = False
-                if self._collects:
-                    gc.enable()
+                self._pause.__exit__(None, None, None)
         finally:
             self._lock.release()
 

@@ -5,19 +5,17 @@ The marks are part of a node's location, which every pass hands on to the nodes 
 nothing about what the code computes, and a pass that loses one only leaves more inlined.
 """
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-
 from treadle._core.ir.nodes import Location
 
 
-@dataclass(frozen=True, eq=False)
 class InlinedCall:
-    name: str  # for the function that is made of it
-    inline: bool | None  # as it was declared: False, or None to leave the choice to the back end
-    has_tiles: bool  # of its own, or among its arguments
-    location: Location | None
+    """One call site. It is equal only to itself."""
+
+    def __init__(self, name: str, inline: bool | None, has_tiles: bool, location: Location | None) -> None:
+        self.name = name  # for the function that is made of it
+        self.inline = inline  # as it was declared: False, or None to leave the choice to the back end
+        self.has_tiles = has_tiles  # of its own, or among its arguments
+        self.location = location
 
 
 Calls = tuple[InlinedCall, ...]

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import treadle
+from treadle._core.digests import DIGEST_BYTES, digest
 from treadle._core.settings import log
 from treadle._core.settings.scopes import global_values
 from treadle._version import VERSION
@@ -21,7 +22,6 @@ from treadle._version import VERSION
 SIZE_LIMIT = 1 << 30
 SOURCE_SUFFIXES = (".py", ".ll", ".h", ".hpp", ".cuh", ".cu")
 
-_CHECKSUM_BYTES = 32
 _ENTRY_SUFFIX = ".treadle"
 # The folder may be one that the user keeps other things in, so nothing else is ever counted or deleted.
 _OWN_FILE = r"[0-9a-f]{64}\.(treadle|[0-9a-f]+\.partial)"
@@ -120,24 +120,18 @@ def clear_kernel_cache() -> None:
 def _name_of(key: str) -> str:
     from treadle._core.cpu.target import host_target
 
-    return _hash(f"{_compiler_fingerprint()}\n{host_target()}\n{key}".encode(errors="surrogatepass")).hex()
-
-
-def _hash(data: bytes) -> bytes:
-    import hashlib
-
-    return hashlib.sha256(data).digest()
+    return digest(f"{_compiler_fingerprint()}\n{host_target()}\n{key}").hex()
 
 
 def _checksum(name: str, contents: bytes) -> bytes:
     """Covers the name too, so that an intact entry in another's place is noticed."""
-    return _hash(name.encode() + contents)
+    return digest(name, contents)
 
 
 def _read(folder: str, name: str) -> bytes | None:
     try:
         with open(os.path.join(folder, name + _ENTRY_SUFFIX), "rb") as file:
-            checksum, contents = file.read(_CHECKSUM_BYTES), file.read()
+            checksum, contents = file.read(DIGEST_BYTES), file.read()
     except OSError:
         return None
     return contents if checksum == _checksum(name, contents) else None
@@ -192,7 +186,7 @@ def _compiler_fingerprint() -> str:
     now = time.time_ns()
     changed_since_load = any(_LOAD_TIME < modified <= now for _, _, modified in sources)
     facts = (VERSION, llvm_version_info, sys.implementation.cache_tag, sources, changed_since_load and _LOAD_TIME)
-    return _hash(ascii(facts).encode()).hex()
+    return digest(ascii(facts)).hex()
 
 
 def _sources(folder: str) -> Iterator[tuple[str, int, int]]:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import dataclasses
 import threading
 import time
 from collections import defaultdict
@@ -18,17 +17,15 @@ from typing import Any, NamedTuple
 MOST_EVENTS = 1_000_000
 
 
-@dataclasses.dataclass(eq=False)
 class Tally:
     """The runs of one piece of code on one kind of launch. Times are in nanoseconds."""
 
-    name: str
-    threads: int = 0
-    width: int | None = None
-    explain: Callable[[], str] | None = None
-    runs: int = 0
-    elapsed: int = 0
-    work: int = 0  # of all cores together
+    def __init__(
+        self, name: str, threads: int = 0, width: int | None = None, explain: Callable[[], str] | None = None
+    ) -> None:
+        self.name, self.threads, self.width, self.explain = name, threads, width, explain
+        self.runs = self.elapsed = 0
+        self.work = 0  # of all cores together
 
 
 class Event(NamedTuple):

@@ -32,7 +32,7 @@ _claims: list[_Claim] = []
 
 def exclusive(cache: native.Cache, run: Callable[[Any], T], ranges_of: Callable[[Any], Ranges]) -> Callable[[Any], T]:
     """`run`, after those that came earlier. `ranges_of` gets the same argument, and only if two threads meet here."""
-    return native.bind(cache, "run_in_turn", (run, ranges_of, _claims, _wait_for_turn))
+    return native.bind(cache, "turns", "run_in_turn", (run, ranges_of, _claims, _wait_for_turn))
 
 
 def _wait_for_turn(claim: _Claim) -> None:

@@ -26,12 +26,12 @@ from treadle._core.cpu.target import Target, host_target
 from treadle._core.ir import Kernel, format_function, scalar_type
 from treadle._core.ir.building import build_lock
 from treadle._core.ir.faults import fault_error
-from treadle._core.passes.analysis.argument_use import ArgumentUse, argument_use
 from treadle._core.passes.analysis.dependences.witnesses import Dependence
 from treadle._core.settings import profiling
 
 if TYPE_CHECKING:
     from treadle._core.cpu.launch.planning import Planner
+    from treadle._core.passes.analysis.argument_use import ArgumentUse
 
 _MOST_REMEMBERED = 4096  # kinds of launch; each step of a taped simulation is one
 
@@ -324,6 +324,8 @@ class Program:
 
 
 def _argument_use(subject: Subject) -> ArgumentUse:
+    from treadle._core.passes.analysis.argument_use import argument_use  # Plain launches do without it.
+
     return subject.notes.recall(
         "argument use", lambda: argument_use(subject.planner.kernel, subject.planner.kernel.function)
     )

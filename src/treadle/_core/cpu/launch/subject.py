@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ from treadle._core.cpu.launch.plan import Traits
 from treadle._core.cpu.launch.variant import Variant
 from treadle._core.cpu.shared_code import Cache
 from treadle._core.cpu.target import Target
+from treadle._core.digests import digest
 from treadle._core.ir import Kernel, format_function
 from treadle._core.ir.building import build_lock
 from treadle._core.settings import progress
@@ -37,7 +37,7 @@ class Subject:
         with build_lock:
             kernel = self._lower()
             text = f"{kernel.offsets}\n{kernel.arrays}\n{format_function(kernel.function)}"
-        return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+        return digest(text).hex()
 
     @property
     def planner(self) -> Planner:

@@ -1,7 +1,7 @@
 """Runs kernels on the calling thread and a pool of native helper threads.
 
 `abi` is what a kernel sees and `task` is what Python sees. The work is done in LLVM text: `launch.ll` is all that a
-launch on one thread needs, and `parallel.ll` is compiled when a launch first wants helpers. `replay` runs a
+launch on one thread needs, and each other file is compiled when it is first needed. `replay` runs a
 recorded graph of launches.
 """
 

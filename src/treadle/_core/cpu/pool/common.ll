@@ -4,6 +4,7 @@
 declare ptr @malloc(i64)
 declare void @free(ptr)
 declare $C_ULONG @PyThread_get_thread_ident()
+declare void @PyEval_RestoreThread(ptr)
 $CLOCK_DECLARATION
 
 ; Monotonic nanoseconds. Needs no GIL.
@@ -49,5 +50,24 @@ define internal i1 @on_main_thread(ptr %plan) nounwind {
   %this = call $C_ULONG @PyThread_get_thread_ident()
   %is_main = icmp eq $C_ULONG %this, %main
   ret i1 %is_main
+}
+
+define internal void @stop_for_exception(ptr %launch) nounwind {
+  store i64 1, ptr %launch->raised
+  store atomic i64 1, ptr %launch->stop monotonic, align 8
+  ret void
+}
+
+; Does nothing if the caller holds the GIL already.
+define internal void @take_gil(ptr %launch) nounwind {
+  %state = load ptr, ptr %launch->thread_state
+  %held = icmp eq ptr %state, null
+  br i1 %held, label %done, label %take
+take:
+  call void @PyEval_RestoreThread(ptr %state)
+  store ptr null, ptr %launch->thread_state
+  br label %done
+done:
+  ret void
 }
 

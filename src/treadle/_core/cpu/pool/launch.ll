@@ -1,4 +1,5 @@
-; A launch as its caller sees it, and the services that kernels call. That for printing is in printing.ll.
+; A launch as its caller sees it, and the services that kernels call. Those for printing are in printing.ll, and
+; the pool's record has their addresses once a task may print.
 
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare ptr @PyByteArray_AsString(ptr)
@@ -7,7 +8,6 @@ declare ptr @PyObject_CallFunction(ptr, ptr, ...)
 declare ptr @PyErr_NoMemory()
 declare i32 @PyErr_CheckSignals()
 declare ptr @PyEval_SaveThread()
-declare void @PyEval_RestoreThread(ptr)
 declare void @Py_IncRef(ptr)
 declare void @Py_DecRef(ptr)
 @_Py_NoneStruct = external global i8
@@ -41,7 +41,9 @@ prepare:
   call void @llvm.memset.p0.i64(ptr %worker, i8 0, i64 $sizeof_worker, i1 false)
   store ptr @fault, ptr %worker->fault
   store ptr @poll, ptr %worker->poll
-  store ptr @print, ptr %worker->print
+  %pool = load ptr, ptr %plan->pool
+  %print = load ptr, ptr %pool->print
+  store ptr %print, ptr %worker->print
   store i64 $POLL_BUDGET, ptr %worker->budget
   store ptr %launch, ptr %worker->launch
   %has_scratch = call i1 @allocate_scratch(ptr %worker, ptr %plan)
@@ -58,7 +60,6 @@ parallel:
   %is_main = call i1 @on_main_thread(ptr %plan)
   %may_take_gil = zext i1 %is_main to i64
   store i64 %may_take_gil, ptr %launch->may_take_gil
-  %pool = load ptr, ptr %plan->pool
   %run_parallel = load ptr, ptr %pool->run_parallel
   %parallel_time = call i64 %run_parallel(ptr %worker, ptr %launch, ptr %plan)
   br label %finish
@@ -70,7 +71,8 @@ finish:
   %is_silent = icmp eq i64 %has_printed, 0
   br i1 %is_silent, label %check_raised, label %write
 write:
-  call void @finish_output(ptr %launch)
+  %finish_output = load ptr, ptr %pool->finish_output
+  call void %finish_output(ptr %launch)
   br label %check_raised
 check_raised:
   %raised = load i64, ptr %launch->raised
@@ -258,10 +260,14 @@ carry_on:
 
 ; Lets other Python threads run, makes room for output, and now and then writes output and runs signal handlers.
 define internal void @attend_to_python(ptr %launch, i64 %time) nounwind {
-  %full = call i1 @output_is_full(ptr %launch)
-  br i1 %full, label %empty, label %check_gil
+  %plan = load ptr, ptr %launch->plan
+  %pool = load ptr, ptr %plan->pool
+  %printed = load atomic i64, ptr %launch->output_bytes monotonic, align 8
+  %has_output = icmp ne i64 %printed, 0
+  br i1 %has_output, label %empty, label %check_gil
 empty:
-  call void @make_room(ptr %launch)
+  %make_room_if_full = load ptr, ptr %pool->make_room_if_full
+  call void %make_room_if_full(ptr %launch)
   br label %check_gil
 check_gil:
   %state = load ptr, ptr %launch->thread_state
@@ -273,7 +279,6 @@ check_due:
   br i1 %due, label %check_thread, label %done
 check_thread:
   ; Only the main thread has signals.
-  %plan = load ptr, ptr %launch->plan
   %is_main = call i1 @on_main_thread(ptr %plan)
   %raised = load i64, ptr %launch->raised
   %not_raised = icmp eq i64 %raised, 0
@@ -289,7 +294,8 @@ check_output:
   %is_silent = icmp eq i64 %output_bytes, 0
   br i1 %is_silent, label %release, label %write
 write:
-  call void @hand_over_output(ptr %launch, i64 0)
+  %hand_over_output = load ptr, ptr %pool->hand_over_output
+  call void %hand_over_output(ptr %launch, i64 0)
   br label %release
 interrupted:
   call void @stop_for_exception(ptr %launch)
@@ -299,25 +305,6 @@ release:
   store ptr %saved, ptr %launch->thread_state
   %next_time = add i64 %time, $SIGNAL_INTERVAL
   store i64 %next_time, ptr %launch->next_signal_check
-  br label %done
-done:
-  ret void
-}
-
-define internal void @stop_for_exception(ptr %launch) nounwind {
-  store i64 1, ptr %launch->raised
-  store atomic i64 1, ptr %launch->stop monotonic, align 8
-  ret void
-}
-
-; Does nothing if the caller holds the GIL already.
-define internal void @take_gil(ptr %launch) nounwind {
-  %state = load ptr, ptr %launch->thread_state
-  %held = icmp eq ptr %state, null
-  br i1 %held, label %done, label %take
-take:
-  call void @PyEval_RestoreThread(ptr %state)
-  store ptr null, ptr %launch->thread_state
   br label %done
 done:
   ret void

@@ -10,7 +10,14 @@ from typing import Any
 
 from treadle._core.cpu import jit, shared_code
 from treadle._core.cpu.pool.cores import usable_cores
-from treadle._core.cpu.pool.source import CONSTANTS, MAX_WORKERS, RECORDS, imported_symbols, llvm_text
+from treadle._core.cpu.pool.source import (
+    CONSTANTS,
+    MAX_WORKERS,
+    PRINTING_ROUTINES,
+    RECORDS,
+    imported_symbols,
+    llvm_text,
+)
 from treadle._core.cpu.shared_code import Cache, SharedCode
 from treadle._core.cpu.stacks import large_stacks
 from treadle._core.cpu.target import host_target
@@ -49,14 +56,20 @@ _definitions: dict[str, int] = {}  # the address of each built-in function's `_M
 _libraries: dict[str, jit.Library] = {}
 
 
-def bind(cache: Cache, name: str, bound: tuple[object, ...]) -> Any:
-    """A function of launch.ll as a built-in function, which costs a tenth of a ctypes call."""
+def bind(cache: Cache, file: str, name: str, bound: tuple[object, ...]) -> Any:
+    """A function of `file`.ll as a built-in function, which costs a tenth of a ctypes call."""
     if name not in _definitions:
         address = _allocate_zeroed(1, ctypes.sizeof(_MethodDefinition))
         definition = _MethodDefinition.from_address(address)
-        definition.name, definition.flags, definition.code = b"run", _METH_O, library(cache, "launch").address(name)
+        definition.name, definition.flags, definition.code = b"run", _METH_O, library(cache, file).address(name)
         _definitions[name] = address
     return _new_builtin(_definitions[name], bound, None)
+
+
+def enable_printing(cache: Cache) -> None:
+    for name in PRINTING_ROUTINES:
+        if not getattr(_pool, name):
+            setattr(_pool, name, library(cache, "printing").address(name))
 
 
 def start_helpers(cache: Cache, count: int) -> None:
@@ -73,19 +86,19 @@ def ensure_helpers(cache: Cache, count: int) -> None:
 
 
 def library_code(name: str) -> SharedCode:
-    text = llvm_text(name, target := host_target())
+    target = host_target()
     # A launch's time goes into calls and atomics, so optimising would only slow down the first launch.
-    return SharedCode(f"pool {text}", lambda: text, target, level=2 if name in ("stages", "transfers") else 0)
+    level = 2 if name in ("stages", "transfers") else 0
+    return SharedCode(f"pool {name}", lambda: llvm_text(name, target), target, level)
 
 
 def library(cache: Cache, name: str) -> jit.Library:
     """The code of `name`.ll, compiled and loaded on first use."""
     if name not in _libraries:
-        source = library_code(name)
-        text, code = source.text(), shared_code.fetch(cache, source)
+        code = shared_code.fetch(cache, library_code(name))
         imports = {
             symbol: ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, symbol))
-            for symbol in imported_symbols(text)
+            for symbol in imported_symbols(name)
         }
         # Helpers are in this code until the process ends. With a reference that is never given up, neither the library
         # nor its linker can be collected.

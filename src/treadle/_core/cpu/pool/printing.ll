@@ -1,7 +1,10 @@
-; Part of launch.ll. Workers append what they print to the launch's buffer, and the caller hands that to printing.py:
+; Workers append what they print to the launch's buffer, and the caller hands that to printing.py:
 ; when it is full, now and then, and at the end.
 
 declare ptr @realloc(ptr, i64)
+declare ptr @PyObject_CallFunction(ptr, ptr, ...)
+declare ptr @PyErr_NoMemory()
+declare void @Py_DecRef(ptr)
 declare ptr @PyList_New(i64)
 declare void @PyErr_Fetch(ptr, ptr, ptr)
 declare void @PyErr_Restore(ptr, ptr, ptr)
@@ -10,7 +13,7 @@ declare i32 @PyThread_acquire_lock_timed(ptr, i64, i32)
 @object_and_three_int64 = private constant [5 x i8] c"OLLL\00"
 
 ; A record is the thread, the site, the count and the values, a word each.
-define internal void @print(ptr %worker, i32 %site, ptr %values, i64 %count, i64 %own_thread) nounwind {
+define void @print(ptr %worker, i32 %site, ptr %values, i64 %count, i64 %own_thread) nounwind {
   %first_thread = load i64, ptr %worker->first_thread
   %thread = add i64 %first_thread, %own_thread
   %launch = load ptr, ptr %worker->launch
@@ -117,6 +120,16 @@ done:
   ret void
 }
 
+define void @make_room_if_full(ptr %launch) nounwind {
+  %full = call i1 @output_is_full(ptr %launch)
+  br i1 %full, label %empty, label %done
+empty:
+  call void @make_room(ptr %launch)
+  br label %done
+done:
+  ret void
+}
+
 define internal void @wait_while_full(ptr %worker, ptr %launch) nounwind {
   br label %look
 look:
@@ -140,7 +153,7 @@ done:
 }
 
 ; Only for the caller, which holds the GIL afterwards. An exception that is already set stays the one that is raised.
-define internal void @hand_over_output(ptr %launch, i64 %is_last) nounwind {
+define void @hand_over_output(ptr %launch, i64 %is_last) nounwind {
   %type = alloca ptr
   %value = alloca ptr
   %traceback = alloca ptr
@@ -191,7 +204,7 @@ make:
 }
 
 ; After the last worker has finished a launch that printed.
-define internal void @finish_output(ptr %launch) nounwind {
+define void @finish_output(ptr %launch) nounwind {
   call void @hand_over_output(ptr %launch, i64 1)
   %state = load ptr, ptr %launch->printer_state
   call void @Py_DecRef(ptr %state)

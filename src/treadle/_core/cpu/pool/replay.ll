@@ -3,7 +3,6 @@
 declare ptr @PyObject_CallOneArg(ptr, ptr)
 declare i32 @PyErr_CheckSignals()
 declare ptr @PyEval_SaveThread()
-declare void @PyEval_RestoreThread(ptr)
 declare void @Py_DecRef(ptr)
 @_Py_NoneStruct = external global i8
 

@@ -13,6 +13,7 @@ from treadle._core.cpu.pool import abi
 from treadle._core.cpu.target import Target
 
 MAX_WORKERS = 512
+PRINTING_ROUTINES = ("print", "make_room_if_full", "hand_over_output", "finish_output")
 
 RECORDS: dict[str, tuple[str, ...]] = {
     # What a Task knows. `work` is the nanoseconds that one worker would take: an estimate, replaced by a measurement
@@ -45,7 +46,7 @@ RECORDS: dict[str, tuple[str, ...]] = {
     # is the time that they have saved schedules lately. The last row is printing.ll's.
     "pool": (
         *("main_thread", "helpers", "run_parallel", "slots", "nap_lock", "awake_until", "crowded_until", "credit"),
-        *("exiting", "writers"),
+        *("exiting", "writers", *PRINTING_ROUTINES),
     ),
     # A helper thread's mailbox; slot w belongs to worker w. `job` is 0, an offered launch's address, or that
     # address + 1 once the helper has begun on it.
@@ -99,8 +100,6 @@ CONSTANTS = {
     "FAULT_GRACE": 1_000_000_000,
 }
 
-_PARTS = {"launch": ("printing", "turns")}
-
 _SPIN_HINTS = {
     "x86_64": "call void @llvm.x86.sse2.pause()",
     **dict.fromkeys(("aarch64", "arm64"), "call void @llvm.aarch64.hint(i32 1)"),
@@ -127,7 +126,7 @@ else:
 
 
 def llvm_text(name: str, target: Target) -> str:
-    """The module in `name`.ll, with common.ll before it and its other parts after it."""
+    """The module in `name`.ll, with common.ll before it."""
     values: dict[str, object] = {
         **CONSTANTS,
         **{f"sizeof_{record}": 8 * len(fields) for record, fields in RECORDS.items()},
@@ -139,9 +138,7 @@ def llvm_text(name: str, target: Target) -> str:
         ),
         "C_ULONG": "i32" if os.name == "nt" else "i64",
     }
-    text = re.sub(
-        r"\$(\w+)", lambda match: str(values[match[1]]), "".join(map(_read, ["common", name, *_PARTS.get(name, ())]))
-    )
+    text = re.sub(r"\$(\w+)", lambda match: str(values[match[1]]), _read("common") + _read(name))
     numbers = itertools.count()
 
     def expand_field(match: re.Match[str]) -> str:
@@ -153,9 +150,9 @@ def llvm_text(name: str, target: Target) -> str:
     return re.sub(r"^([^;\n]*)%(\w+)->(\w+)", expand_field, text, flags=re.MULTILINE)
 
 
-def imported_symbols(text: str) -> set[str]:
+def imported_symbols(name: str) -> set[str]:
     """The parts of CPython's C API that a module uses."""
-    return set(re.findall(r"@(_?Py\w+)", text))
+    return set(re.findall(r"@(_?Py\w+)", _CLOCK_DECLARATION + _read("common") + _read(name)))
 
 
 def _read(name: str) -> str:

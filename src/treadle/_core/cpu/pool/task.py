@@ -87,8 +87,10 @@ class Task:
         memory = {"scratch_bytes": scratch_bytes, "block_stride": block_stride, "output_limit": output_limit}
         timing = {"work": work, "learns": learns, "work_per_worker": share}
         self._plan = plan = bytearray(pack_plan(entry=entry_address, **shape, **memory, **timing))
+        if on_print is not None:
+            native.enable_printing(cache)
         # In the order of BOUND_OBJECTS.
-        self.run = native.bind(cache, "run", (plan, on_print, cache, native.start_helpers, _read_fault))
+        self.run = native.bind(cache, "launch", "run", (plan, on_print, cache, native.start_helpers, _read_fault))
 
     @property
     def work_address(self) -> int:

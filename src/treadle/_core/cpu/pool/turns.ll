@@ -1,5 +1,7 @@
-; Part of launch.ll: the path of launch/exclusion.py that every launch with atomics takes. It holds the GIL.
+; The path of launch/exclusion.py that every launch with atomics takes. It holds the GIL.
 
+declare ptr @PyTuple_GetItem(ptr, i64)
+declare void @Py_DecRef(ptr)
 declare ptr @PyTuple_Pack(i64, ...)
 declare ptr @PyLong_FromUnsignedLong($C_ULONG)
 declare ptr @PyObject_CallOneArg(ptr, ptr)

@@ -15,12 +15,12 @@ import numpy as np
 import treadle as wp
 from treadle._core.errors import ArgumentTypeError, ArgumentValueError
 from treadle._core.runtime import observers
-from treadle._core.runtime.arrays import copying, cuda_interface, handles, host_data, pending, references, stand_ins
+from treadle._core.runtime.arrays import copying, cuda_interface, handles, host_data, pending, references
+from treadle._core.runtime.arrays.from_data import take_data
 from treadle._core.runtime.arrays.operators import ArrayOperators, Element, Rank
 from treadle._core.runtime.devices import lookup, memory, recordings, tracking
 from treadle._core.runtime.devices.cpu_device import CPU
 from treadle._core.runtime.devices.device import Device, MemoryKind, Span
-from treadle._core.runtime.devices.graph_nodes import CopyNode
 from treadle._core.runtime.devices.lookup import DeviceLike, get_device
 from treadle._core.runtime.devices.memory import Region, Shape
 from treadle._core.types import layout, scalars
@@ -36,14 +36,6 @@ from treadle._core.types.annotations import (
 from treadle._core.types.missing import missing
 from treadle._core.types.predicates import type_ctype
 from treadle._core.types.structs import Struct
-
-
-def _size_of_element(dtype: Any) -> int:
-    if dtype is Any:
-        raise ArgumentTypeError("an array without data needs a dtype")
-    if isinstance(dtype, ArrayType | ArrayBase):
-        raise ArgumentTypeError("the elements of an array cannot be arrays; put the inner array in a struct")
-    return layout.size_of(dtype)
 
 
 @functools.lru_cache(1024)
@@ -115,9 +107,7 @@ class array(ArrayOperators, Generic[Element, Rank]):
         if data is not None:
             if ptr is not None:
                 raise ArgumentValueError("an array is made from data or from ptr, not both")
-            self._read(data, shape, strides, copy)
-            if self.read_only:
-                stand_ins.inherit(self, data)
+            take_data(self, data, shape, strides, copy)
         elif ptr is not None:
             self._wrap_pointer(ptr, shape, strides, capacity, deleter)
         elif shape is not None:
@@ -144,7 +134,7 @@ class array(ArrayOperators, Generic[Element, Rank]):
 
     @functools.cached_property
     def _element_size(self) -> int:
-        return _size_of_element(self.dtype)
+        return host_data.size_of_element(self.dtype)
 
     def _place(self, region: Region) -> None:
         ptr, self.shape, self.strides, self._owner, self.read_only = region
@@ -163,7 +153,7 @@ class array(ArrayOperators, Generic[Element, Rank]):
         self.descriptor = bytes(layout.DESCRIPTOR.size)
 
     def _allocate(self, shape: Shape, strides: Any) -> None:
-        size = _size_of_element(self.dtype)
+        size = host_data.size_of_element(self.dtype)
         allocator = lookup.get_preferred_device().allocate_pinned if self.pinned else self.device.allocate_array
         self._place(memory.allocate(shape, memory.check_strides(strides, shape, size), size, allocator))
         if tracking.is_on() and self.size:
@@ -185,66 +175,6 @@ class array(ArrayOperators, Generic[Element, Rank]):
             raise ArgumentValueError(f"an array of shape {shape} needs {needed} bytes, but capacity is {capacity}")
         self.deleter = deleter
         self._place(Region(ptr, shape, strides, deleter and memory.Lease(ptr, capacity or needed, deleter)))
-
-    def _read(self, data: Any, shape: Any, strides: Any, copy: bool | None) -> None:
-        if not isinstance(data, ArrayBase) and cuda_interface.is_needed(data, self.device):
-            numbers, home = cuda_interface.take(data, self.device)
-            data = array._over(*cuda_interface.as_elements(numbers, self.dtype), home)
-        given, must_share = data, copy is not None and not copy
-        if must_share and isinstance(data, array) and data.device is self.device and self.device.is_cuda:
-            view = data.view(data.dtype if self.dtype is Any else self.dtype)
-            view = view if shape is None else view.reshape(shape)
-            self.dtype, self._referenced = view.dtype, view._referenced
-            return self._place(Region(view._ptr or 0, view.shape, view.strides, view._owner, view.read_only))
-        if isinstance(data, ArrayBase):
-            data = data.contiguous() if not isinstance(data, array) else data  # type: ignore[attr-defined]
-            self._referenced.update(data._referenced)
-            self.dtype = data.dtype if self.dtype is Any else self.dtype
-            is_widened = layout.scalar_type_of(self.dtype) is not layout.scalar_type_of(data.dtype)
-            data = data._numbers() if is_widened else data._stored(None if copy else data._lend())
-        if self.dtype is Any:
-            data = host_data.as_numpy(data)
-            self.dtype = host_data.infer_dtype(data)
-        element = self._element
-        if is_generic(element):
-            raise ArgumentTypeError(f"the elements of an array cannot have the generic type {type_repr(element)}")
-        _size_of_element(element)  # Raises for what is not an element type.
-        if isinstance(element, Struct):
-            data = host_data.as_numpy(data)
-        stored = host_data.stored_form(data, element)
-        if isinstance(element, Struct) and data.dtype == object:
-            self._referenced |= references.held_by(data.flat)
-        elif layout.holds_arrays(element) and not self._referenced:
-            self._referenced |= references.of_records(stored, element)
-        if strides is not None:
-            stored, shape = host_data.restrided(stored, element, shape, strides), None
-        grouped = host_data.group_elements(stored, element, shape)
-        # Libraries pass what cannot be shared only to be read. A write to the copy would be lost.
-        is_stand_in = must_share and grouped.size > 0
-        is_stand_in = is_stand_in and not (self.device.is_cpu and host_data.shares_memory(given, grouped, element))
-        if not copy and self.device.is_cpu and (region := host_data.region_of(grouped, element)):
-            self._place(region)
-        else:
-            self._allocate(grouped.shape[: grouped.ndim - len(host_data.element_shape(element))], None)
-            if self.device.is_cpu:
-                self._stored()[...] = grouped
-            if self.size and (self.device.is_cuda or recordings.active):
-                self._upload(np.array(grouped, order="C", copy=bool(recordings.active) or None))
-        if is_stand_in:
-            stand_ins.stand_in(self, given)
-
-    def _upload(self, dense: np.ndarray) -> None:
-        """In a capture, each replay starts from these values, as the captured code would."""
-        target = self.span()
-        source = target._replace(device=CPU, ptr=memory.address_of(dense), owner=dense)
-        if self.device.is_cuda:
-            if self.device.stream.is_capturing:  # A branch or loop of a graph can copy from pinned memory only.
-                address, owner = self.device.allocate_pinned(dense.nbytes)
-                ctypes.memmove(address, source.ptr, dense.nbytes)
-                source = source._replace(ptr=address, owner=owner)
-            self.device.copy(target, source)
-        elif recording := CPU.recording:
-            recording.add(CopyNode(CPU, target, source, None), has_run=True)
 
     @classmethod
     def _over(cls, region: Region, dtype: Any, device: Device, pinned: bool = False) -> array:

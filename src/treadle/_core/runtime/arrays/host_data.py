@@ -14,6 +14,7 @@ from treadle._core.runtime.devices.memory import Region, Shape
 from treadle._core.types import layout, scalars
 from treadle._core.types.annotations import (
     ArrayBase,
+    ArrayType,
     describe_value,
     is_composite_type,
     type_of,
@@ -21,6 +22,14 @@ from treadle._core.types.annotations import (
 )
 from treadle._core.types.composites import matrix, vector
 from treadle._core.types.structs import Struct
+
+
+def size_of_element(dtype: Any) -> int:
+    if dtype is Any:
+        raise ArgumentTypeError("an array without data needs a dtype")
+    if isinstance(dtype, ArrayType | ArrayBase):
+        raise ArgumentTypeError("the elements of an array cannot be arrays; put the inner array in a struct")
+    return layout.size_of(dtype)
 
 
 def as_numpy(data: Any, dtype: Any = None) -> np.ndarray:

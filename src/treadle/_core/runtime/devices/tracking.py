@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import os
 import sys
@@ -24,10 +23,8 @@ class _Allocation(NamedTuple):
     label: str
 
 
-@dataclasses.dataclass
 class _Tally:
-    count: int = 0
-    size: int = 0
+    count = size = 0
 
     def add(self, size: int, sign: int = 1) -> None:
         self.count += sign

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle._core.runtime.arrays.dense import array
 from treadle._core.runtime.devices import memory
 from treadle._core.runtime.devices.device import Device
 from treadle._core.runtime.devices.memory import Shape
@@ -74,6 +75,7 @@ class _Writer:
         self.format = ""
         self.size = 0
         self.names: dict[str, Any] = {
+            "array": array,
             "device": device,
             "errors": (AttributeError, OverflowError, RuntimeError, TypeError, ValueError, struct.error),
             "pack_slowly": layout.pack,
@@ -98,17 +100,18 @@ class _Writer:
         code, value = f"{size}s", variable
         if isinstance(t, ArrayLikeType):
             kind = "writable_type" if path in self.written else "array_type"
-            self.lines.append(f"if {variable} is None: {variable} = b''")  # `struct` pads it with zeros.
+            fits = f"{variable}.{kind} is {wanted} and {variable}.device is device"
+            self.lines += [
+                f"if type({variable}) is array and {fits}: {variable} = {variable}.descriptor",
+                f"elif {variable} is None: {variable} = b''",  # `struct` pads it with zeros.
+            ]
             if isinstance(t, ArrayType) and self.names["device"].is_cpu:
                 both = f"{wanted}, {variable}"
                 self.lines += [
                     f"elif type({variable}) is ndarray: {variable} = describe_numpy({both}, {path in self.written})",
                     f"elif type({variable}).__name__ in tensors: {variable} = describe_tensor({both})",
                 ]
-            self.lines += [
-                f"elif {variable}.{kind} is not {wanted} or {variable}.device is not device: return",
-                f"else: {variable} = {variable}.descriptor",
-            ]
+            self.lines += [f"elif {fits}: {variable} = {variable}.descriptor", "else: return"]
         elif isinstance(t, Struct):
             self.lines += [
                 f"if {variable} is None: {variable} = b''",
