@@ -1,7 +1,5 @@
 """From one variant of a kernel to LLVM text."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """A small model of how long code takes, which chooses the vector width and tells the pool what to expect."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set

@@ -11,8 +11,6 @@
 Code outside `lanes` is scalar.
 """
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Treadle's own LLVM text, which all kernels need. With an empty cache, it can be compiled beside the first of them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import NamedTuple, Protocol

@@ -1,7 +1,5 @@
 """Calls of functions, built-ins and types."""
 
-from __future__ import annotations
-
 import builtins
 import functools
 from collections.abc import Callable, Sequence

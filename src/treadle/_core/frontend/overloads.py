@@ -1,7 +1,5 @@
 """Chooses the overload for a call, and converts the arguments for it."""
 
-from __future__ import annotations
-
 import collections.abc
 import enum
 import functools

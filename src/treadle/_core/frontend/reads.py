@@ -4,8 +4,6 @@ Code is right for as long as each of those reads would give the same again, so t
 `torch.compile`. Lowering sees a snapshot of each value, and so can be repeated later with the same result.
 """
 
-from __future__ import annotations
-
 import enum
 import operator
 import os

@@ -1,7 +1,5 @@
 """Finds and parses the text of a Python function, wherever it came from."""
 
-from __future__ import annotations
-
 import ast
 import copy
 import linecache

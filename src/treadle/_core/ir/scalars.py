@@ -1,7 +1,5 @@
 """The types of IR values, and the Python numbers that stand for them."""
 
-from __future__ import annotations
-
 import math
 import struct
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ A pass takes a function and a *job*, and gives a function. It never changes the 
 it may give that one back. The job holds the options and whatever else the list's passes need or find out.
 """
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """What the registry records about one option, and how values are checked against it."""
 
-from __future__ import annotations
-
 import enum
 import operator
 import os

@@ -1,8 +1,6 @@
 """The LLVM functions of a kernel. Each takes the worker, the thread, the mask if there is one, and scalars. It gives
 whether to go on, and its scalar results."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The machine code of a kernel's variants: from the cache, or from LLVM, which may work on another thread."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """What the planner finds out about a kernel and its launches. It is plain data, which a warm start reads back."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple

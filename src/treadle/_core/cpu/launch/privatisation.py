@@ -1,7 +1,5 @@
 """Array privatisation: each worker adds to its own copy of an array, and the copies are summed afterwards."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Recognises loops that count."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

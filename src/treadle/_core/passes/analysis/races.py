@@ -4,8 +4,6 @@ a[2 * i], a[2 * i + 1]     thread i owns its elements: the offsets span less tha
 a[2 * i], a[2 * i + 2]     perhaps
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple

@@ -4,8 +4,6 @@ Work that may store a pointer makes its destination hold every candidate. When a
 did, its memory is searched as a conservative garbage collector would, and those that nothing points to are let go.
 """
 
-from __future__ import annotations
-
 import functools
 import gc
 import weakref

@@ -1,7 +1,5 @@
 """Who owns the memory of an array, and the arithmetic of shapes and strides."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

@@ -4,8 +4,6 @@ It works out the addresses for all threads of a small launch. Of a large one it 
 near the numbers that the kernel computes from its arguments. Of a loop it takes the first two trips and the last.
 """
 
-from __future__ import annotations
-
 import enum
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
