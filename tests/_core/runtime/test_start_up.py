@@ -39,7 +39,7 @@ SCRIPT = """
 UNUSED = """
     accel* aot* autograd* cli* cuda* fields* interop* optim* snippets* utils*
     runtime.cuda* runtime.graphs* runtime.launch.adjoint* runtime.snippets* runtime.tape*
-    passes.autodiff* passes.blocks* ir.interpreter ir.verifier library.*.*
+    frontend.host passes.autodiff* passes.blocks* ir.interpreter ir.verifier library.*.*
     cpu.blocks* cpu.math* cpu.replay* cpu.transforms.licm cpu.transforms.loop_partitioning
 """
 UNUSED_WHEN_WARM = "cpu.compiler cpu.cost cpu.emit* cpu.launch.planning cpu.pipeline cpu.transforms* passes.pipeline"

@@ -35,7 +35,6 @@ from treadle._core.frontend.conversions import (
 )
 from treadle._core.frontend.definition import UNDEFINED, Definition
 from treadle._core.frontend.functions import Constant, Function, Overload, declare_function, method
-from treadle._core.frontend.host import result_type
 from treadle._core.frontend.memory import Memory
 from treadle._core.frontend.operators import operate
 from treadle._core.frontend.source import exec_source

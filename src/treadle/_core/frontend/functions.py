@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -99,13 +100,20 @@ class Function(Declared):
         context = current(None)
         if context is not None and (not context.runs_python or any(isinstance(arg, Term) for arg in args)):
             return registry.call(self, *args, **kwargs)
-        return registry.call_from_python(self, args, kwargs)
+        return _python_caller()(self, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (_builtin, (self.key,)) if self.is_builtin() else super().__reduce__()
 
     def __repr__(self) -> str:
         return f"<Function {self.overloads[0].describe(self.key)}>"
+
+
+@functools.cache
+def _python_caller() -> Callable[..., Any]:
+    from treadle._core.frontend.host import call_from_python  # Many programs call functions only from kernels.
+
+    return call_from_python
 
 
 def _builtin(name: str) -> Function | None:

@@ -8,7 +8,6 @@ from typing import Any
 
 from treadle._core import ir
 from treadle._core.errors import ArgumentTypeError, WarpCodegenError
-from treadle._core.frontend import registry
 from treadle._core.frontend.bodies import Outermost
 from treadle._core.frontend.calls import build, call, call_overload
 from treadle._core.frontend.composites import CompositeTerm
@@ -153,6 +152,3 @@ def _overwrite(target: Any, value: Any) -> None:
         target._data[:] = value._data
     else:
         target.value = getattr(value, "value", value)
-
-
-registry.call_from_python = call_from_python

@@ -17,7 +17,6 @@ modules_defining: Callable[[str], Sequence[str]] = lambda name: ()  # noqa: E731
 # Set by the modules of these functions, which import the terms and functions that call them.
 operate: Callable[..., Any]
 call: Callable[..., Any]
-call_from_python: Callable[..., Any]
 
 
 def add(name: str, overload: Overload) -> Function:

@@ -16,6 +16,7 @@ import numpy as np
 
 from treadle._core import frontend, library
 from treadle._core.errors import ArgumentTypeError, ArgumentValueError, WarpCodegenError
+from treadle._core.frontend.host import result_type
 from treadle._core.frontend.reads import Reads
 from treadle._core.runtime.arrays.creation import working_copy
 from treadle._core.runtime.arrays.dense import array
@@ -71,7 +72,7 @@ class _Mapping:
         for types in itertools.product(*choices):
             values = [t.dtype if operand.stretched else t for t, operand in zip(types, self.operands, strict=True)]
             try:
-                return list(types), frontend.result_type(self.function, values, reads)
+                return list(types), result_type(self.function, values, reads)
             except (TypeError, WarpCodegenError) as error:
                 given = ", ".join(type_repr(t) for t in values)
                 failure = failure or ArgumentTypeError(

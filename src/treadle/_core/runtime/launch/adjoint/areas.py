@@ -65,7 +65,8 @@ class Area(NamedTuple):
         return self.low % period, self.run + sum(stride * (count - 1) for stride, count in self.axes if stride % period)
 
     def moved(self, shift: int) -> Area:
-        return Area(self.low + shift, self.high + shift, self.run, self.axes)
+        low, high, run, axes = self
+        return tuple.__new__(Area, (low + shift, high + shift, run, axes))
 
     def span(self, device: Device, owner: Any = None) -> Span:
         unit = math.gcd(8, self.low, self.run, *(stride for stride, _ in self.axes))

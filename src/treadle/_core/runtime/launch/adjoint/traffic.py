@@ -19,6 +19,7 @@ from treadle._core.runtime.devices import recordings
 from treadle._core.runtime.launch import arguments
 from treadle._core.runtime.launch.adjoint.areas import EVERYWHERE, Area, merged
 from treadle._core.runtime.launch.adjoint.derivatives import Derivatives, Forecast
+from treadle._core.runtime.launch.adjoint.precedents import Precedents
 from treadle._core.runtime.launch.adjoint.reachable import held_arrays, indirect_arrays, named_arrays
 from treadle._core.types import layout
 
@@ -49,7 +50,9 @@ def traffic_of(launch: Launch, may_peek: bool = True) -> Traffic:
     if traffic is None or (traffic.peeked and not traffic.is_current):
         if len(derivatives.traffic) >= _MOST_REMEMBERED:
             derivatives.traffic.clear()
-        traffic = derivatives.traffic[key] = Traffic(derivatives, *key)
+        derived = compiled.derived
+        precedents = derived.get(Precedents) or derived.setdefault(Precedents, Precedents(derivatives, Traffic))
+        traffic = derivatives.traffic[key] = precedents.traffic(*key)
     return traffic.with_indirect(launch) if traffic.is_indirect else traffic
 
 
@@ -109,9 +112,27 @@ class Traffic:
         self.overlaps: frozenset[tuple[str, str]] = frozenset(
             [(read, written) for read in reads for written in writes if _meet(reads[read], writes[written])]
         )
+        self._note_signs()
+        self._assess()
+
+    def _note_signs(self) -> None:
+        footprints = self.derivatives.footprints
         is_in_place = self.overlaps or footprints.writes_anywhere
         self._negative = (is_in_place and footprints.negative_arguments(self.packed)) or _NONE
-        self._assess()
+
+    def moved(self, packed: bytes, shifts: Mapping[str, int], has_new_scalars: bool) -> Traffic:
+        """For a launch that touches the same parts of arrays so many bytes away. In both, the arrays are apart."""
+        twin = object.__new__(Traffic)
+        twin.__dict__ = self.__dict__.copy()
+        twin.packed, twin.clear_at = packed, -1
+        twin.reads, twin.writes = _moved(self.reads, shifts), _moved(self.writes, shifts)
+        twin.written = sum(twin.writes.values(), ())
+        if has_new_scalars:
+            twin._ordered = self.derivatives.ordered(self.dim, packed)
+            twin._note_signs()
+            if (twin._ordered, twin._negative) != (self._ordered, self._negative):
+                twin._assess()
+        return twin
 
     @property
     def is_current(self) -> bool:
@@ -178,6 +199,14 @@ class Traffic:
 
     def touched(self, names: Collection[str]) -> list[Area]:
         return [area for name in names for table in (self.reads, self.writes) for area in table.get(name, ())]
+
+
+def _moved(table: Areas, shifts: Mapping[str, int]) -> Areas:
+    moved = {}
+    for name, areas in table.items():
+        shift = shifts[name]
+        moved[name] = tuple([area.moved(shift) for area in areas]) if areas[1:] else (areas[0].moved(shift),)
+    return moved
 
 
 def _meet(first: Sequence[Area], second: Sequence[Area]) -> bool:
