@@ -25,7 +25,7 @@ from generated.memory import Memory
 from generated.programs import generate
 
 # With these, a small launch gets the code of a large one: fixed rows, streamed stores, and atomics among workers.
-_THRESHOLDS = ("_LEAST_THREADS_FOR_FIXED_ROWS", "_LEAST_STREAMED_BYTES", "_SHARING_OVERHEAD", "_COPY_OVERHEAD")
+_THRESHOLDS = ("_LEAST_THREADS_FOR_FIXED_ROWS", "LEAST_STREAMED_BYTES", "_SHARING_OVERHEAD", "_COPY_OVERHEAD")
 
 
 def every_width():

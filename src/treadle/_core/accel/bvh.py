@@ -16,7 +16,7 @@ wp.set_module_options({"cpu_vectorize": False, "enable_backward": False})
 
 
 @wp.kernel
-def _gather_boxes(lowers: wp.array[wp.vec3], uppers: wp.array[wp.vec3], renumber: bool, items: wp.array[Node]) -> None:
+def gather_boxes(lowers: wp.array[wp.vec3], uppers: wp.array[wp.vec3], renumber: bool, items: wp.array[Node]) -> None:
     i = wp.tid()
     box = i if renumber else items[i].link
     items[i] = Node(lowers[box], uppers[box], 0, box)
@@ -37,7 +37,7 @@ def _take_up_box(source: Any, item: int, link: int, lower: wp.vec3, upper: wp.ve
 
 
 @wp.kernel
-def _fit(
+def fit_level(
     nodes: wp.array[Node],
     visits: wp.array[Visit],
     tasks: wp.array[Task],
@@ -85,7 +85,7 @@ class Bvh(Tree):
 
     def refit(self) -> None:
         """Take up changes to the contents of `lowers` and `uppers`. The tree keeps its shape."""
-        self.fit(_fit, *self._corners, self.tables.boxes)
+        self.fit(fit_level, *self._corners, self.tables.boxes)
 
     def rebuild(self, constructor: BvhConstructor | str | None = None) -> None:
         """As `refit`, but with a new shape, which makes queries quicker after large changes. The id stays the same."""
@@ -93,5 +93,5 @@ class Bvh(Tree):
         if self.is_built_at_once(chosen):
             self.build_at_once(_build_small, self.id, *self._corners)
             return
-        self.build(chosen, self.groups, _gather_boxes, *self._corners)
+        self.build(chosen, self.groups, gather_boxes, *self._corners)
         Bvh.refit(self)  # A subclass's own may need attributes that its constructor has not set yet.

@@ -19,7 +19,7 @@ from treadle._core.utils.unchecked import unchecked
 wp.set_module_options({"enable_backward": False})
 
 _MOST_CELLS = 2**31 - 1
-_CPU_CHUNK, _GPU_CHUNK = 4096, 1
+CPU_CHUNK, GPU_CHUNK = 4096, 1
 _FILLED_AT_ONCE = 8
 
 
@@ -30,13 +30,13 @@ def _cell_number(point: Any, dims: wp.vec3i, inverse_width: wp.float64) -> int:
 
 
 @wp.kernel
-def _order_by_group(groups: wp.array[int], keys: wp.array[int], order: wp.array[int]) -> None:
+def order_by_group(groups: wp.array[int], keys: wp.array[int], order: wp.array[int]) -> None:
     i = wp.tid()
     keys[i], order[i] = groups[i], i
 
 
 @wp.kernel
-def _find_cells(
+def find_cells(
     points: wp.array[Any],
     dims: wp.vec3i,
     inverse_width: wp.float64,
@@ -52,7 +52,7 @@ def _find_cells(
 
 
 @wp.kernel
-def _gather_groups(groups: wp.array[int], order: wp.array[int], sorted_groups: wp.array[int]) -> None:
+def gather_groups(groups: wp.array[int], order: wp.array[int], sorted_groups: wp.array[int]) -> None:
     i = wp.tid()
     sorted_groups[i] = groups[order[i]]
 
@@ -71,7 +71,7 @@ def _fill(line: wp.array[int], first: int, last: int, value: int) -> None:
 
 
 @wp.kernel(module="unique", module_options={"cpu_vectorize": False, "enable_backward": False})
-def _index_rows(cells: wp.array[int], count: int, chunk: int, lines: wp.array[int], starts: wp.array2d[int]) -> None:
+def index_rows(cells: wp.array[int], count: int, chunk: int, lines: wp.array[int], starts: wp.array2d[int]) -> None:
     """A thread fills in the rows whose first points are in its chunk, so the empty part of a grid costs nothing."""
     position, keys, width = wp.tid() * chunk, unchecked(cells), starts.shape[1] - 1
     end = position + wp.min(chunk, count - position)
@@ -173,14 +173,14 @@ class HashGrid(Identified):
             wp.launch(kernel, dim, args, device=self.device, record_tape=False)
 
         if groups is not None:  # The second sort keeps this order within each cell.
-            run(_order_by_group, groups, keys, order)
+            run(order_by_group, groups, keys, order)
             radix.sort_bits(keys, order, count, 0, 32)
-        run(_find_cells, points, self._dims, inverse_width, groups is not None, keys, order)
+        run(find_cells, points, self._dims, inverse_width, groups is not None, keys, order)
         radix.sort_bits(keys, order, count, 0, self._cell_bits)
-        chunk = _CPU_CHUNK if self.device.is_cpu else _GPU_CHUNK
-        run(_index_rows, keys, count, chunk, self._lines, self._starts, dim=operands.divide_up(count, chunk))
+        chunk = CPU_CHUNK if self.device.is_cpu else GPU_CHUNK
+        run(index_rows, keys, count, chunk, self._lines, self._starts, dim=operands.divide_up(count, chunk))
         if groups is not None:
-            run(_gather_groups, groups, order, self._groups)
+            run(gather_groups, groups, order, self._groups)
 
     def _update_record(self, count: int, inverse_width: float, groups: int) -> None:
         if self.device.is_capturing:

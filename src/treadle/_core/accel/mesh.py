@@ -20,7 +20,7 @@ from treadle._core.utils.unchecked import unchecked
 
 wp.set_module_options({"cpu_vectorize": False, "enable_backward": False})
 
-_LEAF_SIZE = 8
+LEAF_SIZE = 8
 
 
 @wp.func
@@ -30,7 +30,7 @@ def _triangle(points: wp.array[wp.vec3], indices: wp.array[int], face: int) -> T
 
 
 @wp.kernel
-def _gather_boxes(points: wp.array[wp.vec3], indices: wp.array[int], renumber: bool, items: wp.array[Node]) -> None:
+def gather_boxes(points: wp.array[wp.vec3], indices: wp.array[int], renumber: bool, items: wp.array[Node]) -> None:
     i = wp.tid()
     face = i if renumber else items[i].link
     items[i] = box_around(_triangle(points, indices, face), face)
@@ -45,7 +45,7 @@ def _take_up_face(source: Any, item: int, face: int, lower: wp.vec3, upper: wp.v
 
 
 @wp.kernel
-def _fit(
+def fit_level(
     nodes: wp.array[Node],
     visits: wp.array[Visit],
     tasks: wp.array[Task],
@@ -131,7 +131,7 @@ class Mesh(Identified, metaclass=_AlsoInKernels):
         self._points, self._velocities, self.indices, self.groups = points, velocities, indices, groups
         self._corners = lines["indices"]
         self.support_winding_number = bool(support_winding_number)
-        leaf_size, has_dipoles = leaf_size or _LEAF_SIZE, self.support_winding_number
+        leaf_size, has_dipoles = leaf_size or LEAF_SIZE, self.support_winding_number
         self._tree = Tree(count, groups is not None, leaf_size, device, is_mesh=True, has_dipoles=has_dipoles)
         self._in_use = lines
         self._named_in_graphs: list[object] = []
@@ -142,7 +142,7 @@ class Mesh(Identified, metaclass=_AlsoInKernels):
         tree, points = self._tree, self._in_use["points"]
         if not tree.is_built_at_once(constructor):
             _check_indices(self._corners, points.size)
-            tree.build(constructor, self.groups, _gather_boxes, points, self._corners)
+            tree.build(constructor, self.groups, gather_boxes, points, self._corners)
             Mesh.refit(self)
             return
         try:
@@ -158,7 +158,7 @@ class Mesh(Identified, metaclass=_AlsoInKernels):
 
     def refit(self) -> None:
         """Take up changes to the contents of `points`. Until then, queries are slower or see the mesh as it was."""
-        self._tree.fit(_fit, self.id, self._corners, self._tree.tables.triangles)
+        self._tree.fit(fit_level, self.id, self._corners, self._tree.tables.triangles)
 
     @property
     def points(self) -> wp.array:

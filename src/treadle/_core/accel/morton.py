@@ -8,11 +8,11 @@ from treadle._core.utils import radix
 
 wp.set_module_options({"enable_backward": False})
 
-_BITS_PER_AXIS = 10
+BITS_PER_AXIS = 10
 
 
 @wp.kernel
-def _bound_centres(items: wp.array[Node], bounds: wp.array[wp.vec3]) -> None:
+def bound_centres(items: wp.array[Node], bounds: wp.array[wp.vec3]) -> None:
     """`bounds` gets the lowest of the doubled centres, and of their negations."""
     item = items[wp.tid()]
     doubled = item.lower + item.upper
@@ -22,20 +22,20 @@ def _bound_centres(items: wp.array[Node], bounds: wp.array[wp.vec3]) -> None:
 
 
 @wp.kernel
-def _encode(items: wp.array[Node], bounds: wp.array[wp.vec3], codes: wp.array[int]) -> None:
+def encode(items: wp.array[Node], bounds: wp.array[wp.vec3], codes: wp.array[int]) -> None:
     i = wp.tid()
     size = wp.max(wp.max(-bounds[1] - bounds[0]), 1e-34)
-    scaled = (items[i].lower + items[i].upper - bounds[0]) * (2.0**_BITS_PER_AXIS / size)
+    scaled = (items[i].lower + items[i].upper - bounds[0]) * (2.0**BITS_PER_AXIS / size)
     code = int(0)
     for axis in range(3):
-        cell = int(wp.clamp(scaled[axis], 0.0, 2.0**_BITS_PER_AXIS - 1.0))
-        for bit in range(_BITS_PER_AXIS):
+        cell = int(wp.clamp(scaled[axis], 0.0, 2.0**BITS_PER_AXIS - 1.0))
+        for bit in range(BITS_PER_AXIS):
             code |= (cell & (1 << bit)) << (2 * bit + axis)
     codes[i] = code
 
 
 @wp.kernel
-def _pair_keys(groups: wp.array[int], codes: wp.array[int], keys: wp.array[wp.int64], order: wp.array[int]) -> None:
+def pair_keys(groups: wp.array[int], codes: wp.array[int], keys: wp.array[wp.int64], order: wp.array[int]) -> None:
     i = wp.tid()
     key = wp.int64(0)
     if groups.shape[0] > 0:
@@ -46,7 +46,7 @@ def _pair_keys(groups: wp.array[int], codes: wp.array[int], keys: wp.array[wp.in
 
 
 @wp.kernel
-def _unpair_keys(
+def unpair_keys(
     keys: wp.array[wp.int64], order: wp.array[int], groups: wp.array[int], codes: wp.array[int], items: wp.array[Node]
 ) -> None:
     i = wp.tid()
@@ -69,9 +69,9 @@ def sort_items(items: wp.array, groups: wp.array, codes: wp.array) -> None:
 
     if codes.size:
         bounds = wp.full(2, math.inf, dtype=wp.vec3, device=device)
-        run(_bound_centres, items, bounds)
-        run(_encode, items, bounds, codes)
+        run(bound_centres, items, bounds)
+        run(encode, items, bounds, codes)
     keys, order = (wp.empty(2 * count, dtype=dtype, device=device) for dtype in (wp.int64, wp.int32))
-    run(_pair_keys, groups, codes, keys, order)
-    radix.sort_bits(keys, order, count, 0 if codes.size else 32, 64 if groups.size else 3 * _BITS_PER_AXIS)
-    run(_unpair_keys, keys, order, groups, codes, items)
+    run(pair_keys, groups, codes, keys, order)
+    radix.sort_bits(keys, order, count, 0 if codes.size else 32, 64 if groups.size else 3 * BITS_PER_AXIS)
+    run(unpair_keys, keys, order, groups, codes, items)

@@ -17,10 +17,10 @@ from treadle._core.runtime.devices import recordings
 from treadle._core.runtime.devices.device import Device
 from treadle._core.settings import scopes
 
-_MOST_ITEMS = 2**30 - 1
+MOST_ITEMS = 2**30 - 1
 _IN_RECORD = frozenset(TreeRecord.cls.__annotations__)
 # How many items a thread's subtree should have, and the most levels above those subtrees.
-_CPU_TASKS, _GPU_TASKS = (1024, 8), (4, 24)
+CPU_TASKS, GPU_TASKS = (1024, 8), (4, 24)
 
 
 class BvhConstructor(enum.IntEnum):
@@ -71,10 +71,10 @@ class Tree(Identified):
         is_mesh: bool = False,
         has_dipoles: bool = False,
     ) -> None:
-        if count > _MOST_ITEMS:
-            raise ArgumentValueError(f"a tree holds at most {_MOST_ITEMS} boxes or triangles, got {count}")
+        if count > MOST_ITEMS:
+            raise ArgumentValueError(f"a tree holds at most {MOST_ITEMS} boxes or triangles, got {count}")
         self._leaf_size = leaf_size
-        per_task, most_levels = _CPU_TASKS if device.is_cpu else _GPU_TASKS
+        per_task, most_levels = CPU_TASKS if device.is_cpu else GPU_TASKS
         self._levels = 1 + min((count // (2 * per_task)).bit_length(), most_levels) if count else 0
         most_nodes = max(2 * count - 1, 0)
         lengths = {

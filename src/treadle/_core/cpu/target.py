@@ -81,8 +81,18 @@ def portable_target(name: str | None = None) -> Target:
         levels = [level for level in known if level.startswith(("x86-64", "generic"))]
         name = max((level for level in levels if all(map(host.has, known[level]))), default=min(levels, default=""))
     elif name not in known:
-        raise ValueError(f"'{name}' is not a processor that Treadle knows. Choose one of: {', '.join(sorted(known))}.")
+        return _foreign_target(name, host)
     return Target(host.triple, name, ",".join(f"+{feature}" for feature in known.get(name, ())))
+
+
+def _foreign_target(name: str, host: Target) -> Target:
+    """On this machine's operating system. "aarch64" names the baseline of that architecture."""
+    architecture, cpu = ("aarch64", "generic") if name in ("aarch64", "arm64") else ("x86_64", name)
+    if cpu not in _NAMED_CPUS[architecture]:
+        names = ", ".join(["aarch64", *sorted(_NAMED_CPUS["x86_64"])])
+        raise ValueError(f"'{name}' is not a processor that Treadle knows. Choose one of: {names}.")
+    triple = architecture + host.triple.removeprefix(host.architecture)
+    return Target(triple, cpu, ",".join(f"+{feature}" for feature in _NAMED_CPUS[architecture][cpu]))
 
 
 @functools.cache

@@ -18,14 +18,14 @@ from treadle._core.utils.unchecked import unchecked, unchecked_bits, unsigned_li
 wp.set_module_options({"cpu_vectorize": False, "enable_backward": False})
 
 # Each value of a digit is a stream of writes. There can be more of them while the pairs fit in the cache.
-_DIGIT_BITS, _CACHED_DIGIT_BITS, _MOST_CACHED = 8, 11, 1 << 17
-_DIGITS, MOST_DIGITS = 1 << _DIGIT_BITS, 1 << _CACHED_DIGIT_BITS
+DIGIT_BITS, _CACHED_DIGIT_BITS, _MOST_CACHED = 8, 11, 1 << 17
+_DIGITS, MOST_DIGITS = 1 << DIGIT_BITS, 1 << _CACHED_DIGIT_BITS
 _MOST_INSERTED = 24
 _LEAST_SHARED = 1 << 16
 _BATCH = 4
 
 # The shortest chunk and the most chunks.
-_CPU_CHUNKS, _GPU_CHUNKS = (1 << 14, 128), (256, 4096)
+CPU_CHUNKS, GPU_CHUNKS = (1 << 14, 128), (256, 4096)
 
 
 def _flips(sign_source: Any, dtype: Any) -> Any:
@@ -144,7 +144,7 @@ def sort_range(
         _insert_pairs(keys, values, begin, end, compared)
         return
     left, source, target = _unsorted_bits(keys, begin, end, compared), begin, begin + room
-    widest = wp.min(_bit_length(wp.uint32(count)), wp.where(count > _MOST_CACHED, _DIGIT_BITS, _CACHED_DIGIT_BITS))
+    widest = wp.min(_bit_length(wp.uint32(count)), wp.where(count > _MOST_CACHED, DIGIT_BITS, _CACHED_DIGIT_BITS))
     while left != bits.dtype(0):
         shift = _bit_length(left ^ (left - one)) - 1
         span = _bit_length(left) - shift
@@ -176,7 +176,7 @@ def _chunk_range(source: int, count: int, chunk: int, part: int) -> tuple[int, i
 
 
 @wp.kernel
-def _count_chunks(
+def count_chunks(
     keys: wp.array[Any], source: int, count: int, chunk: int, shift: int, mask: int, counts: wp.array2d[int]
 ) -> None:
     part = wp.tid()
@@ -185,7 +185,7 @@ def _count_chunks(
 
 
 @wp.kernel
-def _accumulate_counts(counts: wp.array2d[int], totals: wp.array[int]) -> None:
+def accumulate_counts(counts: wp.array2d[int], totals: wp.array[int]) -> None:
     digit = wp.tid()
     earlier = int(0)
     for part in range(counts.shape[0]):
@@ -196,7 +196,7 @@ def _accumulate_counts(counts: wp.array2d[int], totals: wp.array[int]) -> None:
 
 
 @wp.kernel
-def _move_chunks(
+def move_chunks(
     keys: wp.array[Any],
     source: int,
     count: int,
@@ -226,18 +226,18 @@ def sort_bits(keys: wp.array, values: wp.array, count: int, begin_bit: int, end_
         args = [keys, values, count, begin_bit, end_bit, wp.empty(MOST_DIGITS, dtype=int, device=device)]
         wp.launch(_sort_alone, 1, args, device=device, record_tape=False)
         return
-    shortest, most = _CPU_CHUNKS if device.is_cpu else _GPU_CHUNKS
+    shortest, most = CPU_CHUNKS if device.is_cpu else GPU_CHUNKS
     chunk = max(shortest, operands.divide_up(count, most))
     parts = operands.divide_up(count, chunk)
     counts = wp.empty((parts, _DIGITS), dtype=int, device=device)
     totals = wp.empty(_DIGITS, dtype=int, device=device)
     source = 0
-    for shift in range(begin_bit, end_bit, _DIGIT_BITS):
-        mask = (1 << min(_DIGIT_BITS, end_bit - shift)) - 1
+    for shift in range(begin_bit, end_bit, DIGIT_BITS):
+        mask = (1 << min(DIGIT_BITS, end_bit - shift)) - 1
         common = [keys, source, count, chunk, shift, mask, counts]
-        wp.launch(_count_chunks, parts, common, device=device, record_tape=False)
-        wp.launch(_accumulate_counts, mask + 1, [counts, totals], device=device, record_tape=False)
-        wp.launch(_move_chunks, parts, [*common, totals, values], device=device, record_tape=False)
+        wp.launch(count_chunks, parts, common, device=device, record_tape=False)
+        wp.launch(accumulate_counts, mask + 1, [counts, totals], device=device, record_tape=False)
+        wp.launch(move_chunks, parts, [*common, totals, values], device=device, record_tape=False)
         source = count - source
     if source:
         for halves in (keys, values):

@@ -86,7 +86,7 @@ def test_only_the_last_of_some_fused_launches_bypasses_the_caches(stages, monkey
     def increment(out: wp.array[int], x: wp.array[int]):
         out[wp.tid()] = x[wp.tid()] + 1
 
-    monkeypatch.setattr("treadle._core.cpu.launch.planning._LEAST_STREAMED_BYTES", 1)
+    monkeypatch.setattr("treadle._core.cpu.launch.planning.LEAST_STREAMED_BYTES", 1)
     arrays = [wp.zeros(1000, dtype=int) for _ in range(4)]
     scheduled(lambda: [wp.launch(increment, 1000, [out, x]) for x, out in itertools.pairwise(arrays)])
     first, second, last = (call.entry for call in stages[0].pieces[0].calls)

@@ -3,7 +3,7 @@
 import pytest
 
 import treadle as wp
-from treadle._core.passes.analysis.thread_range import thread_range
+from treadle._core.passes.analysis.thread_range import Bound, thread_range
 
 SOURCE = """
 @wp.func(inline=False)
@@ -16,9 +16,16 @@ def kernel(a: wp.array[float], b: wp.array[float], m: wp.array2d[float], n: int)
 """
 
 
-def analyse(body):
+def analyse(body, bounds=None):
     source = SOURCE.format(body.replace("\n", "\n    "))
-    return thread_range(wp.exec_source(source, {"wp": wp, "__name__": "ranges"})["kernel"].lower("cpu", 4)[0])
+    return thread_range(wp.exec_source(source, {"wp": wp, "__name__": "ranges"})["kernel"].lower("cpu", 4)[0], bounds)
+
+
+def needed_extents(threads):
+    def spelt(x):
+        return f"{x.array}{x.axis}" + f"-{x.shift}" * (x.shift > 0) + f"/{x.scale}" * (x.scale > 1)
+
+    return [" ".join(spelt(x) for x in axis if x.is_needed) for axis in threads.axes]
 
 
 @pytest.mark.parametrize(
@@ -43,10 +50,28 @@ def analyse(body):
     ],
 )
 def test_the_extents_that_a_launch_has_to_cover(body, needed):
-    def spelt(x):
-        return f"{x.array}{x.axis}" + f"-{x.shift}" * (x.shift > 0) + f"/{x.scale}" * (x.scale > 1)
+    assert needed_extents(analyse(body)) == needed
 
-    assert [" ".join(spelt(x) for x in axis if x.is_needed) for axis in analyse(body).axes] == needed
+
+@pytest.mark.parametrize(
+    ("body", "needed"),
+    [
+        ("i = wp.tid()\na[2 * i] = a[2 * i + 1]", ["a0-1/2"]),
+        ("i = wp.tid()\nb[i] = a[2 * i]", ["b0"]),
+        ("i = wp.tid()\na[a.shape[0] - 1 - i] = float(i)", ["a0"]),
+        ("i = wp.tid()\nif i >= n:\n    return\na[(i * 7) % n] = 1.0", ["n0"]),
+        ("i, j = wp.tid()\nif i < b.shape[0] and j < n:\n    a[i * n + j] = 1.0", ["b0", "n0"]),
+        ("i = wp.tid()\nif i < n:\n    a[0] += 1.0\nb[0] += float(i)", [""]),
+        ("i = wp.tid()\nif i < n:\n    a[0] += 1.0\nprint(i)", [""]),
+        ("i = wp.tid()\nm[i // 4, i % 4] = 1.0", [""]),
+        ("a[wp.tid() + n] = 1.0", [""]),
+        ("b[0] = b[0] * 2.0", []),
+        ("b[0] += 2.0", [""]),
+    ],
+)
+def test_an_export_proves_more(body, needed):
+    bounds = {16: Bound("a", 0), 80: Bound("b", 0), 144: Bound("m", 0), 148: Bound("m", 1), 192: Bound("n")}
+    assert needed_extents(analyse(body, bounds)) == needed
 
 
 @pytest.mark.parametrize(

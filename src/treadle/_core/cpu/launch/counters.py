@@ -13,7 +13,7 @@ from treadle._core.ir.nodes import nodes_within
 from treadle._core.passes.analysis.atomics import ThreadAxes, address_operands
 from treadle._core.passes.analysis.effects import SHARED
 
-_MOST_THREADS_IN_ORDER = 1024
+MOST_THREADS_IN_ORDER = 1024
 _MOST_WITH_UNKNOWN_LOOPS = 128  # More may well be a fixed crew that loops over a long list.
 _LONGEST_IN_ORDER = 50_000  # nanoseconds of scalar code, by the model
 
@@ -28,7 +28,7 @@ class Counters:
 
     def keep_order(self, threads: int) -> bool:
         """Whether a launch is small enough to take its slots in the order of the threads."""
-        if not self.nodes or threads > _MOST_THREADS_IN_ORDER:
+        if not self.nodes or threads > MOST_THREADS_IN_ORDER:
             return False
         is_known = threads <= _MOST_WITH_UNKNOWN_LOOPS or cost.is_predictable(self._body)
         return is_known and threads * cost.scalar_time(self._body) <= _LONGEST_IN_ORDER

@@ -38,12 +38,12 @@ if TYPE_CHECKING:
 _MOST_FIXED_ROW_BYTES = 64
 _LEAST_THREADS_FOR_FIXED_ROWS = 4096
 
-_LEAST_STREAMED_BYTES = 48 << 20  # more than most last-level caches keep for the next kernel
+LEAST_STREAMED_BYTES = 48 << 20  # more than most last-level caches keep for the next kernel
 
 # In nanoseconds.
 _LOCKED_UPDATE = 8.0  # for each scalar
 _CLAIM = 3.0  # times that, for a vector's one addition to a counter, with its prefix sum
-_COPIED_BYTE = 0.12  # to clear it and to add it
+COPIED_BYTE = 0.12  # to clear it and to add it
 _COPY_OVERHEAD = 15_000
 _SHARING_OVERHEAD = 10_000
 _VECTOR_GAIN = 3.0  # what vectors usually make of a kernel that scatters
@@ -57,6 +57,14 @@ class _Contention(NamedTuple):
     time: float  # without locks
     locked: dict[frozenset[Origin], float]  # how many scalars of each array it has to lock
     has_counters: bool  # It uses the result of a locked atomic.
+
+
+class Way(NamedTuple):
+    """To do the atomics of a launch. Times are in nanoseconds."""
+
+    variant: Variant
+    time: float  # of a thread or a block, with its locks
+    overhead: float  # of having several workers
 
 
 class Planner:
@@ -219,6 +227,23 @@ class Planner:
             return 0
         return _LOCKED_UPDATE * sum(self._contention(variant._replace(strides=())).locked.values())
 
+    def ways(self, variant: Variant, layouts: Sequence[Layout]) -> list[Way]:
+        """What `_plan_atomics` chooses from. An export has them all, and weighs them as it launches."""
+        each, locked, _ = self._contention(variant._replace(strides=())) if self.updates.atomics else (1.0, {}, False)
+        if not locked:
+            return [Way(variant, each, 0)]
+        overhead, locks = _SHARING_OVERHEAD * self.is_predictable, sum(locked.values())
+        ways = [Way(variant._replace(serial=True), each, 0), Way(variant, each + _LOCKED_UPDATE * locks, overhead)]
+        if variant.ndim > 1:
+            left = sum(self._contention(variant._replace(strides=(), by_rows=True)).locked.values())
+            by_rows = Way(variant._replace(by_rows=True), each + _LOCKED_UPDATE * left, overhead * bool(left))
+            ways += [by_rows] * (left < locks)
+        if copied := dict(self._copyable(variant, layouts, locked)):
+            left = locks - sum(locked[frozenset([array])] for array in copied.values())
+            with_copies = variant._replace(copied=tuple(copied))
+            ways.append(Way(with_copies, each + _LOCKED_UPDATE * left, overhead + _COPY_OVERHEAD))
+        return ways
+
     def _races_for_slots(self, variant: Variant) -> bool:
         return self._contention(variant._replace(strides=())).has_counters
 
@@ -226,7 +251,7 @@ class Planner:
         return tuple(
             position
             for position, array in enumerate(self.kernel.arrays)
-            if math.prod(dim) * array.element_size >= _LEAST_STREAMED_BYTES
+            if math.prod(dim) * array.element_size >= LEAST_STREAMED_BYTES
             and [node.op for node in self.updates.accesses[array]] == ["store"]
             and not self.cooperates
         )
@@ -281,9 +306,9 @@ class Planner:
         size = sum(layouts[position].dense_bytes or 0 for position, _ in copied)
         if size:
             work = threads * (each + _LOCKED_UPDATE * sum(locked.values()))
-            workers = min(cores, 1 + privatisation.MOST_BYTES // size, round(math.sqrt(work / (size * _COPIED_BYTE))))
+            workers = min(cores, 1 + privatisation.MOST_BYTES // size, round(math.sqrt(work / (size * COPIED_BYTE))))
             if workers > 1:
-                time = work / workers + (workers - 1) * size * _COPIED_BYTE + _COPY_OVERHEAD + overhead
+                time = work / workers + (workers - 1) * size * COPIED_BYTE + _COPY_OVERHEAD + overhead
                 choices.append((time, self._with_copies(plan, workers, copied, layouts)))
         return min(choices, key=lambda choice: choice[0])[1]
 

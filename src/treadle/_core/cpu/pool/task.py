@@ -19,10 +19,10 @@ _OUTPUT_BYTES = 1 << 20  # Workers that have printed more wait until the caller 
 _GUESSED_COST = 20.0
 _LEAST_GUESSED_WORK = 10_000_000
 _SLICE_WORK = 2_000_000
-_WORK_PER_WORKER = 12_000  # less than this does not pay for waking a helper
+WORK_PER_WORKER = 12_000  # less than this does not pay for waking a helper
 _RELUCTANT_WORK_PER_WORKER = 100_000
 # Below this, a launch stays on one thread however wrong its estimate, so it is not worth timing.
-_LEAST_TIMED_WORK = _WORK_PER_WORKER // 6
+_LEAST_TIMED_WORK = WORK_PER_WORKER // 6
 
 
 class Fault(NamedTuple):
@@ -78,7 +78,7 @@ class Task:
             work = max(work, _LEAST_GUESSED_WORK)
         slice_length = max(int(_SLICE_WORK / each) // grain, 1) * grain
         learns = work >= _LEAST_TIMED_WORK or is_reluctant
-        share = _RELUCTANT_WORK_PER_WORKER if is_reluctant else _WORK_PER_WORKER
+        share = _RELUCTANT_WORK_PER_WORKER if is_reluctant else WORK_PER_WORKER
         output_limit = 0 if on_print is not None and on_print.is_in_order else _OUTPUT_BYTES
 
         self.entry, self.total, self.slice, self.scratch_bytes = entry_address, total, slice_length, scratch_bytes

@@ -6,13 +6,20 @@
 
 An axis is known if each access that computes its address from that index lies where the index itself is held against
 an array's extent. A thread beyond those extents can then do nothing but fail.
+
+An export has no results to find shapes for, so more will do there. Where the rule above leaves an axis unknown, it is
+enough that every write lies under one of these:
+
+    x[2 * i + 1] = 0.0                  half as many as `x` has elements
+    x[x.shape[0] - 1 - i] = 0.0         as many as it has
+    if i < n: ...                       the argument `n`
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from treadle._core.ir import ACCESSES, PTR, AccessOperands, Function, Kernel, Node, Region, Value
@@ -48,37 +55,53 @@ class ThreadRange(NamedTuple):
     needs_whole_blocks: bool  # It has tiles, and no thread index that could give a partial block a meaning.
 
 
-def thread_range(kernel: Kernel) -> ThreadRange:
-    """Of a kernel as the front end gives it."""
+class Bound(NamedTuple):
+    """An int32 among the arguments: a number, or an extent of an array or of an indexed array."""
+
+    name: str
+    axis: int | None = None
+
+
+def thread_range(kernel: Kernel, bounds: Mapping[int, Bound] | None = None) -> ThreadRange:
+    """Of a kernel as the front end gives it. An export gives all the `bounds` that there are, by their offsets."""
     count = max((node.attr + 1 for node in kernel.function.body.walk() if node.op == "tid"), default=0)
     function = simplify(kernel.function)
-    walk = _Walk(kernel, function)
+    extents = {kernel.offsets[at]: Bound(x.name, axis) for x in kernel.arrays for axis, at in enumerate(x.shape)}
+    extents |= {offset: bound for offset, bound in (bounds or {}).items() if bound.axis is not None}
+    walk = _Walk(kernel, function, extents, is_lenient=False)
     _, loose = walk.region(function.body, is_certain=True, tile_size=0)
     written = {x for node, origins in walk.origins.items() if node.op != "load" for x in origins} - {SHARED}
     read = {x for node, origins in walk.origins.items() if node.op != "store" for x in origins}
     operations = {node.op for node in reachable_nodes(function)}
-    is_idempotent = not count and written.isdisjoint(read) and operations.isdisjoint((*_PLACES, "native"))
-    outputs = {array.name for array in kernel.arrays if array in written}
-    axes = [() if axis in loose else _merged(kernel, walk.uses[axis], outputs) for axis in range(count or 1)]
+    # Without atomics, further threads that read what they write could only race.
+    would_race = bounds is not None and "atomic" not in operations
+    is_single = not count and (written.isdisjoint(read) or would_race) and operations.isdisjoint((*_PLACES, "native"))
+    arrays = {array.name: array for array in kernel.arrays}
+    outputs = {bound.name for bound in extents.values() if arrays.get(bound.name) in written}
+    axes = [() if axis in loose else _merged(walk.uses[axis], outputs) for axis in range(count or 1)]
+    if bounds is not None and count and not all(axes):
+        second = _Walk(kernel, function, bounds, is_lenient=True)
+        _, loose = second.region(function.body, is_certain=True, tile_size=0)
+        axes = [known or (() if k in loose else _merged(second.uses[k], ())) for k, known in enumerate(axes)]
     needs_whole_blocks = not count and "parallel" in operations
     return ThreadRange(
-        () if is_idempotent else tuple(axes), frozenset(walk.block_axes), walk.lanes_may_repeat, needs_whole_blocks
+        () if is_single else tuple(axes), frozenset(walk.block_axes), walk.lanes_may_repeat, needs_whole_blocks
     )
 
 
 class _Use(NamedTuple):
-    array: int  # its position among the kernel's
-    axis: int
+    offset: int  # of the bound
+    bound: Bound
     scale: int
     shift: int
     is_limit: bool
 
 
-def _merged(kernel: Kernel, uses: Iterable[_Use], outputs: set[str]) -> tuple[Extent, ...]:
+def _merged(uses: Iterable[_Use], outputs: Collection[str]) -> tuple[Extent, ...]:
     """In the order of the parameters. If the first is a limit and there are outputs, later inputs may be longer."""
     by_axis = defaultdict(list)
     for use in sorted(uses):
-        by_axis[kernel.arrays[use.array].name, use.axis].append(use)
+        by_axis[use.bound.name, use.bound.axis or 0].append(use)
     extents = []
     for (name, axis), group in by_axis.items():
         shifts = [use.shift for use in group if use.is_limit]
@@ -97,15 +120,14 @@ class _Flow(NamedTuple):
 
 
 class _Walk:
-    def __init__(self, kernel: Kernel, function: Function) -> None:
-        params = function.body.params
+    def __init__(self, kernel: Kernel, function: Function, bounds: Mapping[int, Bound], is_lenient: bool) -> None:
+        self._is_lenient = is_lenient
         self.origins = access_origins(function, kernel.arrays)
         self.uses: dict[int, list[_Use]] = defaultdict(list)  # by the axis of the launch
         self.block_axes: set[int] = set()
         self.lanes_may_repeat = True
-        self._extents = {
-            params[at]: (position, axis) for position, x in enumerate(kernel.arrays) for axis, at in enumerate(x.shape)
-        }
+        params = zip(function.body.params, kernel.offsets, strict=True)
+        self._bounds = {param: (offset, bounds[offset]) for param, offset in params if offset in bounds}
         self._arguments: dict[Value, Value] = {}  # of the calls that the walk is in, by parameter
         self._tile_indices: set[Value] = set()
         self._flows: dict[Value, _Flow] = {}
@@ -155,8 +177,8 @@ class _Walk:
             return set(self._use(node.args[1], node.args[2], is_certain)), set()
         if node.op == "native" and any(arg.type is PTR for arg in node.args):
             self.lanes_may_repeat = False
-            return set(), set(flow.computed)
-        return set(), set()
+            return set(), set(_EVERY_AXIS if self._is_lenient else flow.computed)
+        return set(), set(_EVERY_AXIS if self._is_lenient and node.op in ("native", "print") else ())
 
     def _access(self, node: Node, is_certain: bool, tile_size: float) -> tuple[set[int], set[int]]:
         array, _, indices, _ = AccessOperands.of(node)
@@ -167,7 +189,7 @@ class _Walk:
             self.lanes_may_repeat = False
         pairs = zip(indices, array.shape, strict=True)
         bounded = {axis for pair in pairs for axis in self._use(*pair, is_certain, in_tile=tile_size > 0)}
-        return bounded, set(address.computed)
+        return bounded, set(_EVERY_AXIS if self._is_lenient and node.op != "load" else address.computed)
 
     def _guards(self, condition: Value, holds: bool) -> Iterator[int]:
         """The axes whose index is below an extent, if the condition is as `holds` says."""
@@ -183,12 +205,18 @@ class _Walk:
         """Notes it, and gives the axis, if this holds a thread index against an array's extent."""
         terms, shift = self._affine(index)
         steps = [(term, n) for term, n in terms.items() if not (term in self._tile_indices and n > 0)]
+        bounds, margin = self._affine(extent)
+        if self._is_lenient and not margin and shift < 0 and any(step in bounds.items() for step in steps):
+            steps, shift = [(term, -n) for term, n in steps if (term, n) not in bounds.items()], -1 - shift
+            is_limit = False  # It counts down from the end, and a negative index is in bounds.
         if len(steps) != 1:
             return
-        (thread, scale), (bounds, margin) = steps[0], self._affine(extent)
-        if thread.node is None or thread.node.op != "tid" or scale < 1 or (scale > 1 and not in_tile):
+        thread, scale = steps[0]
+        if thread.node is None or thread.node.op != "tid" or scale < 1:
             return
-        if list(bounds.values()) == [1] and margin <= 0 and (place := self._extents.get(next(iter(bounds)))):
+        if scale > 1 and not (in_tile or self._is_lenient):
+            return
+        if list(bounds.values()) == [1] and margin <= 0 and (place := self._bounds.get(next(iter(bounds)))):
             self.uses[thread.node.attr].append(_Use(*place, scale, shift - margin, is_limit and shift >= 0))
             yield thread.node.attr
 

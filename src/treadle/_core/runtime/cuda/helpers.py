@@ -8,6 +8,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from treadle._core.cuda.target import Target
     from treadle._core.runtime.cuda.device import CudaDevice
     from treadle._core.runtime.cuda.streams import Stream
 
@@ -26,9 +27,14 @@ def run_helper(name: str, stream: Stream, threads: int, arguments: bytes) -> Non
 
 @functools.cache
 def _entry(device: CudaDevice, name: str) -> Any:
+    from treadle._core.runtime.cuda.loading import Entry
+
+    return Entry(device, compile_helper(name, device.target_for({"ptx_target_arch": None, "cuda_output": None})), name)
+
+
+def compile_helper(name: str, target: Target) -> bytes:
     from treadle._core.cuda.compiler import compile_source
     from treadle._core.runtime.cache import kernel_cache
-    from treadle._core.runtime.cuda.loading import Entry
 
     with open(os.path.join(os.path.dirname(__file__), f"{name}.cu"), encoding="utf-8") as file:
         source = file.read()
@@ -36,6 +42,4 @@ def _entry(device: CudaDevice, name: str) -> Any:
         from treadle._core.cuda.translation import read_source
 
         source = "\n".join(["namespace treadle {", *map(read_source, parts), _INCLUDE.sub("", source), "}"])
-    target = device.target_for({"ptx_target_arch": None, "cuda_output": None})
-    flags = [f"--gpu-architecture=sm_{target.arch}"]
-    return Entry(device, compile_source(source, name, flags, target, kernel_cache()), name)
+    return compile_source(source, name, [f"--gpu-architecture=sm_{target.arch}"], target, kernel_cache())

@@ -16,17 +16,17 @@ from treadle._core.runtime.cuda.helpers import run_helper
 from treadle._core.runtime.cuda.streams import Stream
 
 # As in cuda/prelude/records.cuh and ordered_sums.cu.
-_RECORD_BYTES = 40
+RECORD_BYTES = 40
 _LIST, _STEP = struct.Struct("QQq"), struct.Struct("Qqq")
 _MERGE, _SUM_CHUNKS, _APPLY = range(3)
 
-_FEWEST_RECORDS, _MOST_RECORDS = 1024, 2**31 - 1
-_CHUNK = 256
+FEWEST_RECORDS, _MOST_RECORDS = 1024, 2**31 - 1
+CHUNK = 256
 
 
 class _RecordList:
     def __init__(self, stream: Stream, capacity: int) -> None:
-        self.stream, self.capacity, size = stream, capacity, capacity * _RECORD_BYTES
+        self.stream, self.capacity, size = stream, capacity, capacity * RECORD_BYTES
         self.count, self._owner = stream.device.allocate(8 + 2 * size)
         self.at, self.spare = self.count + 8, self.count + 8 + size
         stream.device.cu.cuMemsetD32Async(self.count, 0, 2, stream.cuda_stream)
@@ -47,7 +47,7 @@ def launch_in_order(
     name: str, demand: RecordDemand, threads: int, max_records: int, stream: Stream, start: Callable[[bytes], Any]
 ) -> None:
     """`start` launches the kernel with its `Records`."""
-    capacity = max(threads * (demand.once + demand.in_loops * max(max_records, 1)), _FEWEST_RECORDS)
+    capacity = max(threads * (demand.once + demand.in_loops * max(max_records, 1)), FEWEST_RECORDS)
     if capacity > _MOST_RECORDS:
         raise WarpDeterminismError(f"kernel '{name}' needs {capacity} records for its atomics; the limit is 2**31 - 1")
     with stream.device.using(stream):
@@ -60,7 +60,7 @@ def launch_in_order(
         start(sums.packed() + slots.packed() + struct.pack("Qq", turns, False))
         if demand.adds_floats:
             sums.sort()
-            sums.step(_SUM_CHUNKS, _CHUNK)
-            sums.step(_APPLY, _CHUNK)
+            sums.step(_SUM_CHUNKS, CHUNK)
+            sums.step(_APPLY, CHUNK)
     if (demand.in_loops or demand.takes_slots) and not stream.is_capturing:
         stream.synchronize()  # Such a launch can fail, and then it is the one to raise.

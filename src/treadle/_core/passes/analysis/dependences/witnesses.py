@@ -13,7 +13,7 @@ import numpy as np
 
 from treadle._core.ir import BOOL, PRIMITIVES, Location
 
-_MOST_THREADS = 2048
+MOST_THREADS = 2048
 _MOST_REMEMBERED = 4096
 _FAR_APART = 1 << 48  # in bytes
 # For loops at even and at odd depths: the first trip, the second or the last.
@@ -201,7 +201,7 @@ class Search:
         numbers = [abs(shift) // stride for _, shift in self._shifts.values() for stride in strides]
         numbers += [self._block_width, *(abs(values[step]) for step in uniform)]
         numbers = [number for number in dict.fromkeys(numbers) if 1 < number < 1 << 31]
-        chosen, room = dict[int, list[int]](), _MOST_THREADS
+        chosen, room = dict[int, list[int]](), MOST_THREADS
         for axis in sorted(range(len(self._dim)), key=self._dim.__getitem__):
             extent, inner = self._dim[axis], math.prod(self._dim[axis + 1 :])
             count = min(extent, max(int(room ** (1 / (len(self._dim) - len(chosen)))), 4))
