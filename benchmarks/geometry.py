@@ -51,6 +51,35 @@ def grid_build():
     return compare(lambda: grid.build(points, width), ordered_layers, lambda: np.sort(layers), 0)
 
 
+@wp.kernel
+def overlaps_kernel(tree: wp.uint64, lowers: wp.array[wp.vec3], uppers: wp.array[wp.vec3], counts: wp.array[int]):
+    i = wp.tid()
+    query, other, count = wp.bvh_query_aabb(tree, lowers[i], uppers[i]), int(0), int(0)
+    while wp.bvh_query_next(query, other):
+        count += wp.where(other != i, 1, 0)
+    counts[i] = count
+
+
+@workload
+def overlaps():
+    """The broad phase of a crumpled sheet: for each of its boxes, the others that it touches."""
+    require_kernels()
+    sheet = np.stack(np.meshgrid(np.arange(160), np.arange(160), [0]), -1).reshape(-1, 3)
+    low = (sheet + uniform(64, sheet.shape)).astype(np.float32)
+    lowers, uppers, counts = wp.array(low, dtype=wp.vec3), wp.array(low + 2, dtype=wp.vec3), wp.zeros(len(low), int)
+    tree = wp.Bvh(lowers, uppers)
+
+    def expected():
+        return [((low <= corner + 2) & (low + 2 >= corner)).all(1).sum() - 1 for corner in low[::100]]
+
+    return compare(
+        lambda: wp.launch(overlaps_kernel, len(low), [tree.id, lowers, uppers, counts]),
+        lambda: counts.numpy()[::100],
+        expected,
+        0,
+    )
+
+
 def sphere(rings=128):
     """A unit sphere's vertices and indices."""
     down, around = np.meshgrid(np.linspace(1e-3, np.pi - 1e-3, rings), np.linspace(0, 2 * np.pi, 2 * rings))

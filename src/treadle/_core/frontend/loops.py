@@ -80,7 +80,9 @@ def _stepped_by(code: Statements, node: ast.While) -> tuple[Term, Runs, ast.Name
             return None
     query: Any = bindings.get(name)
     runs = query.runs() if isinstance(query, Term) else None
-    if runs is None or code.value(func) is not registry.find(runs.stepper) or liveness.facts(node).breaks:
+    if runs is None or liveness.facts(node).breaks:
+        return None
+    if not any(code.value(func) is registry.find(stepper) for stepper in runs.steppers):
         return None
     used = {inner.id for statement in node.body for inner in ast.walk(statement) if isinstance(inner, ast.Name)}
     if name in used | liveness.after[node] | code.outputs or type_of_value(bindings.get(index)) is not scalars.int32:
@@ -141,19 +143,23 @@ def _over_range(code: Statements, node: ast.For, items: RangeTerm) -> bool:
 
 def _over_runs(code: Statements, node: ast.For | ast.While, items: Term, runs: Runs, target: ast.expr) -> bool:
     """A counted loop inside a loop over the runs."""
-    bounds: list[ScalarTerm] = []
+    query = items  # as it is before a run, and then after it
 
     def next_run(state: Term) -> _Step:
-        start, stop, following = runs.advance(state)
-        bounds[:] = start, stop
-        return truth(start < stop), tuple, lambda: following
+        nonlocal query
+        query = state
+        return truth(runs.is_open(state)), tuple, lambda: query
 
-    def next_item(position: ScalarTerm) -> _Step:
-        return truth(position < bounds[1]), lambda: runs.item(items, position), lambda: position + 1
+    def one_run() -> bool:
+        nonlocal query
+        table, start, stop, query = runs.advance(query)
 
-    return _run_time_loop(
-        code, node, items, next_run, lambda: _run_time_loop(code, node, bounds[0], next_item, target=target)
-    )
+        def next_item(position: ScalarTerm) -> _Step:
+            return truth(position < stop), lambda: runs.item(table, position), lambda: position + 1
+
+        return _run_time_loop(code, node, settled(start), next_item, target=target)
+
+    return _run_time_loop(code, node, items, next_run, one_run)
 
 
 def _one_pass(code: Statements, node: ast.For | ast.While, on_break: Join | None) -> bool:

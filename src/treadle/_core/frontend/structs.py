@@ -98,7 +98,8 @@ class StructTerm(Term):
         return super().advance() if step is None else step(self)
 
     def runs(self) -> Runs | None:
-        return getattr(self.type.cls, "_runs_", None)
+        describe_runs = getattr(self.type.cls, "_runs_", None)
+        return None if describe_runs is None else describe_runs()
 
 
 class StructOfTerms(StructTerm):

@@ -25,9 +25,10 @@ USER_TYPES: dict[ir.ScalarType, Any] = {low: high for high, low in IR_TYPES.item
 
 
 class Runs(NamedTuple):
-    advance: Callable[[Any], Any]  # The start and stop of the next run, equal if there is none; and the term after it.
-    item: Callable[[Any, Any], Any]  # From the term and a position in a run.
-    stepper: str  # The built-in that assigns the next item to its second argument, and says whether there was one.
+    steppers: tuple[str, ...]  # The built-ins that assign the next item to their second argument, if there is one.
+    is_open: Callable[[Any], Any]  # Whether there is another run. It may be empty.
+    advance: Callable[[Any], Any]  # The table of that run, its start and stop, and the term after it.
+    item: Callable[[Any, Any], Any]  # From the table and a position.
 
 
 class Term:

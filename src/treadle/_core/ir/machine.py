@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 class Machine(NamedTuple):
     serial_blocks: bool  # One thread with vector registers runs a block, so a plain loop beats a parallel algorithm.
+    vector_lanes: bool  # Neighbouring threads share their instructions, and a load is cheap only if they share that.
     ample_shared_memory: bool  # A spare copy of a tile costs only its time.
     host_memory: bool  # Its pointers are the host's.
     small_atomics: bool  # on integers of 8 and 16 bits
@@ -20,6 +21,7 @@ class Machine(NamedTuple):
 MACHINES = {
     "cpu": Machine(
         serial_blocks=True,
+        vector_lanes=True,
         ample_shared_memory=True,
         host_memory=True,
         small_atomics=True,
@@ -30,6 +32,7 @@ MACHINES = {
     ),
     "cuda": Machine(
         serial_blocks=False,
+        vector_lanes=False,
         ample_shared_memory=False,
         host_memory=False,
         small_atomics=False,

@@ -1,15 +1,16 @@
 """Loop reconvergence: lanes whose loops cover the same indices go through them together, with a uniform counter.
 
     for k in range(start, stop):   ->   while start < stop:
-        use(table[k])                       first = lowest_lane(start); end = where the next lane joins or leaves
-                                            if start == first:
-                                                for k in range(first, end): use(table[k])
-                                                start = end
+        use(table[k])                       k = lowest_lane(start)
+                                            while any lane has start <= k < stop:
+                                                if this one has: use(table[k])
+                                                k += 1
+                                            if start < k: start = stop
 
 In a loop over a run of a hash grid each lane has its own start, so every load by the counter is a gather. But threads
-that are close in space have runs that overlap. So the loop is cut into stretches: the lanes that are furthest behind go
-ahead, with one counter between them, until they reach another lane or one of them is done. The loads in a stretch are
-then the same for all its lanes. Each lane still sees its own indices in their own order.
+that are close in space have runs that overlap. So one counter goes through each *stretch* of overlapping runs, and its
+loads are the same for all lanes. It depends on no vector, so the processor can work on several trips at once. Each lane
+still sees its own indices in their own order.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle._core.ir import I32, AccessOperands, Function, Node, Region, Value
+from treadle._core.ir import I32, U32, AccessOperands, Function, Node, Region, Value
 from treadle._core.ir.runs import SharedRun
 from treadle._core.passes.analysis.counted_loops import Counter, find_counter
 from treadle._core.passes.rewriter import Rewriter
@@ -57,24 +58,28 @@ class _Reconverger(Rewriter):
         test = next(inner for inner in old.nodes if inner.op == "break_if")
 
         def lowest(value: Value) -> Value:
-            return b.append("lowest_lane", (value,), (I32,))[0]
+            return b.append("lowest_lane", (value,), (value.type,))[0]
+
+        def trip(state: list[Value]) -> list[Value]:
+            self.bind(old.params, state)
+            rest = Region()
+            rest.nodes, rest.yields = [inner for inner in old.nodes if inner is not test], old.yields
+            return self.splice(rest)
+
+        def with_position(state: Sequence[Value], position: Value) -> list[Value]:
+            return [*state[:at], position, *state[at + 1 :]]
 
         with b.inside(Region(types)) as stretches:
-            state = stretches.params
-            b.break_if(b.op("le", stop, state[at]), state)
-            first = lowest(state[at])
-            goes = b.op("eq", state[at], first)
-            end = lowest(b.select(goes, stop, state[at]))
-
-            def stretch() -> list[Value]:
-                with b.inside(Region(types)) as body:
-                    self.bind(old.params, body.params)
-                    b.break_if(b.op("le", end, body.params[at]), body.params)
-                    rest = Region()
-                    rest.nodes, rest.yields = [inner for inner in old.nodes if inner is not test], old.yields
-                    body.yields = self.splice(rest)
-                return b.loop([*state[:at], first, *state[at + 1 :]], body, types)
-
-            stretches.yields = b.branch(goes, stretch, lambda: state)
+            start = stretches.params[at]
+            b.break_if(b.op("le", stop, start), stretches.params)
+            first, length = lowest(start), b.cast(b.op("sub", stop, start), U32)
+            with b.inside(Region(types)) as body:
+                state, position = body.params, body.params[at]
+                goes = b.op("lt", b.cast(b.op("sub", position, start), U32), length)
+                b.break_if(lowest(b.op("not", goes)), state)
+                following = b.branch(goes, lambda: trip(state), lambda: state)
+                body.yields = with_position(following, b.op("add", position, 1))
+            after = b.loop(with_position(stretches.params, first), body, types)
+            stretches.yields = with_position(after, b.select(b.op("lt", start, after[at]), stop, start))
         self.bind(old.params, b.append("loop", args, types, Reconverged(), (stretches,)))
         return self.get(test.args[1:])

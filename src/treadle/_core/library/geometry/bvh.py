@@ -16,6 +16,7 @@ from treadle._core.library.geometry.nodes import (
     subtree,
     thickened,
 )
+from treadle._core.library.geometry.packets import in_batches, next_batch
 from treadle._core.library.geometry.records import TreeRecord, record_of
 from treadle._core.library.geometry.support import Fields, helper, peek, step_query
 from treadle._core.types.structs import Struct
@@ -64,12 +65,12 @@ def along(ray: Ray, kind: int = RAY) -> Shape:
 
 
 @helper
-def _touches(node: Node, shape: Shape, max_dist: float) -> bool:
+def touches(node: Node, shape: Shape, max_dist: float = math.inf) -> bool:
     if shape.kind == BOX:
-        touches = bool(True)
+        overlaps = bool(True)
         for axis in range(3):  # `&` has no branch to mispredict
-            touches = touches & (node.lower[axis] <= shape.high[axis]) & (node.upper[axis] >= shape.low[axis])
-        return touches
+            overlaps = overlaps & (node.lower[axis] <= shape.high[axis]) & (node.upper[axis] >= shape.low[axis])
+        return overlaps
     if shape.kind == SPHERE:
         return squared_gap(node, shape.low) <= shape.squared_radius
     entry = wp.where(node.lower[0] <= node.upper[0], ray_entry(node, shape.ray), math.inf)
@@ -89,14 +90,14 @@ def next_item(tree: TreeRecord, shape: Shape, cursor: Cursor, max_dist: float = 
     while True:
         while item < item_end:
             item += 1
-            if _touches(box_of_item(tree, item - 1), shape, max_dist):
+            if touches(box_of_item(tree, item - 1), shape, max_dist):
                 found = item - 1
                 break
         if found >= 0:
             break
         while index < cursor.node_end:
             node = peek(tree.nodes, Node, index)
-            if _touches(node, shape, max_dist):
+            if touches(node, shape, max_dist):
                 index += 1
                 if node.link < 0:
                     item, item_end = ~node.link, node.end
@@ -117,6 +118,17 @@ def _next_index(tree: TreeRecord, shape: Shape, cursor: Cursor, max_dist: float)
     return True, peek(tree.links, int, item), cursor
 
 
+@helper
+def _any_will_do(tree: TreeRecord, shape: Shape, item: int) -> bool:
+    return True
+
+
+@helper
+def _next_boxes(query: Any) -> Any:
+    query.cursor, batch, count = next_batch(query.tree, query.cursor, touches, _any_will_do, query.shape)
+    return batch, 0, count, query
+
+
 @Struct
 class BvhQuery(Fields):
     """What the `bvh_query_...` functions give. Loop over it with `for`, or pass it to `bvh_query_next`."""
@@ -124,6 +136,10 @@ class BvhQuery(Fields):
     tree: TreeRecord
     shape: Shape
     cursor: Cursor
+
+    @staticmethod
+    def _runs_() -> Any:
+        return in_batches(_next_boxes, "bvh_query_next")
 
     @staticmethod
     def _advance_(query: Any, max_dist: Any = math.inf) -> Any:

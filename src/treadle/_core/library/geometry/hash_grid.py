@@ -90,45 +90,51 @@ def _run_of(grid: GridRecord, cell: wp.vec3i, length: int) -> tuple[int, int]:
 
 
 @helper
-def _refilled(block: _Block, cursor: _Cursor) -> _Cursor:
-    """The cursor as it is if its run has points left, and otherwise at the next run that has some."""
-    grid, step, position, end = block.grid, cursor.step, cursor.position, cursor.end
-    while position == end and step[2] < block.spans[2]:
-        cell = block.corner + step
-        for axis in range(3):
-            cell[axis] = wp.where(cell[axis] >= grid.dims[axis], cell[axis] - grid.dims[axis], cell[axis])
-        # The points of cells that follow each other along x are one run, unless other groups lie between them.
-        run = wp.where(block.by_group, 1, wp.min(block.spans[0] - step[0], grid.dims[0] - cell[0]))
-        position, end = _run_of(grid, cell, run)
-        if block.by_group:
-            position = _group_boundary(grid.groups, position, end, block.group, False)
-            end = _group_boundary(grid.groups, position, end, block.group, True)
-        step[0] += run
-        for axis in range(2):
-            is_full = step[axis] == block.spans[axis]
-            step[axis] = wp.where(is_full, 0, step[axis])
-            step[axis + 1] += int(is_full)
+def _following_run(block: _Block, step: wp.vec3i) -> _Cursor:
+    """The run that begins with this cell, which may be empty."""
+    grid, cell = block.grid, block.corner + step
+    for axis in range(3):
+        cell[axis] = wp.where(cell[axis] >= grid.dims[axis], cell[axis] - grid.dims[axis], cell[axis])
+    # The points of cells that follow each other along x are one run, unless other groups lie between them.
+    run = wp.where(block.by_group, 1, wp.min(block.spans[0] - step[0], grid.dims[0] - cell[0]))
+    position, end = _run_of(grid, cell, run)
+    if block.by_group:
+        position = _group_boundary(grid.groups, position, end, block.group, False)
+        end = _group_boundary(grid.groups, position, end, block.group, True)
+    step[0] += run
+    for axis in range(2):
+        is_full = step[axis] == block.spans[axis]
+        step[axis] = wp.where(is_full, 0, step[axis])
+        step[axis + 1] += int(is_full)
     return _Cursor(step, position, end)
 
 
 @helper
 def _next_point(block: _Block, cursor: _Cursor) -> tuple[bool, int, _Cursor]:
-    cursor = _refilled(block, cursor)
+    while cursor.position == cursor.end and cursor.step[2] < block.spans[2]:
+        cursor = _following_run(block, cursor.step)
     if cursor.position == cursor.end:
         return False, 0, cursor
     return True, peek(block.grid.points, int, cursor.position), _Cursor(cursor.step, cursor.position + 1, cursor.end)
 
 
 @helper
+def _is_open(query: Any) -> bool:
+    return (query.cursor.position < query.cursor.end) | (query.cursor.step[2] < query.block.spans[2])
+
+
+@helper
 def _next_run(query: Any) -> Any:
-    run = _refilled(query.block, query.cursor)
+    """Empty runs count, so the way to the next cell never waits for what a table says."""
+    run = query.cursor
+    if run.position == run.end:  # Otherwise `hash_grid_query_next` has begun it.
+        run = _following_run(query.block, run.step)
     query.cursor = _Cursor(run.step, 0, 0)
-    return run.position, run.end, query
+    return query.block.grid.points, run.position, run.end, query
 
 
-def _point_at(query: Any, position: Any) -> ScalarTerm:
-    points = table_view(query.attribute("block").attribute("grid").attribute("points"), wp.int32)
-    b, access = builder(), SharedRun("geometry", 1, ir.I32, 1, checked=False)
+def _point_at(table: Any, position: Any) -> ScalarTerm:
+    b, access, points = builder(), SharedRun("geometry", 1, ir.I32, 1, checked=False), table_view(table, wp.int32)
     return ScalarTerm(*b.access("load", access, ir.AccessOperands(points, b.const(ir.I32, 0), position.parts, ())))
 
 
@@ -146,7 +152,9 @@ class HashGridQuery(Fields):
     block: _Block
     cursor: _Cursor
 
-    _runs_ = Runs(_next_run, _point_at, "hash_grid_query_next")
+    @staticmethod
+    def _runs_() -> Runs:
+        return Runs(("hash_grid_query_next",), _is_open, _next_run, _point_at)
 
     @staticmethod
     def _advance_(query: Any) -> Any:

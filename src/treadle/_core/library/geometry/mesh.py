@@ -3,10 +3,11 @@
 from typing import Any
 
 from treadle._core.library.define import builtin, intrinsic, ref, wp
-from treadle._core.library.geometry.bvh import SPHERE, Cursor, Shape, box, next_item, sphere, start_at
+from treadle._core.library.geometry.bvh import SPHERE, Cursor, Shape, box, next_item, sphere, start_at, touches
 from treadle._core.library.geometry.drift import face_of
 from treadle._core.library.geometry.nodes import group_root
-from treadle._core.library.geometry.records import MeshRecord, record_of
+from treadle._core.library.geometry.packets import in_batches, next_batch
+from treadle._core.library.geometry.records import MeshRecord, TreeRecord, record_of
 from treadle._core.library.geometry.support import Fields, helper, peek, step_query
 from treadle._core.library.geometry.triangles import Triangle, nearest_on_triangle, unit_normal
 from treadle._core.types.structs import Struct
@@ -89,18 +90,30 @@ def mesh_eval_face_normal(id: wp.uint64, face: int) -> wp.vec3:
 
 
 @helper
+def _reaches_face(tree: TreeRecord, shape: Shape, item: int) -> bool:
+    """For a face whose box it touches."""
+    if shape.kind != SPHERE:
+        return True
+    triangle = peek(tree.triangles, Triangle, item)
+    _u, _v, square = nearest_on_triangle(triangle.a, triangle.b, triangle.c, shape.low)
+    return square <= shape.squared_radius
+
+
+@helper
 def _next_face(mesh: MeshRecord, shape: Shape, cursor: Cursor) -> tuple[bool, int, Cursor]:
     while True:
         item, cursor = next_item(mesh.tree, shape, cursor)
         if item < 0:
             return False, 0, cursor
-        if shape.kind != SPHERE:
-            break
-        triangle = peek(mesh.tree.triangles, Triangle, item)
-        _u, _v, square = nearest_on_triangle(triangle.a, triangle.b, triangle.c, shape.low)
-        if square <= shape.squared_radius:
+        if _reaches_face(mesh.tree, shape, item):
             break
     return True, face_of(mesh, item), cursor
+
+
+@helper
+def _next_faces(query: Any) -> Any:
+    query.cursor, batch, count = next_batch(query.mesh.tree, query.cursor, touches, _reaches_face, query.shape)
+    return batch, 0, count, query
 
 
 @Struct
@@ -110,6 +123,10 @@ class MeshQuery(Fields):
     mesh: MeshRecord
     shape: Shape
     cursor: Cursor
+
+    @staticmethod
+    def _runs_() -> Any:
+        return in_batches(_next_faces, "mesh_query_next", "mesh_query_aabb_next")
 
     @staticmethod
     def _advance_(query: Any) -> Any:
