@@ -7,6 +7,7 @@ import functools
 from treadle._core.cpu.cost import has_window
 from treadle._core.cpu.emit import packing, scattered, support
 from treadle._core.cpu.emit.addresses import Addressing
+from treadle._core.cpu.emit.compaction import can_compress, compressed_store
 from treadle._core.cpu.emit.frame import Frame
 from treadle._core.cpu.emit.spelling import memory_element, shaped
 from treadle._core.cpu.emit.wide import WideAccess, clamped_load, with_wide_path
@@ -99,6 +100,10 @@ def emit_store(f: Frame, node: Node) -> None:
     def scatter() -> None:
         scattered.each_element(addressing, lambda pointer, spelled, element: code.store(spelled, element, pointer))
 
+    if can_compress(addressing):
+        compressed_store(addressing, scatter)
+        f.note(f"write {access.name}: vector store where the slots turn out to be consecutive, else scatter")
+        return
     stored = [f.wide.to_memory(type, f.vector(value)) for value in values]
     wide = with_wide_path(
         addressing, (), lambda w: w.store(stored, values), scatter, lambda: support.transfer(f, node, stored)

@@ -91,3 +91,36 @@ def _transposed(code: Code, element: str, width: int, rows: Sequence[str]) -> li
         return [mix(rows[0], rows[1], pattern) for pattern in ((0, 2), (1, 3))]
     halves = [[mix(rows[k], rows[k + 1], pattern) for k in (0, 2)] for pattern in ((0, 4, 1, 5), (2, 6, 3, 7))]
     return [mix(x, y, pattern) for x, y in halves for pattern in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+def deinterleaved(code: Code, element: str, width: int, registers: Sequence[str]) -> list[str]:
+    """From an odd number of registers that hold whole elements, a vector for each of their scalars.
+
+    That number shares no factor with the width, so each column has one of every scalar. Rotating the columns brings
+    those together, and one permutation orders them. It takes n log n blends, where LLVM would need n * n shuffles.
+    """
+    count = len(registers)
+    rows = [registers[k * pow(width, -1, count) % count] for k in range(count)]
+    rows = _columns_rotated(code, element, width, rows, 1)
+    columns = ([(k + lane * count) % width for lane in range(width)] for k in range(count))
+    return [code.shuffle(element, width, row, "poison", picks) for row, picks in zip(rows, columns, strict=True)]
+
+
+def interleaved(code: Code, element: str, width: int, vectors: Sequence[str]) -> list[str]:
+    """The inverse of `deinterleaved`."""
+    count = len(vectors)
+    lanes = ([(column - k) * pow(count, -1, width) % width for column in range(width)] for k in range(count))
+    rows = [code.shuffle(element, width, vector, "poison", picks) for vector, picks in zip(vectors, lanes, strict=True)]
+    rows = _columns_rotated(code, element, width, rows, -1)
+    return [rows[k * width % count] for k in range(count)]
+
+
+def _columns_rotated(code: Code, element: str, width: int, rows: list[str], direction: int) -> list[str]:
+    """Column j moves down by `direction * j` rows, in the stages of a barrel shifter."""
+    count = len(rows)
+    for step in (1 << bit for bit in range((count - 1).bit_length())):
+        picks = [column + width * bool(column % count & step) for column in range(width)]
+        rows = [
+            code.shuffle(element, width, rows[k], rows[(k - direction * step) % count], picks) for k in range(count)
+        ]
+    return rows

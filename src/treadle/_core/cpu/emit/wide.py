@@ -15,6 +15,7 @@ from treadle._core.ir import BOOL, I32, I64, U8, U32, Access, ScalarType, Value
 _CACHE_LINE = 64
 _PREFETCH_DISTANCE = 4096  # bytes
 _LONGEST_SHUFFLED_PITCH = 3  # without AVX-512
+_SHORTEST_ROTATED_PITCH = 5
 
 
 class WideAccess:
@@ -33,6 +34,12 @@ class WideAccess:
 
     def position(self, lane: int, component: int) -> int:
         return self.first + lane * self.pitch + component
+
+    @property
+    def _is_rotated(self) -> bool:
+        """Whether its elements are long and odd, as transforms and 3x3 matrices are."""
+        is_odd = self.pitch == self.count >= _SHORTEST_ROTATED_PITCH and self.count % 2 == 1
+        return is_odd and self.scalar_type.size >= 4 and self.f.module.target.has_mask_registers
 
     def _lane_pointer(self, lane: int) -> str:
         return self.f.code.offset(self.pointer, self.position(lane, 0) * self.scalar_type.size)
@@ -68,6 +75,9 @@ class WideAccess:
         if f.mask is None and not _is_shuffled(f, self.scalar_type, self.pitch):
             return transposes.read_lanes(f, self.scalar_type, self.count, self._lane_pointer)
         whole, length = self._load_whole()
+        if self._is_rotated:
+            registers = [code.shuffle(self.element, length, whole, "poison", piece) for piece in self._pieces()]
+            return transposes.deinterleaved(code, self.element, f.width, registers)
         picks = ([self.position(lane, k) for lane in lanes] for k in range(self.count))
         return [code.shuffle(self.element, length, whole, "poison", each) for each in picks]
 
@@ -90,7 +100,9 @@ class WideAccess:
         if contents is None and f.mask is None and is_transposed and not self.is_streamed:
             return transposes.write_lanes(f, type, vectors, self._lane_pointer)
         pieces, spelled = self._pieces(), shaped(self.element, width)
-        if contents is None:
+        if contents is None and self._is_rotated:
+            contents = transposes.interleaved(code, self.element, width, vectors)
+        elif contents is None:
             owners = ([self.owners.get(at) for at in piece] for piece in pieces)
             contents = [code.collect(self.element, width, [x and (vectors[x[1]], x[0]) for x in row]) for row in owners]
         stores = list(zip(self._pointers(), contents, strict=True))
