@@ -13,6 +13,7 @@ from treadle._core.aot.stored_ir import RECORDS
 from treadle._core.runtime.devices.device import Device
 
 if TYPE_CHECKING:
+    from treadle._core.cuda.compiler import Binary
     from treadle._core.cuda.translation import Interface
 
 _CPU_PACKAGES = ("treadle._core.ir.", "treadle._core.cpu.", "treadle._core.passes.")
@@ -38,16 +39,29 @@ def cpu_code(program: Any, start: int) -> tuple[bytes, dict[str, Any]]:
 def cuda_records() -> Records:
     from treadle._core.cuda.attributes import Limits
     from treadle._core.cuda.ordering import RecordDemand
+    from treadle._core.cuda.thread_mapping import ThreadMapping
     from treadle._core.cuda.translation import Interface
 
-    return {**RECORDS, "Interface": Interface, "Limits": Limits, "RecordDemand": RecordDemand}
+    return {
+        **RECORDS,
+        "Interface": Interface,
+        "Limits": Limits,
+        "RecordDemand": RecordDemand,
+        "ThreadMapping": ThreadMapping,
+    }
 
 
-def cuda_details(interface: Interface) -> dict[str, Any]:
-    """An image needs nothing of Treadle but its launches, so it serves every build that launches the same way."""
+def cuda_details(interface: Interface, typical: Binary | None) -> dict[str, Any]:
+    """An image needs nothing of Treadle but its launches, so it serves every build that launches the same way.
+
+    The code for `typical` launches goes with the details. What it assumes is not stored, so only this build runs it.
+    """
     from treadle._core.cuda.translation import LAUNCH_CONTRACT
 
-    return {"contract": LAUNCH_CONTRACT, "interface": to_plain(interface, cuda_records())}
+    details = {"contract": LAUNCH_CONTRACT, "interface": to_plain(interface, cuda_records())}
+    if typical is not None:
+        details["typical"] = [typical.image.hex(), to_plain(typical.interface, cuda_records())]
+    return details
 
 
 def stored_program(device: Device, contents: Contents, entry: Entry, options: Mapping[str, Any]) -> Any:
@@ -58,7 +72,11 @@ def stored_program(device: Device, contents: Contents, entry: Entry, options: Ma
         from treadle._core.cuda.translation import LAUNCH_CONTRACT
 
         if details["contract"] == LAUNCH_CONTRACT:
-            program.adopt(Binary(contents.code, from_plain(details["interface"], cuda_records())))
+            general, typical = Binary(contents.code, from_plain(details["interface"], cuda_records())), None
+            if "typical" in details and contents.is_from_this_build and entry.block_dim == options["block_dim"]:
+                image, interface = details["typical"]
+                typical = Binary(bytes.fromhex(image), from_plain(interface, cuda_records()))
+            program.adopt(general, typical)
     elif contents.is_from_this_build:
         variant, processor, binary = _Unpickler(io.BytesIO(bytes.fromhex(details["records"]))).load()
         program.adopt(variant, processor, binary._replace(code=contents.code[details["start"] : details["stop"]]))

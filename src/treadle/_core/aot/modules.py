@@ -27,6 +27,7 @@ from treadle._core.types.annotations import ArrayType, type_repr
 from treadle._core.types.structs import Struct
 
 if TYPE_CHECKING:
+    from treadle._core.cuda.compiler import Binary
     from treadle._core.cuda.target import Target
     from treadle._core.passes.autodiff import Backward
 
@@ -259,6 +260,13 @@ def _cuda_jobs(kernel: Kernel) -> Iterator[_Job]:
         yield _job(None, backward.kernel, options)
 
 
+def _for_typical_launches(job: _Job, target: Target) -> Binary | None:
+    from treadle._core.cuda.compiler import compile_kernel, typical_facts
+
+    facts = typical_facts(job.kernel, job.options)
+    return compile_kernel(job.kernel, job.options, target, None, kernel_cache(), facts) if facts.own_grid else None
+
+
 def _compile_for_cuda(kernels: list[Kernel], stem: str, target: Target) -> Path:
     from treadle._core.cuda.compiler import compile_together
     from treadle._core.cuda.translation import whole_source
@@ -269,7 +277,7 @@ def _compile_for_cuda(kernels: list[Kernel], stem: str, target: Target) -> Path:
         code, translations = compile_together([job[1:] for job in jobs], target, None, kernel_cache())
         source = Path(stem + ".cu"), whole_source(translations).encode(errors="replace")
         entries = [
-            job.entry._replace(details=machine_code.cuda_details(each.interface))
+            job.entry._replace(details=machine_code.cuda_details(each.interface, _for_typical_launches(job, target)))
             for job, each in zip(jobs, translations, strict=True)
         ]
         artifacts.write(path, code, entries, source)

@@ -8,10 +8,14 @@ from typing import Any, NamedTuple, Protocol
 
 from treadle._core.cuda import mathdx, nvrtc
 from treadle._core.cuda.errors import CudaError
+from treadle._core.cuda.explanation import explanation
+from treadle._core.cuda.fact_finder import FactFinder
+from treadle._core.cuda.facts import NO_FACTS, LaunchFacts
 from treadle._core.cuda.target import DEFAULT_ARCH, Target, compiler_flags, explicit_target
 from treadle._core.cuda.translation import Interface, Translation, translate, whole_source
 from treadle._core.ir import Kernel
 from treadle._core.passes.blocks import BlockLayout
+from treadle._core.passes.simplify import simplify
 from treadle._core.settings import log
 
 
@@ -27,22 +31,31 @@ class Binary(NamedTuple):
     interface: Interface
 
 
+def typical_facts(kernel: Kernel, options: Mapping[str, Any]) -> LaunchFacts:
+    return FactFinder(kernel, simplify(kernel.function), options).typical
+
+
 def compile_kernel(
     kernel: Kernel,
     options: Mapping[str, Any],
     target: Target,
     layout: BlockLayout | None = None,
     cache: Cache | None = None,
+    facts: LaunchFacts = NO_FACTS,
 ) -> Binary:
-    image, (translation,) = compile_together([(kernel, options)], target, layout, cache)
+    image, (translation,) = compile_together([(kernel, options)], target, layout, cache, facts)
     return Binary(image, translation.interface)
 
 
 def compile_together(
-    kernels: Sequence[tuple[Kernel, Mapping[str, Any]]], target: Target, layout: BlockLayout | None, cache: Cache | None
+    kernels: Sequence[tuple[Kernel, Mapping[str, Any]]],
+    target: Target,
+    layout: BlockLayout | None,
+    cache: Cache | None,
+    facts: LaunchFacts = NO_FACTS,
 ) -> tuple[bytes, list[Translation]]:
     """One image for kernels that have the same module options."""
-    translations = [translate(kernel, options, target, layout) for kernel, options in kernels]
+    translations = [translate(kernel, options, target, layout, facts) for kernel, options in kernels]
     name, options = translations[0].interface.entry, kernels[0][1]
     flags = compiler_flags(options, target, any(each.spills for each in translations))
     linked = tuple(dict.fromkeys(function for each in translations for function in each.linked))
@@ -62,7 +75,7 @@ def compile_together(
         log.warn(f"Kernel '{kernels[0][0].function.name}' uses Treadle's own tile code, because {error}")
         without = {"enable_mathdx_gemm": False, "enable_mathdx_solver": False}
         return compile_together(
-            [(kernel, {**options, **without}) for kernel, options in kernels], target, layout, cache
+            [(kernel, {**options, **without}) for kernel, options in kernels], target, layout, cache, facts
         )
 
 
@@ -89,8 +102,9 @@ def compile_source(
 
 
 def inspect(kernel: Kernel, options: Mapping[str, Any], stage: str, arch: int | None) -> str:
-    """The "cuda" or "ptx" text of the variant that fits any launch."""
-    arch = arch or options["ptx_target_arch"] or DEFAULT_ARCH
-    if stage == "cuda":
-        return whole_source([translate(kernel, options, Target(arch, "ptx"), None)])
-    return compile_kernel(kernel, options, explicit_target(arch, "ptx")).image.decode()
+    """The "cuda" or "ptx" text of the variant for a typical launch, or its "explanation"."""
+    arch, facts = arch or options["ptx_target_arch"] or DEFAULT_ARCH, typical_facts(kernel, options)
+    if stage == "ptx":
+        return compile_kernel(kernel, options, explicit_target(arch, "ptx"), facts=facts).image.decode()
+    translation = translate(kernel, options, target := Target(arch, "ptx"), None, facts)
+    return whole_source([translation]) if stage == "cuda" else explanation(kernel, options, target, facts, translation)

@@ -10,12 +10,17 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from treadle._core.cuda import spellings
+from treadle._core.cuda.atomic_strategy import Aggregated
+from treadle._core.cuda.coarsening import ROLLED
 from treadle._core.cuda.ordering import OTHER_SLOTS, TOO_MANY_RECORDS, Ordering
 from treadle._core.cuda.snippets import AFTER_SNIPPET
+from treadle._core.cuda.specialise import is_never_negative
 from treadle._core.cuda.spellings import literal, type_name
 from treadle._core.cuda.tiles import in_registers
+from treadle._core.cuda.wide import Wide
 from treadle._core.ir import (
     F32,
+    I32,
     AccessOperands,
     BufferType,
     Check,
@@ -49,6 +54,8 @@ class KernelCode:
         self.offsets = offsets  # of the tiles in shared memory
         self.needs: set[str] = set()  # the optional files of prelude/ that have been used, and "shared_memory"
         self.width = options["block_dim"]
+        self.small_strides: set[Value] = set()  # of arrays in which offsets fit 32 bits
+        self.thread_loop: Sequence[str] = ()
         self.definitions: list[str] = []  # each before its first use
         self.sites: dict[tuple[Check, Location | None], int] = {}
         self.thread_parameters = {"thread": "const Thread&"}
@@ -258,12 +265,16 @@ class BodyEmitter:
             yield self.element(node, operands)
 
     def element(self, node: Node, operands: AccessOperands) -> list[str]:
-        access, terms = node.attr, [self.name(operands.array.data)]
-        for index, extent, stride in zip(operands.indices, operands.array.shape, operands.array.strides, strict=True):
+        access, strides, steps = node.attr, operands.array.strides, []
+        unknown = {stride for stride in strides if stride.const is None}
+        is_small = unknown and unknown <= self.code.small_strides and all(x.type is I32 for x in operands.indices)
+        for index, extent, stride in zip(operands.indices, operands.array.shape, strides, strict=True):
             position = self.name(index)
-            if access.checked and not _is_never_negative(index):
+            if access.checked and not is_never_negative(index):
                 position = f"wrap({position}, {self.name(extent)})"
-            terms += [f"{position} * {self.name(stride)}"] * (index.const != 0)
+            step = f"int32({self.name(stride)})" if is_small else self.name(stride)
+            steps += [f"{position} * {step}"] * (index.const != 0)
+        terms = [self.name(operands.array.data), *([f"({' + '.join(steps)})"] if is_small and steps else steps)]
         terms += [self.name(operands.offset)] * (operands.offset.const != 0)
         if not access.count:
             return []
@@ -284,11 +295,22 @@ class BodyEmitter:
         with self.scalars(node) as places:
             if self.may_meet_sums(node):
                 places = [f"recorder.load<{_wide_name(node.attr.type)}>(&{place})" for place in places]
+            elif isinstance(node.attr, Wide) and not in_registers(node.args[0]):
+                self.line(f"const auto {(loaded := self.fresh('wide'))} = {self.wide('load', node)}(&{places[0]});")
+                places = [f"{loaded}.at[{k}]" for k in range(len(places))]
             self.set_results(node, places)
+
+    def wide(self, verb: str, node: Node) -> str:
+        self.code.needs.add("wide")
+        return f"{verb}_wide<{type_name(node.attr.type)}, {node.attr.count}>"
 
     def emit_store(self, node: Node) -> None:
         with self.unless_counting(node), self.scalars(node) as places:
-            for place, value in zip(places, self.read(AccessOperands.of(node).values), strict=True):
+            values = self.read(AccessOperands.of(node).values)
+            if isinstance(node.attr, Wide) and not (in_registers(node.args[0]) or self.may_meet_sums(node)):
+                self.line(f"{self.wide('store', node)}(&{places[0]}, {{{{{', '.join(values)}}}}});")
+                return
+            for place, value in zip(places, values, strict=True):
                 if self.may_meet_sums(node):
                     self.line(f"recorder.overwrite(&{place});")
                 self.line(f"{place} = {value};")
@@ -307,11 +329,29 @@ class BodyEmitter:
             if not in_registers(node.args[0]):
                 if not spellings.has_atomic_instruction(access.operation, access.type):
                     self.code.needs.add("atomics")
+                if isinstance(access, Aggregated):
+                    self.aggregated_atomic(access, places, values)
+                    return
                 self.set_results(node, [spellings.atomic(access.operation, access.type, f"&{p}", x) for p, x in pairs])
                 return
             self.set_results(node, places)
             for place, operand in pairs:
                 self.line(f"{place} = {spellings.updated(access.operation, access.type, place, operand)};")
+
+    def aggregated_atomic(self, access: Aggregated, places: Sequence[str], values: Sequence[str]) -> None:
+        self.code.needs.add("segments")
+        segment, type = self.fresh("segment"), type_name(access.type)
+        combined = spellings.elementwise(access.operation, access.type, ("a", "b"))
+        self.line(f"const Segment {segment}(__activemask(), &{places[0]});")
+        for place, value in zip(places, values, strict=True):
+            total = self.fresh()
+            self.line(f"{type} {total} = {segment}.reduce({value}, []({type} a, {type} b) {{ return {combined}; }});")
+            update = spellings.atomic(access.operation, access.type, f"&{place}", [total])
+            self.line(f"if ({segment}.is_first) {update};")
+
+    def emit_local(self, node: Node) -> None:
+        self.line(f"{type_name(node.attr.type)} {(memory := self.fresh('local'))}[{node.attr.count}];")
+        self.define(node.results[0], f"(char*){memory}")
 
     def emit_texture(self, node: Node) -> None:
         """Always four channels: some compilers go wrong where one function has fetches of several widths."""
@@ -409,10 +449,17 @@ class BodyEmitter:
         self.declare(body.params)
         self.assign(body.params, node.args)
         self.loops.append(node)
+        self.lines += ["#pragma unroll 1"] * (node.attr == ROLLED)
         with self.block("while (true)"):
             self.region(body)
             self.assign(body.params, body.yields)
         self.loops.pop()
+
+    def emit_each_thread(self, node: Node) -> None:
+        with self.block(self.code.thread_loop[0]):
+            for statement in self.code.thread_loop[1:]:
+                self.line(statement)
+            self.region(node.regions[0])
 
     def emit_break_if(self, node: Node) -> None:
         with self.block(f"if ({self.name(node.args[0])})"):
@@ -499,7 +546,3 @@ def _has_halves(function: Function) -> bool:
 def _wide_name(type: ScalarType) -> str:
     """Of the type in which a float computes."""
     return type_name(F32 if type in spellings.HALVES else type)
-
-
-def _is_never_negative(index: Value) -> bool:
-    return index.const >= 0 if index.const is not None else index.node is not None and index.node.op in ("tid", "lane")

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from treadle._core.cuda.atomic_strategy import last_axis, mark_atomics
 from treadle._core.cuda.barriers import insert_barriers
 from treadle._core.cuda.calls import outline_calls
+from treadle._core.cuda.coarsening import coarsen_threads
+from treadle._core.cuda.facts import NO_FACTS, LaunchFacts
 from treadle._core.cuda.mathdx import DeviceFunction
+from treadle._core.cuda.privatisation import privatise
 from treadle._core.cuda.routines import call_mathdx, is_handed_over
 from treadle._core.cuda.snippets import accompany_snippets, reserve_unread_tiles
+from treadle._core.cuda.specialise import specialise
 from treadle._core.cuda.tiles import promote_to_registers
-from treadle._core.ir import Function
+from treadle._core.cuda.wide import widen_accesses
+from treadle._core.ir import Function, Location
+from treadle._core.ir.blocks import reachable_nodes
+from treadle._core.ir.warps import WARP
 from treadle._core.passes import simplify
 from treadle._core.passes.blocks import BlockLayout, fuse_parallel_loops, lockstep, reuse_shared_memory
 from treadle._core.passes.finite import report_non_finite
@@ -27,6 +35,15 @@ class Job:
     lends_memory: bool = False  # Its snippets use the dynamic shared memory,
     reserved_bytes: int = 0  # and at least this much of it.
     linked: tuple[DeviceFunction, ...] = ()
+    facts: LaunchFacts = NO_FACTS
+    group: int = 1  # These two go into the `ThreadMapping`.
+    resident: int = 0
+    notes: list[tuple[Location | None, str]] = field(default_factory=list)  # for `wp.explain`
+
+    @property
+    def may_rearrange(self) -> bool:
+        """Whether accesses may merge and move. A check or a record belongs to one access of one thread."""
+        return bool(self.facts.arrays) and not (self.options["check_bounds"] or self.options["deterministic"])
 
 
 def _simplify(function: Function, job: Job) -> Function:
@@ -43,11 +60,41 @@ def _call_mathdx(function: Function, job: Job) -> Function:
     return function
 
 
+def _mark_atomics(function: Function, job: Job) -> Function:
+    facts, options = job.facts, job.options
+    axis = facts.ndim - 1 if facts.ndim else job.layout.ndim - 1 if job.layout.tiled else last_axis(function)
+    # Spilling to shared memory needs all of it, and a snippet may count on the grid.
+    has_rivals = options["enable_cuda_smem_spilling"] or any(node.op == "native" for node in reachable_nodes(function))
+    owns_block = facts.ndim > 0 and options["block_dim"] % WARP == 0 and not (has_rivals or job.lends_memory)
+    return mark_atomics(function, facts, axis, owns_block, job.notes)
+
+
+def _coarsen_threads(function: Function, job: Job) -> Function:
+    function, job.group = coarsen_threads(function, job.facts)
+    return function
+
+
+def _privatise(function: Function, job: Job) -> Function:
+    function, resident = privatise(function, job.facts, job.options["block_dim"])
+    job.resident = resident * job.options["grid_stride"]
+    return function
+
+
 KERNEL_PASSES: list[Pass[Job]] = [
     Pass("reserve_unread_tiles", _reserve_unread_tiles, when=lambda job: job.lends_memory),
     Pass("simplify", _simplify),
     Pass("call_mathdx", _call_mathdx, removes="scope exit"),  # The routines that were kept for it may have those.
     Pass("report_non_finite", lambda f, job: report_non_finite(f), when=lambda job: job.options["verify_fp"]),
+    Pass("mark_atomics", _mark_atomics, when=lambda job: job.may_rearrange, optional=True),
+    Pass("specialise", lambda f, job: specialise(f, job.facts), when=lambda job: job.facts != NO_FACTS, optional=True),
+    Pass("coarsen_threads", _coarsen_threads, when=lambda job: job.may_rearrange and job.facts.ndim, optional=True),
+    Pass(
+        "widen_accesses",
+        lambda f, job: widen_accesses(f, job.facts, job.notes),
+        when=lambda job: job.may_rearrange,
+        optional=True,
+    ),
+    Pass("privatise", _privatise, when=lambda job: job.may_rearrange and job.facts.ndim),
 ]
 
 # These follow if threads cooperate.

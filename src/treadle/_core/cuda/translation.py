@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 from treadle._core.cuda import pipeline
 from treadle._core.cuda.attributes import Limits, qualifiers, uses_llvm
 from treadle._core.cuda.emitter import BodyEmitter, KernelCode
+from treadle._core.cuda.facts import NO_FACTS, LaunchFacts
 from treadle._core.cuda.mathdx import DeviceFunction
 from treadle._core.cuda.ordering import OTHER_SLOTS, RecordDemand, plan_ordering
 from treadle._core.cuda.snippets import snippet_texts, uses_dynamic_memory
 from treadle._core.cuda.spellings import identifier, type_name
 from treadle._core.cuda.target import Target
+from treadle._core.cuda.thread_mapping import ThreadMapping, thread_loop
 from treadle._core.cuda.tiles import lay_out_shared_memory
 from treadle._core.errors import WarpCodegenError, WarpDeterminismError
 from treadle._core.ir import Check, Function, Kernel, Location, Value
@@ -33,7 +35,7 @@ _MOST_STATIC_BYTES = 48 << 10
 _BACKWARD_SUFFIX = "_backward"  # of the name of a backward kernel's function
 
 # The optional files of prelude/, in the order in which they need each other.
-_HELPERS = ("half", "atomics", "faults", "records", "dynamic_memory", "reductions", "grid", "grid_barrier")
+_HELPERS = "half atomics faults records dynamic_memory reductions grid grid_barrier wide segments".split()
 _SPILLING = '#if __CUDACC_VER_MAJOR__ >= 13\n    asm volatile(".pragma \\"enable_smem_spilling\\";");\n#endif'
 
 
@@ -50,6 +52,7 @@ class Interface(NamedTuple):
     reads_constant_params: bool
     sites: tuple[tuple[Check, Location | None], ...]  # what each number that it may report stands for
     records: RecordDemand | None = None  # if it orders its atomics; `Records` then follows the arguments
+    mapping: ThreadMapping | None = None  # if it is for Treadle's own grid. Only the build that made it launches it.
 
 
 class Translation(NamedTuple):
@@ -60,15 +63,23 @@ class Translation(NamedTuple):
     linked: tuple[DeviceFunction, ...]
     needs: frozenset[str]  # see `KernelCode`
     constant_bytes: int  # of the symbol `params`
+    notes: Sequence[tuple[Location | None, str]] = ()  # for `wp.explain`
 
 
-def translate(kernel: Kernel, options: Mapping[str, Any], target: Target, layout: BlockLayout | None) -> Translation:
-    """A kernel whose threads cooperate is specialised on `layout`. Without one, it fits any launch."""
+def translate(
+    kernel: Kernel,
+    options: Mapping[str, Any],
+    target: Target,
+    layout: BlockLayout | None,
+    facts: LaunchFacts = NO_FACTS,
+) -> Translation:
+    """Without `facts` or, where threads cooperate, a `layout`, it fits any launch."""
     check_skipped(options, pipeline.every_pass, "on CUDA")
     name, cooperates = kernel.function.name, uses_blocks(kernel.function)
     job = pipeline.Job(
         options, layout or BlockLayout(options["block_dim"]), uses_dynamic_memory(kernel.function, options)
     )
+    job.facts = facts
     passes = pipeline.KERNEL_PASSES + pipeline.BLOCK_PASSES * cooperates + pipeline.LAST_PASSES
     function = run_passes(passes, kernel.function, job)
     syncs, (offsets, own_bytes) = syncs_grid(function), lay_out_shared_memory(function)
@@ -85,8 +96,14 @@ def translate(kernel: Kernel, options: Mapping[str, Any], target: Target, layout
         has_dynamic_memory or options["mode"] == "debug" or uses_llvm(options)
     )
 
+    width, repeats = options["block_dim"], options["grid_stride"] and not is_external
+    mapping = ThreadMapping(width, facts.ndim, job.group, job.resident) if facts.own_grid else None
+    code.thread_loop = thread_loop(mapping, width, cooperates, repeats)
+    code.small_strides = {function.body.params[at] for x, _ in facts.arrays for at in x.strides if facts.small}
+    has_loop = any(node.op == "each_thread" for node in function.body.nodes)
     fields, parameters = _arguments(kernel, function)
-    statements = BodyEmitter(code, function, parameters, 2)
+    pointers = _restrict_constants(function, facts, parameters)
+    statements = BodyEmitter(code, function, parameters, 1 if has_loop else 2)
     if job.lends_memory and shared_bytes:
         code.needs.update(("dynamic_memory", "shared_memory"))
         statements.line(f"char* const shared_memory = last_shared_bytes({own_bytes});")
@@ -96,9 +113,11 @@ def translate(kernel: Kernel, options: Mapping[str, Any], target: Target, layout
     statements.emit()
     if ordering and ordering.counters:
         statements.line(f"if (!recorder.finish()) {statements.report(OTHER_SLOTS, ())}")
-    if shared_bytes and options["grid_stride"]:
+    if cooperates and shared_bytes and options["grid_stride"]:
         statements.line("__syncthreads();  // the next block reuses the tiles")
-    lines = _thread_loop(statements.lines, options, cooperates, is_external)
+    launch = "{nullptr, 0, 1, {hardware_threads(), 1, 1, 1}}" if is_external else "params.launch"
+    looped = statements.lines if has_loop else _in_loop(code.thread_loop, statements.lines)
+    lines = [f"    const Launch launch = {launch};", *pointers, *looped]
     if syncs:
         lines.insert(0, "    GridBarrier* const barrier = find_grid_barrier();")
         lines.append("    __syncthreads();\n    grid_barrier(barrier, FINISHED);")
@@ -108,7 +127,8 @@ def translate(kernel: Kernel, options: Mapping[str, Any], target: Target, layout
             lines.insert(0, _declare_static_tiles(name, shared_bytes, job.lends_memory))
             shared_bytes = 0
     body = "\n".join([*[_SPILLING] * spills, *lines])
-    head = "\n\n".join([_declare_arguments(fields, function, is_external, bool(ordering)), *code.definitions])
+    arguments = _declare_arguments(fields, function, is_external, bool(ordering), mapping is not None)
+    head = "\n\n".join([arguments, *code.definitions])
     entry = _entry_name(kernel, None if options["strip_hash"] else "".join([*snippets, head, words, body]))
     signature = f'extern "C" __global__ void {words}{entry}({"" if is_external else "const Arguments params"})'
     interface = Interface(
@@ -122,6 +142,7 @@ def translate(kernel: Kernel, options: Mapping[str, Any], target: Target, layout
         is_external,
         tuple(code.sites),
         ordering.demand if ordering else None,
+        mapping,
     )
     return Translation(
         f"{head}\n\n{signature} {{\n{body}\n}}",
@@ -131,6 +152,7 @@ def translate(kernel: Kernel, options: Mapping[str, Any], target: Target, layout
         job.linked,
         frozenset(code.needs),
         kernel.argument_bytes * is_external,
+        job.notes,
     )
 
 
@@ -154,10 +176,10 @@ def whole_source(translations: Sequence[Translation]) -> str:
     )
 
 
-def _declare_arguments(fields: str, function: Function, is_external: bool, is_ordered: bool) -> str:
+def _declare_arguments(fields: str, function: Function, is_external: bool, is_ordered: bool, is_numbered: bool) -> str:
     if not is_external:
-        last = "    Records records;\n" * is_ordered
-        return f"struct Arguments {{\n    Launch launch;\n{fields}{last}}};"
+        first, last = "    Numbering numbering;\n" * is_numbered, "    Records records;\n" * is_ordered
+        return f"struct Arguments {{\n{first}    Launch launch;\n{fields}{last}}};"
     alignment = max((param.type.size for param in function.body.params), default=1)
     return f"struct alignas({alignment}) Arguments {{\n{fields}}};"
 
@@ -203,23 +225,18 @@ def _arguments(kernel: Kernel, function: Function) -> tuple[str, dict[Value, str
     return "".join(f"    {line}\n" for line in lines), expressions
 
 
-def _thread_loop(statements: list[str], options: Mapping[str, Any], cooperates: bool, is_external: bool) -> list[str]:
-    """Runs the statements for each logical thread that falls to this hardware thread."""
-    width, repeats = options["block_dim"], options["grid_stride"] and not is_external
-    launch = "{nullptr, 0, 1, {hardware_threads(), 1, 1, 1}}" if is_external else "params.launch"
-    if cooperates:
-        start, step = "int64 block = hardware_block()", "block += hardware_blocks()"
-        inside, index = f"block * {width} < launch.threads()", f"block * {width} + hardware_lane()"
-    else:
-        start, step = "int64 index = hardware_thread()", "index += hardware_threads()"
-        inside, index = "index < launch.threads()", "index"
-    return [
-        f"    const Launch launch = {launch};",
-        f"    for ({start}; {inside}; {step}) {{" if repeats else f"    if (const {start}; {inside}) {{",
-        f"        const Thread thread(launch, {index});",
-        *statements,
-        "    }",
-    ]
+def _restrict_constants(function: Function, facts: LaunchFacts, parameters: dict[Value, str]) -> list[str]:
+    """Declares the pointers of arrays that nothing writes, so that loads may move and take the read-only cache."""
+    lines, used = dict[str, None](), count_uses(function)
+    for pointer in (function.body.params[array.data] for array, known in facts.arrays if known.constant):
+        if used[pointer] and parameters[pointer].startswith("params."):
+            field = parameters[pointer].removeprefix("params.")
+            lines[f"    char* const __restrict__ {field} = params.{field};"], parameters[pointer] = None, field
+    return list(lines)
+
+
+def _in_loop(loop: Sequence[str], statements: Sequence[str]) -> list[str]:
+    return [f"    {loop[0]} {{", *(f"        {line}" for line in loop[1:]), *statements, "    }"]
 
 
 def _prelude(needs: Set[str]) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from treadle._core.cuda.alignment import Alignment
 from treadle._core.cuda.facts import LaunchFacts
-from treadle._core.ir import I32, Access, AccessOperands, Function, Node, Value
+from treadle._core.ir import I32, Access, AccessOperands, Function, Location, Node, Value
 from treadle._core.ir.blocks import shared_root
 from treadle._core.passes.rewriter import Rewriter
 
@@ -27,11 +27,13 @@ class Wide(Access):
         return Wide(*changed) if (changed.type, changed.count) == (self.type, self.count) else changed
 
 
-def widen_accesses(function: Function, facts: LaunchFacts) -> Function:
+def widen_accesses(function: Function, facts: LaunchFacts, notes: list[tuple[Location | None, str]]) -> Function:
     alignment = Alignment(function, facts)
     accesses = (node for node in function.body.walk() if node.op in ("load", "store") and node.attr.count > 1)
     pieces = {node: list(_pieces(node, alignment)) for node in accesses if shared_root(node.args[0]) is None}
     pieces = {node: counts for node, counts in pieces.items() if max(counts) > 1}
+    for node, counts in pieces.items():
+        notes.append((node.location, f"'{node.attr.name}': {max(counts) * node.attr.type.size}-byte {node.op}s"))
     return _Widener(function, pieces).run() if pieces else function
 
 

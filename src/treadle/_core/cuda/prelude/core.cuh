@@ -8,22 +8,39 @@ struct Launch {
     TREADLE_INLINE int64 threads() const { return dim[0] * dim[1] * dim[2] * dim[3]; }
 };
 
+// Of a launch on Treadle's own grid: its turns, and how to divide by the extents of axes 1 to 3. See thread_mapping.py.
+struct Numbering { uint32 count, extents[3], factors[3], shifts[3]; };
+
 // One logical thread. A hardware thread runs several in turn when the grid is smaller than the launch.
 struct Thread {
     Launch launch;
     int64 index;
     int32 tid[4];
 
-    TREADLE_INLINE Thread(const Launch& launch, int64 index) : launch(launch), index(index), tid{} {
+    // From the first axis on, so that a kernel divides only for the axes that it asks for.
+    TREADLE_INLINE Thread(const Launch& launch, int64 index) : launch(launch), index(index) {
+        const int64* const dim = launch.dim;
+        const uint64 inner[] = {uint64(dim[1] * dim[2] * dim[3]), uint64(dim[2] * dim[3]), uint64(dim[3]), 1};
         uint64 rest = index;
 #pragma unroll
-        for (int axis = 3; axis > 0; --axis) {
-            if (axis < launch.ndim) {
-                tid[axis] = int32(rest % uint64(launch.dim[axis]));
-                rest /= uint64(launch.dim[axis]);
+        for (int axis = 0; axis < 4; ++axis) {
+            const uint64 position = inner[axis] == 1 ? rest : rest / inner[axis];
+            tid[axis] = int32(position);
+            rest -= position * inner[axis];
+        }
+    }
+
+    TREADLE_INLINE Thread(const Launch& launch, uint32 turn, const Numbering& numbering, int ndim)
+        : launch(launch), index(turn), tid{} {
+#pragma unroll
+        for (int k = 2; k >= 0; --k) {
+            if (k + 1 < ndim) {
+                const uint32 outer = (uint32(uint64(turn) * numbering.factors[k] >> 32) + turn) >> numbering.shifts[k];
+                tid[k + 1] = int32(turn - outer * numbering.extents[k]);
+                turn = outer;
             }
         }
-        tid[0] = int32(rest);
+        tid[0] = int32(turn);
     }
 };
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import sys
 from collections.abc import Mapping
@@ -10,13 +9,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle._core import ir
 from treadle._core.cuda.compiler import Binary, compile_kernel
+from treadle._core.cuda.fact_finder import FactFinder
+from treadle._core.cuda.facts import NO_FACTS, LaunchFacts
 from treadle._core.cuda.launch import PORTABLE_CLUSTER_BLOCKS, Geometry, plan
 from treadle._core.cuda.target import CLUSTER_ARCH
 from treadle._core.errors import ArgumentValueError, WarpDeterminismError
-from treadle._core.ir.blocks import uses_blocks
+from treadle._core.ir.blocks import reachable_nodes, uses_blocks
 from treadle._core.ir.building import build_lock
 from treadle._core.passes import simplify
-from treadle._core.passes.analysis.argument_use import ArgumentUse, argument_use
+from treadle._core.passes.analysis.argument_use import ArgumentUse
 from treadle._core.passes.analysis.effects import access_origins
 from treadle._core.passes.blocks import BlockLayout, block_layout
 from treadle._core.runtime.cache import kernel_cache
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
     from treadle._core.runtime.cuda.device import CudaDevice
 
 _PLAIN = LaunchSettings()
-_MOST_KEPT_LAUNCHES = 64
+_MOST_KEPT_LAUNCHES = 256
+_MOST_FACTS = 6  # Launches with yet others get code for their `coarse` facts.
 _DEFAULT_SHARED_BYTES = 48 * 1024
 
 
@@ -66,6 +68,7 @@ class Variant(Entry):
 class _Prepared(NamedTuple):
     variant: Variant
     shape: Shape
+    header: bytes  # what the entry point takes before the launch's block
     config: LaunchConfig | None  # kept so that its `id` is not reused
 
 
@@ -74,37 +77,48 @@ class CudaProgram:
         self.device = device
         self.options = options
         self.kernel = kernel
-        self._specialises = uses_blocks(kernel.function)
-        self._variants: dict[BlockLayout | None, Variant] = {}
-        self._launches: dict[tuple[Any, ...], _Prepared] = {}
-
-    @functools.cached_property
-    def written_arrays(self) -> set[str]:
-        origins = access_origins(simplify(self.kernel.function), self.kernel.arrays)
-        written = set().union(*(arrays for node, arrays in origins.items() if node.op != "load"))
-        return {array.name for array in self.kernel.arrays if array in written}
-
-    @functools.cached_property
-    def argument_use(self) -> ArgumentUse:
+        self._cooperates = uses_blocks(kernel.function)
+        self._variants: dict[tuple[BlockLayout | None, LaunchFacts], Variant] = {}
+        self._adopted: dict[LaunchFacts, Binary] = {}
+        self._launches: dict[tuple[Any, ...], _Prepared] = {}  # by the arrays' addresses and shapes
+        self._prepared: dict[tuple[Any, ...], _Prepared] = {}  # by the facts, for arrays that come and go
         with build_lock:
-            return argument_use(self.kernel, simplify(self.kernel.function))
+            function = simplify(kernel.function)
+            origins = access_origins(function, kernel.arrays)
+            self._finder = FactFinder(kernel, function, options)
+        written = set().union(*(arrays for node, arrays in origins.items() if node.op != "load"))
+        self.written_arrays = {array.name for array in kernel.arrays if array in written}
+        self.argument_use: ArgumentUse = self._finder.use
+        # Output, a snippet's state, textures and an early start of the next launch are in no footprint.
+        self.has_unseen_effects = any(
+            node.op in ("print", "native", "texture") or (node.op == "barrier" and node.attr is not None)
+            for node in reachable_nodes(function)
+        )
 
     def depends_on_order(self, block: bytes) -> bool:
         return False  # A GPU has no order to give.
 
-    def variant(self, layout: BlockLayout | None = None) -> Variant:
-        """Without a layout, the one that fits any launch."""
+    def variant(self, layout: BlockLayout | None = None, facts: LaunchFacts | None = None) -> Variant:
+        """One that is right for such launches; by default, for a typical one."""
+        facts = self._finder.typical if facts is None else facts
         with build_lock:
-            if layout not in self._variants:
-                target = self.device.target_for(self.options)
-                binary = compile_kernel(self.kernel, self.options, target, layout, kernel_cache())
-                self._variants[layout] = Variant(self.device, binary)
-            return self._variants[layout]
+            known = {each for _, each in self._variants}
+            if self._adopted:
+                layout, facts = None, next(each for each in self._adopted if facts.implies(each))
+            elif facts not in known and len(known) >= _MOST_FACTS:
+                facts = facts.coarse()
+            if (layout, facts) not in self._variants:
+                binary = self._adopted.get(facts) or compile_kernel(
+                    self.kernel, self.options, self.device.target_for(self.options), layout, kernel_cache(), facts
+                )
+                self._variants[layout, facts] = Variant(self.device, binary)
+            return self._variants[layout, facts]
 
-    def adopt(self, binary: Binary) -> None:
-        """Use code that was compiled ahead of time, which fits any launch."""
-        self._variants[None] = Variant(self.device, binary)
-        self._specialises = False
+    def adopt(self, general: Binary, typical: Binary | None = None) -> None:
+        """Use code that was compiled ahead of time: one image that fits any launch, and one for typical ones."""
+        self._adopted = {self._finder.typical: typical} if typical else {}
+        self._adopted[NO_FACTS] = general
+        self.variant()
 
     def start(self, block: bytes | None = None) -> None:
         """NVRTC runs on the calling thread, when the code is needed."""
@@ -114,15 +128,11 @@ class CudaProgram:
 
     def launch(self, block: bytes, settings: LaunchSettings = _PLAIN) -> None:
         stream = self.device.stream if settings is _PLAIN else self.stream_for(settings)
-        key = (block[: HEADER.size], stream.cuda_stream, settings.max_blocks, id(settings.config))
-        prepared = self._launches.get(key)
-        if prepared is None:
-            if len(self._launches) >= _MOST_KEPT_LAUNCHES:
-                self._launches.clear()
-            prepared = self._launches[key] = self._prepare_launch(block, stream.cuda_stream, settings)
+        key = (self._finder.key(block), stream.cuda_stream, settings.max_blocks, id(settings.config))
+        prepared = self._launches.get(key) or _keep(self._launches, key, self._find_launch(block, key[1], settings))
         variant = prepared.variant
         if variant.interface.records is None:
-            variant.start(prepared.shape, variant.header + block)
+            variant.start(prepared.shape, prepared.header + block)
         else:
             self._launch_in_order(prepared, block, stream)
         if not stream.owner:
@@ -133,14 +143,14 @@ class CudaProgram:
     def _launch_in_order(self, prepared: _Prepared, block: bytes, stream: Stream) -> None:
         from treadle._core.runtime.cuda.ordered_launch import launch_in_order
 
-        variant, shape, config = prepared
+        variant, shape, header, config = prepared
         name, demand, width = variant.interface.name, variant.interface.records, variant.interface.width or 1
         assert demand is not None
         if config is not None and config.programmatic_event is not None:
             raise WarpDeterminismError(f"a programmatic_event would fire before the atomics of '{name}' are ordered")
         threads = -(-math.prod(HEADER.unpack_from(block)[1:]) // width) * width
         size = HEADER.size + self.kernel.argument_bytes
-        arguments = variant.header + block[:size].ljust(size + -size % 8, b"\0")
+        arguments = header + block[:size].ljust(size + -size % 8, b"\0")
         most = self.options["deterministic_max_records"]
         launch_in_order(name, demand, threads, most, stream, lambda records: variant.start(shape, arguments + records))
 
@@ -166,13 +176,32 @@ class CudaProgram:
                     f"sm_{compiled_for}"
                 )
 
-    def _prepare_launch(self, block: bytes, stream: int, settings: LaunchSettings) -> _Prepared:
-        ndim, *dim = HEADER.unpack_from(block)
-        config, width = settings.config, self.options["block_dim"]
+    def _find_launch(self, block: bytes, stream: int, settings: LaunchSettings) -> _Prepared:
+        chooses_grid = settings.config is None and (self.options["grid_stride"] or not settings.max_blocks)
+        facts = self._finder.find(block, self.device.sm_count, chooses_grid)
+        key = (facts, block[: HEADER.size], stream, settings.max_blocks, id(settings.config))
+        return self._prepared.get(key) or _keep(
+            self._prepared, key, self._prepare_launch(block, facts, stream, settings)
+        )
+
+    def _prepare_launch(self, block: bytes, facts: LaunchFacts, stream: int, settings: LaunchSettings) -> _Prepared:
+        ndim, *extents = HEADER.unpack_from(block)
+        dim, config, width = extents[:ndim], settings.config, self.options["block_dim"]
         if config is not None:
             self._check_architecture(config)
-        variant = self.variant(block_layout(dim[:ndim], width) if self._specialises else None)
-        geometry = plan(variant.interface, math.prod(dim), width, settings.max_blocks, config)
+        variant = self.variant(block_layout(dim, width) if self._cooperates else None, facts)
+        threads, max_blocks, header = math.prod(dim), settings.max_blocks, variant.header
+        if mapping := variant.interface.mapping:
+            threads, max_blocks = mapping.turns(dim), mapping.most_blocks(self.device.sm_count, max_blocks)
+            header = mapping.numbering(dim) + header
+        geometry = plan(variant.interface, threads, width, max_blocks, config)
         shape = Shape(geometry, stream, config, variant.interface.limits.block is not None)
         variant.allow(geometry, config)
-        return _Prepared(variant, shape, config)
+        return _Prepared(variant, shape, header, config)
+
+
+def _keep(kept: dict[tuple[Any, ...], _Prepared], key: tuple[Any, ...], prepared: _Prepared) -> _Prepared:
+    if len(kept) >= _MOST_KEPT_LAUNCHES:
+        kept.clear()
+    kept[key] = prepared
+    return prepared

@@ -7,6 +7,7 @@ from typing import Any
 from treadle._core.errors import ArgumentTypeError, ArgumentValueError
 from treadle._core.ir.building import build_lock
 from treadle._core.runtime.devices.cpu_device import CPU
+from treadle._core.runtime.devices.lookup import DeviceLike, get_device
 from treadle._core.runtime.launch.kernels import Kernel
 from treadle._core.settings import scopes
 from treadle._core.settings.option import Status
@@ -71,9 +72,19 @@ def _passes(kernel: Kernel, arch: int | None, block_dim: int | None) -> str:
     return "\n".join(sections)
 
 
-def explain(kernel: Kernel, *, block_dim: int | None = None) -> str:
-    """Say, line by line, how a kernel runs on the CPU: what is vectorised, what gathers, how each atomic is done."""
-    return _cpu_program(kernel, block_dim).explain()
+def explain(
+    kernel: Kernel, *, block_dim: int | None = None, device: DeviceLike = "cpu", arch: int | None = None
+) -> str:
+    """Say, line by line, how a kernel runs: what is vectorised or wide, what gathers, how each atomic is done.
+
+    That is on the CPU, on a CUDA `device`, or without a GPU, on the CUDA architecture `arch`.
+    """
+    if arch is None and get_device(device).is_cpu:
+        return _cpu_program(kernel, block_dim).explain()
+    from treadle._core import cuda
+
+    with build_lock:
+        return cuda.inspect(*_concrete(kernel).lower("cuda", block_dim), "explanation", arch or get_device(device).arch)
 
 
 def explain_options(kernel: Kernel) -> str:
