@@ -1,4 +1,8 @@
-"""Gives buffer values storage, shared wherever an update can happen in place."""
+"""Bufferisation by coalescing: buffers are immutable values, and share storage wherever an update can happen in place.
+
+b = buffer_insert a, i, x     # `a` is dead     ->   storage[i] = x
+c = buffer_insert b, j, y     # `b` is read later    other = copy of storage; other[j] = y
+"""
 
 from __future__ import annotations
 

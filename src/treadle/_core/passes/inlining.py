@@ -1,4 +1,6 @@
-"""Chooses the functions that a very large kernel calls, and does not inline.
+"""An inlining heuristic: chooses the functions that a very large kernel calls, and does not inline.
+
+    f(a); f(b); g(c)   ->   call f(a); call f(b); the body of g, which is small or has one caller
 
 Inlining everything is best for a kernel of usual size. In one that calls large functions from many places, such as a
 narrow phase of collision detection, the copies multiply, and compiling them takes many seconds.

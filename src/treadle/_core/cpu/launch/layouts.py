@@ -6,7 +6,7 @@ import itertools
 import math
 import struct
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treadle._core.cpu.launch.variant import HEADER_BYTES
 from treadle._core.ir import ArrayParameter
@@ -14,6 +14,7 @@ from treadle._core.ir import ArrayParameter
 _HEADER = struct.Struct("5q")
 _POINTER = struct.Struct("Q")
 _DESCRIPTOR_BYTES = 64
+_MOST_ARRANGEMENTS = 256
 _MOST_COMPARED = 128  # pairs of arrays; for more, sorting is quicker
 
 
@@ -157,6 +158,33 @@ class BlockReader:
             return tuple(struct.unpack_from(code, block, HEADER_BYTES + offsets[at])[0] for at in positions)
 
         return [Layout(read("i", x.shape), read("q", x.strides), x.element_size) for x in self._arrays]
+
+
+class Arrangement(NamedTuple):
+    """What launches with the same extents and strides share."""
+
+    shapes: tuple[bytes, ...]
+    layouts: list[Layout]
+    overlaps: Overlaps
+    answers: dict[Any, Any]  # for whoever asked for it to keep
+
+
+class Arrangements:
+    """Simulations launch on new arrays of the same shapes at every step, so the recent ones are kept."""
+
+    def __init__(self, reader: BlockReader, updated: Sequence[int], accessed: Sequence[int]) -> None:
+        self._reader, self._updated, self._accessed = reader, updated, accessed
+        self._known: dict[tuple[bytes, ...], Arrangement] = {}
+
+    def of(self, block: bytes) -> Arrangement:
+        known = self._known.get(shapes := self._reader.shapes(block))
+        if known is None:
+            if len(self._known) > _MOST_ARRANGEMENTS:
+                self._known.clear()
+            layouts = self._reader.layouts(block)
+            overlaps = Overlaps(layouts, self._updated, self._accessed)
+            known = self._known[shapes] = Arrangement(shapes, layouts, overlaps, {})
+        return known
 
 
 def _picker(sizes: Mapping[int, int]) -> Callable[[bytes], tuple[bytes, ...]]:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
-from treadle._core.cpu.launch.layouts import BlockReader, Layout, Overlaps, launch_extents
+from treadle._core.cpu.launch.layouts import Arrangements, BlockReader, Layout, launch_extents
 from treadle._core.cpu.launch.notes import Notes
 from treadle._core.cpu.launch.plan import Traits
 from treadle._core.cpu.launch.variant import HEADER_BYTES
@@ -15,14 +14,6 @@ from treadle._core.passes.analysis.dependences.witnesses import Dependence, Sear
 _MOST_REMEMBERED = 256
 
 Shifts = tuple[tuple[int, tuple[int, int]], ...]  # as `Search` takes them
-
-
-class _Known(NamedTuple):
-    """About launches with the same extents and strides."""
-
-    layouts: list[Layout]
-    overlaps: Overlaps
-    searches: dict[Shifts, Search]
 
 
 class ThreadOrder:
@@ -38,7 +29,7 @@ class ThreadOrder:
         self._reader = BlockReader(traits.offsets, traits.arrays, with_addresses=True)
         self.facts, self.shapes = self._reader.facts, self._reader.shapes
         self._scalars: dict[int, int] = {}
-        self._known: dict[tuple[bytes, ...], _Known] = {}
+        self._arrangements = Arrangements(self._reader, traits.written, traits.accessed)
         self._last: tuple[bytes, Dependence | None] = b"", None
 
     def dependence(self, block: bytes) -> Dependence | None:
@@ -50,19 +41,13 @@ class ThreadOrder:
         return answer
 
     def _dependence(self, block: bytes) -> Dependence | None:
-        shapes, traits = self._reader.shapes(block), self._traits
-        known = self._known.get(shapes)
-        if known is None:
-            if len(self._known) > _MOST_REMEMBERED:
-                self._known.clear()
-            layouts = self._reader.layouts(block)
-            known = self._known[shapes] = _Known(layouts, Overlaps(layouts, traits.written, traits.accessed), {})
-        shifts = known.overlaps.groups(self._reader.addresses(block))
-        search = known.searches.get(shifts)
+        _, layouts, overlaps, searches = self._arrangements.of(block)
+        shifts = overlaps.groups(self._reader.addresses(block))
+        search = searches.get(shifts)
         if search is None:
-            if len(known.searches) > _MOST_REMEMBERED:
-                known.searches.clear()
-            search = known.searches[shifts] = self._search(block, known.layouts, shifts)
+            if len(searches) > _MOST_REMEMBERED:
+                searches.clear()
+            search = searches[shifts] = self._search(block, layouts, shifts)
         return search.dependence(block[HEADER_BYTES:])
 
     def likeness(self, block: bytes) -> Callable[[bytes], bool] | None:

@@ -1,4 +1,4 @@
-"""Vectorises the counted loops of a block's own code, such as `for i in range(lane, n, block_dim())` with one lane.
+"""Loop vectorisation in a block's own code, such as `for i in range(lane, n, block_dim())` with one lane.
 
     for i in range(n):              for each run of up to 64 trips:
         a[i] = x = f(b[i])    ->        parallel i: a[i] = kept[i] = f(b[i])

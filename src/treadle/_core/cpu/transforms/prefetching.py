@@ -1,5 +1,7 @@
 """Software prefetching for blocks that move long rows between arrays and tiles.
 
+    parallel j: t[j] = a[block, j]   ->   parallel j: prefetch a[block, j] + 4 KiB; t[j] = a[block, j]
+
 Such a block runs along one array at a time and computes in between. The processor does not fetch ahead across those
 pauses, so each burst would wait for memory. The emitter prefetches a fixed distance on, where the next rows lie.
 """

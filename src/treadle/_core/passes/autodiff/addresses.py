@@ -1,5 +1,7 @@
-"""Finds the gradient of an array that a kernel makes from an address: it lies at the same offset in `x.grad` as the
-address does in an argument `x`."""
+"""Pointer provenance: an array that a kernel makes from an address has its gradient at the same offset.
+
+view = array(ptr=x.ptr + 16)   ->   view = array(ptr=x.ptr + 16, grad=x.grad.ptr + 16)
+"""
 
 from __future__ import annotations
 

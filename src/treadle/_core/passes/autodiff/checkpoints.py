@@ -1,4 +1,7 @@
-"""Visits the states of a loop backwards, in bounded memory, for any number of iterations.
+"""Multi-level checkpointing: visits the states of a loop backwards, in bounded memory, for any number of iterations.
+
+    for k in range(n):         for k in reversed(range(n)):
+        x = step(x)       ->       x = the checkpoint before k, stepped up to k; reverse that step
 
 Write the iteration number in base `radix`. There is a checkpoint for each nonzero digit of each place, and one for the
 start: a state goes to the slot of the lowest nonzero digit of its number. Stepping back from iteration k to k - 1

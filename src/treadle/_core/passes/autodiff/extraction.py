@@ -1,4 +1,7 @@
-"""Moves the code of functions with `inline=False` back out of line, once it has been differentiated.
+"""Outlining after reverse mode: the code of functions with `inline=False` moves back out of line.
+
+    y = a[i] * 2  # from f        ->   y = call f(a, i)
+    a.grad[i] += 2 * dy  # from f      call f_adjoint(a.grad, i, dy)
 
 The analyses have to see every access to memory, so a function that has any is inlined for them. One with tiles stays
 so until the back end has run its own passes.

@@ -1,4 +1,7 @@
-"""Reverses loops.
+"""Loop reversal, for reverse mode.
+
+    for k in range(n):         for k in reversed(range(n)):
+        p = p * x[k]      ->       p = as it was before trip k; x.grad[k] += p * dp; dp = dp * x[k]
 
 A loop is some complete iterations and then a tail: the part of one more that leads up to the `break_if` that is taken.
 The reversal of one iteration is built first, as a function of its own. What is left of that without its dead code shows

@@ -1,4 +1,6 @@
-"""Reverses what the threads of a block do together.
+"""Reverse mode over mutable memory, by saving what is overwritten: for what the threads of a block do together.
+
+    t[i] = t[i] * t[i]   ->   saved[i] = t[i]; t[i] = t[i] * t[i]; ...; t[i] = saved[i]; dt[i] = 2 * t[i] * dt[i]
 
 A tile is mutable memory, which the pointer from its `shared` node stands for. Its gradient is a second tile. Replay
 writes to tiles; a node that overwrites one is preceded by a copy, which the reverse sweep puts back. All this is built

@@ -1,4 +1,7 @@
-"""How a launch divides into blocks, and thread indices in terms of block and lane."""
+"""Lowering of `tid` to block and lane, for the way in which a launch divides into blocks.
+
+i = tid()   ->   i = block * block_dim + lane
+"""
 
 from __future__ import annotations
 
