@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CUDA_SOURCES := $(abspath $(VENV)/cuda-sources)
 
 .PHONY: demo test test-cuda12 lint docs package bench stubs torch clean
 
@@ -9,13 +10,15 @@ demo: $(VENV)/.has-core
 	$(BIN)/treadle demo
 
 test: $(VENV)/.has-dev torch
-	$(BIN)/python -m pytest -n auto -q
+	rm -rf $(CUDA_SOURCES)
+	KEEP_CUDA_SOURCES=$(CUDA_SOURCES) $(BIN)/python -m pytest -n auto -q
 
-# The oldest NVRTC that Treadle supports, and the bindings for CUDA 12, in a folder of their own.
-CUDA12_TESTS := deterministic hardware_limits runtime
+# The oldest NVRTC that Treadle supports, and the bindings for CUDA 12, in a folder of their own. Run `make test` first.
+CUDA12_TESTS := hardware_limits other_libraries runtime
 test-cuda12: $(VENV)/.has-dev $(VENV)/cuda12/.installed
 	PYTHONPATH=$(abspath $(VENV)/cuda12) $(BIN)/python -c 'import treadle as wp; assert wp.get_cuda_toolkit_version() == (12, 6)'
 	PYTHONPATH=$(abspath $(VENV)/cuda12) $(BIN)/python -m pytest -n auto -q $(CUDA12_TESTS:%=tests/_core/cuda/test_%.py)
+	PYTHONPATH=$(abspath $(VENV)/cuda12) $(BIN)/python tools/recompile_cuda.py $(CUDA_SOURCES)
 
 $(VENV)/cuda12/.installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade --target $(@D) 'cuda-bindings==12.9.*' 'nvidia-cuda-nvrtc-cu12==12.6.77'

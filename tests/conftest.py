@@ -1,13 +1,17 @@
+import hashlib
 import importlib.util
+import json
 import math
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 
 import treadle as wp
 from treadle._core.cpu import compile_queue
 from treadle._core.cpu.launch import machine_code
+from treadle._core.cuda import nvrtc
 from treadle._core.passes import pipeline
 from treadle._core.runtime import observers
 from treadle._core.settings.scopes import global_values
@@ -24,6 +28,21 @@ def pytest_configure(config):
     config.add_cleanup(cache.cleanup)
     config.add_cleanup(compile_queue.finish_all)
     machine_code.LEAST_KERNELS_FOR_DRAFTS = math.inf  # Whether a launch gets a draft would depend on timing.
+    if folder := os.environ.get("KEEP_CUDA_SOURCES"):
+        nvrtc.compile_source = _keeping_sources(nvrtc.compile_source, Path(folder))
+
+
+def _keeping_sources(compile_source, folder):
+    """For tools/recompile_cuda.py."""
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def compile_and_keep(source, name, flags, output):
+        image = compile_source(source, name, flags, output)
+        text = json.dumps({"source": source, "name": name, "flags": list(flags), "output": output})
+        (folder / f"{hashlib.sha256(text.encode()).hexdigest()}.json").write_text(text)
+        return image
+
+    return compile_and_keep
 
 
 @pytest.fixture(scope="session")

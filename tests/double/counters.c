@@ -26,6 +26,7 @@ static size_t length, capacity;
 
 void double_access(AccessKind kind, const void* address, unsigned bytes, const void* site) {
     if (!double_is_counting) return;
+    tally.host_atomics += kind == ATOMIC && is_pinned(address);
     const long offset = shared_offset(address);
     if (offset < 0 && !is_in_arena(address)) return;
     if (length == capacity) accesses = realloc(accesses, (capacity = 2 * capacity + 1024) * sizeof *accesses);

@@ -50,13 +50,13 @@ void leave(CUresult* entered) {
 /* NVRTC calls this, and crashes if it is missing. */
 CUresult cuGetExportTable(const void** table, const CUuuid* id) { return CUDA_ERROR_NOT_SUPPORTED; }
 
-/* There is one version of each function: the one that cuda.h names. */
+/* A function has the version that cuda.h names, and perhaps NAME_before_12030. None is newer than the driver. */
 CUresult cuGetProcAddress(const char* name, void** found, int version, cuuint64_t flags,
                           CUdriverProcAddressQueryResult* result) {
     void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-    const char* suffixes[] = {"", "_v2", "_v3"};
+    const char* suffixes[] = {"_before_12030", "", "_v2", "_v3"};
     *found = NULL;
-    for (int k = 0; k < 3 && !*found; ++k) {
+    for (int k = version >= 12030; k < 4 && !*found && version <= driver_version(); ++k) {
         char symbol[128];
         snprintf(symbol, sizeof symbol, "%s%s", name, suffixes[k]);
         *found = dlsym(self, symbol);

@@ -61,6 +61,7 @@ typedef struct Work {
     size_t size, width;
     unsigned long value;
     void* owned; /* freed once the work has run, unless it is in a graph */
+    bool is_cooperative;
 } Work;
 
 typedef struct {
@@ -74,6 +75,7 @@ struct CUstream_st {
     unsigned flags;
     int priority;
     bool is_destroyed;
+    int running; /* how much of its work has begun and not ended */
     CUgraph capture;
 };
 
@@ -95,6 +97,7 @@ void record(CUevent event, CUstream stream);
 void append(Queue* queue, Work work);
 CUresult submit(CUstream handle, Work work);
 void drain_context(CUcontext context);
+void overlap_cooperative_launch(void);
 
 /* graphs.c */
 
@@ -102,7 +105,7 @@ struct CUgraph_st {
     Queue queue;
     CUstream origin;
     CUstreamCaptureMode mode;
-    bool is_spoilt, is_destroyed, is_body;
+    bool is_spoilt, is_destroyed, is_body, has_pageable_copies;
     cuuint64_t id;
     CUuserObject objects;
 };
@@ -114,6 +117,7 @@ CUresult forbidden_in_captures(void);
 
 void open_device_memory(bool is_open);
 bool is_in_arena(const char* address);
+bool is_pinned(const char* address);
 CUresult submit_copy(CUdeviceptr target, CUdeviceptr source, size_t size, bool may_stage, CUstream stream);
 
 /* threads.c */
@@ -141,7 +145,7 @@ long shared_offset(const void* address); /* negative outside the block's dynamic
 
 #define COUNTERS(X)                                                                                                \
     X(threads) X(blocks) X(barriers) X(load_requests) X(load_sectors) X(store_requests) X(store_sectors)           \
-    X(wide_requests) X(global_atomics) X(shared_requests) X(shared_atomics) X(bank_conflicts)
+    X(wide_requests) X(global_atomics) X(shared_requests) X(shared_atomics) X(bank_conflicts) X(host_atomics)
 #define DECLARE_COUNTER(name) unsigned long name;
 typedef struct {
     COUNTERS(DECLARE_COUNTER)

@@ -104,11 +104,31 @@ CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, 
     return CUDA_SUCCESS;
 }
 
+static void run_if(Work* work), run_while(Work* work);
+
+/* Besides the last node, work may follow the one before a last branch or loop. It then runs after that too, unless
+ * cuGraphAddDependencies says otherwise. */
 CUresult cuStreamUpdateCaptureDependencies(CUstream handle, CUgraphNode* nodes, const CUgraphEdgeData* edges,
                                            size_t count, unsigned flags) {
     ON_CAPTURE;
     REQUIRE(capture, ILLEGAL_STATE);
-    REQUIRE(count == 1 && nodes[0] == (CUgraphNode)capture->queue.last, INVALID_VALUE);
+    REQUIRE(count == 1, INVALID_VALUE);
+    const Work *given = (Work*)nodes[0], *last = capture->queue.last;
+    REQUIRE(given == last || (given->next == last && (last->run == run_if || last->run == run_while)), INVALID_VALUE);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to,
+                                const CUgraphEdgeData* edges, size_t count) {
+    IN_CONTEXT;
+    REQUIRE(count == 1 && from[0] == (CUgraphNode)graph->queue.last, INVALID_VALUE); /* all that the double has */
+    Work **link = &graph->queue.first, *later = (Work*)to[0];
+    while (*link && *link != later) link = &(*link)->next;
+    REQUIRE(*link && later->next, INVALID_VALUE);
+    *link = later->next;
+    later->next = NULL;
+    graph->queue.last->next = later;
+    graph->queue.last = later;
     return CUDA_SUCCESS;
 }
 
@@ -140,6 +160,8 @@ CUresult cuGraphAddChildGraphNode(CUgraphNode* node, CUgraph graph, const CUgrap
     REQUIRE(!child->is_destroyed, INVALID_VALUE);
     for (Work* work = child->queue.first; work; work = work->next)
         REQUIRE(work->run != run_if && work->run != run_while, NOT_SUPPORTED);
+    REQUIRE(!graph->is_body || !child->has_pageable_copies, INVALID_VALUE);
+    graph->has_pageable_copies |= child->has_pageable_copies;
     return add_node(node, graph, before, count, (Work){run_graph, .source = child});
 }
 
@@ -162,6 +184,29 @@ CUresult cuGraphAddNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* bef
     for (unsigned body = 0; body < branch->size; ++body) branch->phGraph_out[body] = new_graph(true);
     const Work work = {is_if ? run_if : run_while, .target = (void*)branch->handle, branch->phGraph_out, branch->size};
     return add_node(node, graph, before, count, work);
+}
+
+/* The versions without data for edges. */
+
+CUresult cuStreamGetCaptureInfo_before_12030(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                             CUgraph* graph, const CUgraphNode** before, size_t* count) {
+    const CUgraphEdgeData* edges;
+    return cuStreamGetCaptureInfo(handle, status, id, graph, before, &edges, count);
+}
+
+CUresult cuStreamUpdateCaptureDependencies_before_12030(CUstream handle, CUgraphNode* nodes, size_t count,
+                                                        unsigned flags) {
+    return cuStreamUpdateCaptureDependencies(handle, nodes, NULL, count, flags);
+}
+
+CUresult cuGraphAddDependencies_before_12030(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to,
+                                             size_t count) {
+    return cuGraphAddDependencies(graph, from, to, NULL, count);
+}
+
+CUresult cuGraphAddNode_before_12030(CUgraphNode* node, CUgraph graph, const CUgraphNode* before, size_t count,
+                                     CUgraphNodeParams* parameters) {
+    return cuGraphAddNode(node, graph, before, NULL, count, parameters);
 }
 
 CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode* nodes, size_t* count) {

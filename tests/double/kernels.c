@@ -259,7 +259,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
                               attributes[CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT].launchCompletionEvent.event};
     for (int k = 0; k < 2; ++k)
         REQUIRE(!events[k] || (is_event(events[k]) && events[k]->flags == CU_EVENT_DISABLE_TIMING), INVALID_HANDLE);
-    TRY(submit(config->hStream, (Work){run_launch, .target = function, grid, .owned = grid}));
+    TRY(submit(config->hStream, (Work){run_launch, .target = function, grid, .owned = grid, grid->is_cooperative}));
     for (int k = 0; k < 2; ++k)
         if (events[k]) record(events[k], find_stream(config->hStream));
     return CUDA_SUCCESS;

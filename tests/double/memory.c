@@ -39,6 +39,8 @@ static Allocation** link_to(const char* address) {
     return link;
 }
 
+bool is_pinned(const char* address) { return !is_in_arena(address) && *link_to(address); }
+
 /* Anything outside the arena is taken to be host memory. */
 static bool is_valid(CUdeviceptr address, size_t size) {
     const Allocation* found = *link_to((char*)address);
@@ -173,7 +175,9 @@ CUresult submit_copy(CUdeviceptr target, CUdeviceptr source, size_t size, bool m
     REQUIRE(target + size <= source || source + size <= target, INVALID_VALUE);
     REQUIRE(find_stream(stream), INVALID_HANDLE);
     const CUgraph capture = find_stream(stream)->capture;
-    REQUIRE(!capture || !capture->is_body || (*link_to((char*)target) && *link_to((char*)source)), INVALID_VALUE);
+    const bool is_pageable = !*link_to((char*)target) || !*link_to((char*)source);
+    REQUIRE(!capture || !capture->is_body || !is_pageable, INVALID_VALUE);
+    if (capture) capture->has_pageable_copies |= is_pageable;
     Work work = {run_copy, .target = (void*)target, (void*)source, size};
     if (may_stage && !*link_to(work.source) && !find_stream(stream)->capture) /* Pageable memory is staged at once. */
         work.source = work.owned = memcpy(malloc(size), work.source, size);

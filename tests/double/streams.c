@@ -44,7 +44,9 @@ static void drain(CUstream stream, unsigned long number) {
         stream->queue.first = work->next;
         const CUcontext caller = current;
         current = stream->context;
+        ++stream->running;
         work->run(work);
+        --stream->running;
         current = caller;
         free(work->owned);
         free(work);
@@ -61,6 +63,19 @@ static void finish(CUstream stream, unsigned long number) {
 void drain_context(CUcontext context) {
     for (CUstream stream = streams; stream; stream = stream->next)
         if (stream->context == context) finish(stream, ULONG_MAX);
+}
+
+/* In the middle of a cooperative launch: runs one that is next on another stream, as a GPU with room for both may. */
+void overlap_cooperative_launch(void) {
+    static bool is_overlapping;
+    for (CUstream stream = streams; stream && !is_overlapping; stream = stream->next) {
+        const Work* next = stream->queue.first;
+        if (stream->running || stream->context != current || !next || !next->is_cooperative) continue;
+        is_overlapping = true;
+        drain(stream, next->number);
+        is_overlapping = false;
+        return;
+    }
 }
 
 static void run_wait(Work* work) { drain(work->source, work->value); }

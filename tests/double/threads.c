@@ -248,6 +248,14 @@ static void give_turn(Block* next) {
         if ((unsigned char)shared[grid->shared_bytes + k] != JUNK) failure = CUDA_ERROR_ILLEGAL_ADDRESS;
 }
 
+static void let_another_grid_run(void) {
+    const typeof(double_place) place = double_place;
+    const Grid* const own = grid;
+    const bool had_progressed = has_progressed;
+    overlap_cooperative_launch();
+    double_place = place, grid = own, width = volume(own->block), has_progressed = had_progressed;
+}
+
 /* Runs `count` clusters side by side. */
 static void run_clusters(unsigned long first, unsigned count, Dim3 clusters) {
     const Dim3 shape = grid->cluster;
@@ -268,6 +276,7 @@ static void run_clusters(unsigned long first, unsigned count, Dim3 clusters) {
         is_done = true, has_progressed = false;
         for (unsigned k = 0; k < total && !failure; ++k) {
             if (blocks[k].finished < width) give_turn(&blocks[k]);
+            if (grid->is_cooperative && !failure && !double_is_counting) let_another_grid_run();
             is_done &= blocks[k].finished == width;
         }
         if (!has_progressed && !failure) failure = CUDA_ERROR_LAUNCH_TIMEOUT; /* a barrier that not all threads reach */
@@ -282,7 +291,8 @@ CUresult run_grid(const Grid* launched) {
     double_place.block_dim = grid->block;
     double_place.grid_dim = grid->grid;
     double_place.shared_bytes = grid->shared_bytes;
-    ++double_place.grid_id;
+    static unsigned long long grids;
+    double_place.grid_id = ++grids;
     is_reversed = getenv("DOUBLE_REVERSED");
     const Dim3 clusters = {grid->grid.x / grid->cluster.x, grid->grid.y / grid->cluster.y,
                            grid->grid.z / grid->cluster.z};

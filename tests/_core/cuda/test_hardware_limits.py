@@ -46,17 +46,28 @@ def test_what_is_printed_last_appears(request, where, tmp_path):
     assert run_python(code, source, **environment) == "1.500000 7\n"
 
 
-def test_a_storm_of_faults_is_one_error(device):
-    @wp.kernel
-    def divide(a: wp.array[int], n: int):
-        a[wp.tid()] = 7 // n
+@wp.kernel
+def divide(a: wp.array[int], n: int):
+    a[wp.tid()] = 7 // n
 
+
+def test_a_storm_of_faults_is_one_error(device):
     values = wp.zeros(20_000, dtype=int)
     for _ in range(2):
         wp.launch(divide, values.size, [values, 0])
         with pytest.raises(ZeroDivisionError):
             wp.synchronize()
         wp.synchronize()
+
+
+def test_threads_that_fault_together_go_to_the_host_once(double):
+    """The double runs one block at a time."""
+    values = wp.zeros(4 * 256, dtype=int)
+    with double.counting() as counts:
+        wp.launch(divide, values.size, [values, 0], block_dim=256)
+        with pytest.raises(ZeroDivisionError):
+            wp.synchronize()
+    assert 0 < counts.host_atomics <= 2 * counts.blocks
 
 
 def test_cooperative_launches_on_two_streams(device, request):
@@ -73,8 +84,9 @@ def test_cooperative_launches_on_two_streams(device, request):
     slow, quick = (wp.LaunchConfig(4, 2, cooperative=True, stream=wp.Stream()) for _ in range(2))
     a, b, wrong = (wp.zeros(8, dtype=int) for _ in range(3))
     wp.synchronize()
-    # The double runs one grid at a time, so it shows only that more launches than barriers each give theirs back.
-    wp.launch(rounds, inputs=[a, wrong, 200_000 if request.node.get_closest_marker("gpu") else 2], config=slow)
+    # The double runs one quick launch after each turn of a slow block, so all barriers are taken while that waits.
+    wp.launch(rounds, inputs=[a, wrong, 200_000 if request.node.get_closest_marker("gpu") else 50], config=slow)
     for _ in range(300):
         wp.launch(rounds, inputs=[b, wrong, 2], config=quick)
+    wp.synchronize_stream(slow.stream)
     assert wrong.list()[0] == 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 import threading
 import types
 import weakref
@@ -176,6 +177,86 @@ def test_a_launch_waits_for_the_producer_of_its_argument(device, protocol, is_cu
     wp.launch(square, 8, [given, y], stream=None if is_current else stream)
     wp.synchronize_stream(None if is_current else stream)
     assert y.list() == [9] * 8
+
+
+def use_as_torch_stream(monkeypatch, stream):
+    """What Treadle asks of PyTorch, whose CPU build has no streams."""
+    current = types.SimpleNamespace(cuda_stream=stream.cuda_stream, stream_id=35)
+    cuda = types.SimpleNamespace(is_initialized=lambda: True, current_stream=lambda ordinal: current)
+    cuda.device = contextlib.nullcontext
+    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda, Tensor=Tensor))
+
+
+class Tensor(Producer):
+    is_cuda = True
+
+
+@pytest.mark.parametrize("is_pooled", [True, False])
+@pytest.mark.parametrize("consumer", ["dlpack", "capsule", "interface", "torch"])
+def test_memory_outlives_the_work_of_its_consumer(double, monkeypatch, consumer, is_pooled):
+    device = wp.get_device()
+    theirs, y = their_stream(device), wp.zeros(8)
+    with wp.ScopedMempool(device, is_pooled):
+        x = wp.full(8, 3.0)
+    if consumer == "torch":
+        use_as_torch_stream(monkeypatch, theirs)
+    gc.collect()
+    wp.synchronize()
+    if consumer == "interface":
+        assert x.__cuda_array_interface__["stream"] == 1
+    else:
+        x.__dlpack__(stream=-1 if consumer == "capsule" else theirs.cuda_stream)
+    device.cu.cuMemcpyAsync(y.ptr, x.ptr, 32, theirs.cuda_stream)
+    if consumer != "torch":
+        device.cu.cuStreamDestroy(theirs.cuda_stream)
+    with double.recording() as calls:
+        del x
+        for _ in range(2):  # The double finishes work when it is asked about it for the second time.
+            wp.full(8, 5.0)
+            wp.synchronize_stream()
+    assert "cuCtxSynchronize" not in [call["call"] for call in calls]
+    assert bool(device.releases._held) == (consumer != "torch")
+    wp.synchronize()
+    assert y.list() == [3] * 8 and not device.releases._held
+
+
+def test_memory_that_waits_for_an_unknown_consumer_is_bounded(double, monkeypatch):
+    monkeypatch.setattr(wp.get_device().releases, "_most_held_bytes", 10_000)
+    gc.collect()
+    wp.synchronize()
+    used = wp.get_mempool_used_mem_current()
+    for _ in range(20):
+        wp.to_dlpack(wp.zeros(1000))
+        wp.synchronize_stream()
+        assert wp.get_mempool_used_mem_current() - used <= 16_000
+
+
+@pytest.mark.parametrize("producer", ["dlpack", "interface", "torch"])
+def test_their_memory_is_not_reused_before_our_work_on_it(double, monkeypatch, producer):
+    device = wp.get_device()
+    theirs, memory, y = their_stream(device), wp.full(8, 3.0), wp.zeros(8)
+    if producer == "torch":
+        use_as_torch_stream(monkeypatch, theirs)
+    wp.synchronize()
+    kinds = {"dlpack": Producer, "torch": Tensor, "interface": lambda x, _: described(x, stream=theirs.cuda_stream)}
+    freed = []
+    x = wp.array(ptr=memory.ptr, shape=8, dtype=float, deleter=lambda *_: freed.append(True))
+    wp.launch(square, 8, [kinds[producer](x, theirs), y])
+    del x
+    gc.collect()
+    assert freed or producer != "torch"  # PyTorch's graphs refuse a tensor that is kept.
+    if freed:
+        device.cu.cuMemsetD32Async(memory.ptr, 0, 8, theirs.cuda_stream)
+        theirs.synchronize()
+    assert y.list() == [9] * 8 and freed
+
+
+def test_nothing_that_may_wait_is_freed_while_pytorch_captures(double, monkeypatch):
+    pinned, theirs = wp.zeros(8, device="cpu", pinned=True), their_stream(wp.get_device())
+    use_as_torch_stream(monkeypatch, theirs)
+    with TheirGraph(theirs), double.recording() as calls:
+        del pinned
+    assert "cuMemFreeHost" not in [call["call"] for call in calls]
 
 
 def test_an_array_from_the_cuda_array_interface(device):

@@ -254,8 +254,73 @@ def test_branches_hold_fills_and_copies(device):
     wp.capture_launch(capture.graph)
     assert (vectors.numpy().tolist(), doubles.list(), numbers.list()) == ([[1, 2, 3]] * 3, [1.5] * 3, [4, 5])
     np.testing.assert_array_equal(matrices.numpy(), [table] * 3)
-    with pytest.raises(RuntimeError, match="pinned=True"), wp.ScopedCapture():
-        wp.capture_if(flag, lambda: wp.copy(numbers, wp.zeros(2, dtype=int, device="cpu")))
+
+
+@pytest.mark.parametrize("step", [1, -2])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_loop_reads_and_writes_pageable_memory_at_each_replay(device, step, is_nested):
+    @wp.kernel
+    def count_down(left: wp.array[int]):
+        left[0] -= 1
+
+    left, values, host = wp.zeros(1, dtype=int), wp.zeros(2, dtype=int), wp.zeros(4, dtype=int, device="cpu")
+    view = host[::step][:2]
+
+    def body():
+        wp.copy(values, view)
+        wp.launch(increment, 2, [values])
+        wp.capture_if(left, lambda: wp.copy(view, values))
+        wp.launch(count_down, 1, [left])
+
+    def captured(work):
+        with wp.ScopedCapture() as capture:
+            work()
+        return capture.graph
+
+    graph = captured(lambda: wp.capture_while(left, body))
+    graph = captured(lambda: wp.capture_launch(graph)) if is_nested else graph
+    for trips in (3, 0, 2):
+        host.numpy()[:] = expected = 10 * trips + np.arange(4)
+        expected[::step][:2] += trips
+        left.fill_(trips)
+        wp.capture_launch(graph)
+        wp.synchronize()
+        assert host.list() == expected.tolist()
+
+
+def test_a_graph_that_copies_pageable_memory_can_be_a_branch(device):
+    flag, values, host = wp.ones(1, dtype=int), wp.zeros(4, dtype=int), wp.zeros(4, dtype=int, device="cpu")
+    with wp.ScopedCapture() as inner:
+        wp.copy(values, host)
+    with wp.ScopedCapture() as outer:
+        wp.copy(host, wp.full(4, 7, dtype=int))
+        wp.capture_if(flag, inner.graph)
+    wp.capture_launch(outer.graph)
+    assert values.list() == [7] * 4
+    with pytest.raises(RuntimeError, match="partly overlaps"), wp.ScopedCapture():
+        wp.capture_if(flag, lambda: (wp.copy(host[:3], values[:3]), wp.copy(values[1:], host[1:])))
+
+
+@pytest.mark.parametrize("minor", [0, 4])
+def test_the_oldest_drivers_have_every_function_that_is_called(double, minor):
+    """The bindings ask for their functions once, so this takes a process. It finds kernels through the cache."""
+    code = """
+        import treadle as wp
+        values, start, end = wp.ones(1, dtype=int), wp.Event(enable_timing=True), wp.Event(enable_timing=True)
+        with wp.ScopedCapture() as inner:
+            values.fill_(3)
+        with wp.ScopedCapture() as outer:
+            wp.capture_launch(inner.graph)
+            if wp.is_conditional_graph_supported():
+                wp.capture_if(values, lambda: wp.copy(values, wp.full(1, 4, dtype=int, device="cpu")))
+        wp.record_event(start), wp.capture_launch(outer.graph), wp.record_event(end)
+        print(wp.get_event_elapsed_time(start, end) > 0, values.list())
+    """
+    with wp.ScopedCapture():
+        wp.capture_if(wp.ones(1, dtype=int), tuple)
+    major = wp.get_cuda_toolkit_version()[0]
+    said = run_python(code, DOUBLE_VERSION=1000 * major + 10 * minor, **double.environment)
+    assert said == f"True [{4 if (major, minor) >= (12, 4) else 3}]\n"
 
 
 def test_graphs_with_branches_nest(device):

@@ -95,7 +95,10 @@ def test_compile_time_trace(double, tmp_path):
     assert any(
         event["name"].startswith("cuda.translation") for event in traces.pop("arithmetic.cuda.compile-time-trace.json")
     )
-    assert [bool(events) for events in traces.values()] == [True]
+    (events,) = traces.values()
+    (path,) = (tmp_path / "traces").glob("*.nvrtc.json")
+    wp.load_module(kernel(module_options={"compile_time_trace": True}, enable_backward=False).module, "cuda:0")
+    assert 0 < len(json.loads(path.read_text())["traceEvents"]) < 1.5 * len(events)  # It has replaced the first.
 
 
 @pytest.mark.parametrize(
@@ -356,6 +359,27 @@ def test_mathdx_agrees_with_numpy():
     x = wp.array(right, device="cuda:0")
     wp.launch_tiled(kernel(algebra), 1, [wp.array(root, device="cuda:0"), x], device="cuda:0", block_dim=64)
     np.testing.assert_allclose(x.numpy(), np.linalg.solve(np.linalg.cholesky(root @ root.T), right), rtol=1e-3)
+
+
+@pytest.mark.gpu
+def test_mathdx_after_a_kernel_has_left_numbers_in_shared_memory():
+    if not (wp.is_cuda_available() and mathdx.is_installed()):
+        pytest.skip("needs a GPU and the extra `mathdx`")
+
+    def soil(out: wp.array[int]):
+        ones = wp.tile_ones(shape=4096, dtype=int, storage="shared")
+        out[wp.tid()] = ones[wp.tid() * 61 % 4096]
+
+    def square_and_factor(a: wp.array3d[float]):
+        tile = wp.tile_load(a[wp.tid()], shape=(8, 8), storage="shared")
+        wp.tile_matmul(tile, wp.tile_transpose(tile), tile, 1.0, 0.0)
+        wp.tile_store(a[wp.tid()], wp.tile_cholesky(tile))
+
+    roots = np.tril(np.random.default_rng(0).random((1024, 8, 8))) + np.eye(8)
+    with wp.ScopedDevice("cuda:0"):
+        wp.launch(kernel(soil), 1 << 16, [wp.zeros(1 << 16, dtype=int)], block_dim=64)
+        wp.launch_tiled(kernel(square_and_factor), len(roots), [a := wp.array(roots, dtype=float)], block_dim=64)
+    np.testing.assert_allclose(a.numpy(), roots, atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def compile_together(
     elif cache is not None and options["compile_time_trace"]:
         traces = os.path.join(cache.folder, "traces")
         os.makedirs(traces, exist_ok=True)
-        flags.append(f"--fdevice-time-trace={os.path.join(traces, name)}.nvrtc")
+        flags.append(f"{nvrtc.TRACE_FLAG}{os.path.join(traces, name)}.nvrtc")
         cache = None  # The trace is of a compilation, so there has to be one.
     try:
         source = whole_source(translations)

@@ -9,10 +9,6 @@ from treadle._core.cuda.errors import CudaError, bindings, bindings_major
 
 api = bindings("driver")  # for its enumerations and structs
 
-# CUDA 13 gave the plain name to these versions.
-_IN_CUDA_12 = {"cuGraphAddNode": "_v2", "cuStreamGetCaptureInfo": "_v3", "cuStreamUpdateCaptureDependencies": "_v2"}
-_SUFFIXES = _IN_CUDA_12 if bindings_major() == 12 else {}
-
 
 class Driver:
     """Has each function of the driver as an attribute."""
@@ -23,7 +19,7 @@ class Driver:
         return call
 
     def _wrap(self, name: str) -> Callable[..., Any]:
-        function = getattr(api, name + _SUFFIXES.get(name, ""))
+        function = getattr(api, name)
 
         def call(*arguments: Any) -> Any:
             status, *results = function(*arguments)
@@ -77,6 +73,11 @@ def _error(function: str, status: Any) -> CudaError:
 def version() -> tuple[int, int]:
     major, rest = divmod(cu.cuDriverGetVersion(), 1000)
     return major, rest // 10
+
+
+def plain_edges(count: int) -> list[Any]:
+    """The argument that describes the edges of a graph. The functions that every driver for CUDA 12 has take none."""
+    return [] if bindings_major() == 12 else [[api.CUgraphEdgeData() for _ in range(count)]]
 
 
 def device_attribute(device: int, name: str) -> int:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import os
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from treadle._core.errors import WarpCodegenError
 _GETTERS = {"ptx": "PTX", "cubin": "CUBIN", "lto": "LTOIR", "log": "ProgramLog"}
 OLDEST = (12, 6)
 _CACHES_SINCE = (12, 9)
+TRACE_FLAG = "--fdevice-time-trace="
 
 
 @functools.cache
@@ -53,10 +56,16 @@ def supported_archs() -> tuple[int, ...]:
 
 def compile_source(source: str, name: str, flags: Sequence[str], output: str) -> bytes:
     """`output` is "ptx", "cubin" or "lto"."""
-    flags = [*flags, *["--no-cache"] * (version() >= _CACHES_SINCE)]  # Its own cache would start the driver.
+    # NVRTC adds to an earlier trace of the same name, which fails in 13.0. In 12.8 a name with a dot fails.
+    traces = {x: os.path.join(os.path.dirname(x), uuid.uuid4().hex) for x in flags if x.startswith(TRACE_FLAG)}
+    flags = [traces.get(flag, flag) for flag in flags]
+    flags += ["--no-cache"] * (version() >= _CACHES_SINCE)  # Its own cache would start the driver.
+    flags.append("--device-as-default-execution-space")  # Version 12 takes a generic lambda for host code otherwise.
     program = _call("nvrtcCreateProgram", source.encode(errors="replace"), f"{name}.cu".encode(), 0, [], [])
     try:
         _call("nvrtcCompileProgram", program, len(flags), [flag.encode() for flag in flags])
+        for final, own in traces.items():
+            os.replace(*(flag.removeprefix(TRACE_FLAG) + ".json" for flag in (own, final)))
         return _fetch(program, output)
     except CudaError as error:
         log = _fetch(program, "log").decode(errors="replace")

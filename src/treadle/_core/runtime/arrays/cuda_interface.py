@@ -17,8 +17,12 @@ from treadle._core.types.annotations import canonical_type, describe_value, is_c
 _LEGACY_STREAM = 1
 
 
-def stream_to_wait_for(device: Any) -> int | None:
-    """The legacy stream stands for every blocking one, and unlike them it cannot be destroyed before the array."""
+def hand_over(device: Any, owner: object) -> int | None:
+    """Gives the stream that the consumer has to wait for. It does not tell its own.
+
+    The legacy stream stands for every blocking one, and unlike them it cannot be destroyed before the array.
+    """
+    device.memory.lend(owner, None)
     if device.stream.is_blocking:
         return None if device.is_null_stream_blocked else _LEGACY_STREAM
     return None if device.stream.is_capturing else device.stream.cuda_stream
@@ -43,7 +47,7 @@ def take(source: Any, user: Device) -> tuple[np.ndarray, Device]:
     if interface.get("stream") is not None:
         (user if user.is_cuda else home).stream.follow(home.stream_at(interface["stream"]))
     layout_only = interface | {"data": (address or memory.ALIGNMENT, is_read_only), "version": 3}
-    return np.asarray(memory.Exported(layout_only, source)), home
+    return np.asarray(memory.Exported(layout_only, home.releases.borrow(source, interface.get("stream")))), home
 
 
 def as_elements(view: np.ndarray, wanted: Any) -> tuple[memory.Region, Any]:

@@ -328,7 +328,7 @@ class array(ArrayOperators, Generic[Element, Rank]):
         if not self.device.is_cuda:
             raise AttributeError(f"an array on '{self.device}' has no __cuda_array_interface__")
         self._loan = self._lend()
-        stream = cuda_interface.stream_to_wait_for(self.device)
+        stream = cuda_interface.hand_over(self.device, self._owner)
         return self._interface() | {"data": (self._ptr or 0, self.read_only), "stream": stream}
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

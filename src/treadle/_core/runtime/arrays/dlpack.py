@@ -117,7 +117,7 @@ def export(values: array, stream: Any = None, max_version: Any = None, dl_device
         values = values._duplicate(values.device, False)
     if values.device.is_cpu:
         values._require_current("another library")
-    _hand_over(values.device, stream)
+    _hand_over(values, stream)
     view = np.asarray(memory.Exported(values._interface(), (values, values._lend())))
     capsule = view.__dlpack__() if max_version is None else view.__dlpack__(max_version=max_version)
     managed = _open(capsule)[1]
@@ -129,12 +129,16 @@ def export(values: array, stream: Any = None, max_version: Any = None, dl_device
     return capsule
 
 
-def _hand_over(device: Any, stream: Any) -> None:
-    """Make the consumer's stream wait for the work that has been asked of the device so far."""
+def _hand_over(values: array, stream: Any) -> None:
+    """Make the consumer's stream wait for the work that has been asked of the device so far, and the free for it."""
+    device: Any = values.device
     if stream is not None and not isinstance(stream, int):
         raise ArgumentTypeError(f"the stream for __dlpack__ is an integer or None, got {describe_value(stream)}")
-    if device.is_cuda and stream != _NO_STREAM:
-        device.stream_at(stream or _LEGACY_STREAM).follow(device.stream)
+    if device.is_cuda:
+        theirs = None if stream == _NO_STREAM else device.stream_at(stream or _LEGACY_STREAM)
+        device.memory.lend(values._owner, theirs)
+        if theirs is not None:
+            theirs.follow(device.stream)
 
 
 # Taking
@@ -172,6 +176,9 @@ def take(source: Any) -> Shared:
         raise ArgumentValueError(f"{describe_value(source)} has elements but no memory")
     _rename(capsule, _NAME_ONCE_TAKEN[name])
     owner = memory.Lease(ctypes.addressof(managed), 0, lambda at, _: managed.deleter and managed.deleter(at))
+    if device.is_cuda:
+        gpu: Any = device
+        owner = gpu.releases.borrow(owner, gpu.torch_stream.cuda_stream if _is_from_torch(source) else None)
     return Shared(np.asarray(memory.Exported(interface, owner)), scalar, device, tensor.device_type == _PINNED)
 
 
@@ -189,16 +196,20 @@ def _ask_for_capsule(source: Any) -> Any:
     device: Any = device_at(*source.__dlpack_device__()) if hasattr(source, "__dlpack_device__") else CPU
     if not device.is_cuda:
         return _call_dlpack(source)
-    torch, own = sys.modules.get("torch"), device.stream
-    if torch is not None and isinstance(source, torch.Tensor):
+    own = device.stream
+    if _is_from_torch(source):
         # PyTorch would join the streams even if that spoilt a capture, and exports only from its current device.
-        own.follow(device.stream_at(torch.cuda.current_stream(device.ordinal).cuda_stream))
-        with torch.cuda.device(device.ordinal):
+        own.follow(device.torch_stream)
+        with sys.modules["torch"].cuda.device(device.ordinal):
             return _call_dlpack(source, stream=_NO_STREAM)
     if not own.is_capturing:
         return _call_dlpack(source, stream=own.cuda_stream or _LEGACY_STREAM)
     # A capture cannot wait for work outside it. JAX takes no -1, and without a stream it waits on the host.
     return _call_dlpack(source) if _is_from_jax(source) else _call_dlpack(source, stream=_NO_STREAM)
+
+
+def _is_from_torch(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _is_from_jax(value: Any) -> bool:

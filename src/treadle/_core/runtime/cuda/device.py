@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import os
+import sys
 import threading
 import uuid
 from collections.abc import Iterator, Mapping
@@ -135,8 +136,7 @@ class CudaDevice(Device):
         if self.has_context and self.may_be_capturing:  # Waiting for the context would spoil another thread's capture.
             self.stream.synchronize()
         elif self.has_context:
-            self.cu.cuCtxSynchronize()
-            self.releases.make_due()
+            self.releases.wait_for_device()
             self.raise_fault()
 
     def flush_output_at_exit(self) -> None:
@@ -176,6 +176,24 @@ class CudaDevice(Device):
     def stream_at(self, handle: int) -> Stream:
         """The stream with a handle that another library has given."""
         return self.stream if handle == self.stream.cuda_stream else Stream(self, cuda_stream=handle)
+
+    def _stream_of_torch(self) -> Any:
+        cuda = getattr(sys.modules.get("torch"), "cuda", None)
+        return cuda.current_stream(self.ordinal) if cuda is not None and cuda.is_initialized() else None
+
+    @property
+    def torch_stream(self) -> Stream | None:
+        """PyTorch's current stream in this thread, if it has started to use CUDA."""
+        theirs = self._stream_of_torch()
+        return None if theirs is None else self.stream_at(theirs.cuda_stream)
+
+    def is_lasting(self, stream: Stream) -> bool:
+        """Whether another library's stream is known never to be destroyed, as those of PyTorch's pool are.
+
+        The id of a stream that PyTorch only wraps is its handle.
+        """
+        theirs = self._stream_of_torch()
+        return theirs is not None and stream.cuda_stream == theirs.cuda_stream != theirs.stream_id
 
     def set_stream(self, stream: Stream | None, sync: bool = True) -> None:
         """Send this thread's later work to `stream`, or for None to the shared one.
@@ -331,12 +349,18 @@ class CudaDevice(Device):
         """Whether any thread is known to capture, for Treadle or for another library."""
         if self.captures_by_handle or self.is_null_stream_blocked:
             return True
+        if (theirs := self.torch_stream) and theirs.is_capturing:
+            return True
         return any(stream.is_capturing for thread, stream in self.chosen_streams.copy().items() if thread.is_alive())
 
     @property
     def is_null_stream_blocked(self) -> bool:
         """While a blocking stream captures, any use of the null stream spoils that capture."""
         return self.cu.answer("cuStreamIsCapturing", 0, unless="STREAM_CAPTURE_IMPLICIT") is None
+
+    @property
+    def has_conditional_graphs(self) -> bool:
+        return driver.version() >= graphs.CONDITIONS_SINCE
 
     def keep_for_graphs(self, *objects: Any, stream: Stream | None = None) -> None:
         """If the stream captures, the objects live as long as the graph."""

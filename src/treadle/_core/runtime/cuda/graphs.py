@@ -10,17 +10,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle._core.cuda import driver
-from treadle._core.cuda.driver import api
+from treadle._core.cuda.driver import api, plain_edges
 from treadle._core.cuda.errors import CudaError
 from treadle._core.runtime.cuda import releases
 from treadle._core.runtime.cuda.helpers import run_helper
+from treadle._core.runtime.cuda.mirrors import Mirrors
 from treadle._core.runtime.cuda.streams import ScopedStream, Stream
 from treadle._core.runtime.devices import gpus, recordings
 from treadle._core.runtime.devices import graph_nodes as nodes
 from treadle._core.runtime.devices.device import Body, Span
 
 _REPLACE_DEPENDENCIES = 1
-_CONDITIONS_SINCE = (12, 4)
+CONDITIONS_SINCE = (12, 4)
 
 
 class Capture(recordings.Recording):
@@ -32,6 +33,8 @@ class Capture(recordings.Recording):
         self.external = external
         self.mode = api.CUstreamCaptureMode(mode)
         self.bodies: list[int] = []  # the graphs of its branches and loops
+        self.mirrors: Mirrors | None = None  # while it is in one of those
+        self.added_nodes = 0  # that are no work of the program's own
 
 
 class CudaGraph:
@@ -44,6 +47,7 @@ class CudaGraph:
         if handle is not None:
             device.releases.add(self, device.cu.cuGraphDestroy, handle)
         self.nodes, self._kept, self._bodies = capture.nodes(), capture.kept, capture.bodies
+        self._added_nodes = capture.added_nodes
 
     def launch(self, stream: Any) -> None:
         device, cu = self._device, self._device.cu
@@ -67,26 +71,29 @@ class CudaGraph:
             device.releases.note_use(stream)
 
     def add_to(self, stream: Stream) -> None:
-        """CUDA takes no child graph that has a branch or loop, so the work of such a one is recorded again."""
-        device, (graph, before) = self._device, _capture_point(stream)
-        if not self._bodies:
+        """CUDA takes no child graph that has a branch or loop, so the work of such a one is recorded again.
+
+        So is that of a graph which goes into a branch or loop, and needs mirrors there.
+        """
+        device, capture, (graph, before) = self._device, _capture_of(stream), _capture_point(stream)
+        copied = (span for x in nodes.walk(self.nodes) if isinstance(x, nodes.CopyNode) for span in (x.dest, x.src))
+        if not self._bodies and (capture.mirrors is None or not any(map(device.transfers.is_pageable, copied))):
             _continue_after(stream, device.cu.cuGraphAddChildGraphNode(graph, before, len(before), self.handle))
             return
-        capture = _capture_of(stream)
-        expected = self._work_in(graph, capture.bodies) + self._work_in(self.handle, self._bodies)
+        expected = self._nodes_in(graph, *capture.bodies) - capture.added_nodes
+        expected += self._nodes_in(self.handle, *self._bodies) - self._added_nodes
         if all(getattr(node, "device", device) is device for node in nodes.walk(self.nodes)):
             with device.using(stream):
                 _record_again(self.nodes, stream)
-        if self._work_in(graph, capture.bodies) < expected:
+        if self._nodes_in(graph, *capture.bodies) - capture.added_nodes < expected:
             capture.failure = RuntimeError(
                 "a graph with a branch or loop cannot be part of another if it holds timed events, or work of "
                 "another library or GPU; call the function that issued its work instead"
             )
             raise capture.failure
 
-    def _work_in(self, graph: Any, bodies: Sequence[int]) -> int:
-        """The number of nodes, without the two that each body needs. An empty arm is not recorded again."""
-        return sum(self._device.cu.cuGraphGetNodes(each)[1] for each in (graph, *bodies)) - 2 * len(bodies)
+    def _nodes_in(self, *graphs: Any) -> int:
+        return sum(self._device.cu.cuGraphGetNodes(each)[1] for each in graphs)
 
 
 def _record_again(recorded: Sequence[nodes.Node], stream: Stream) -> None:
@@ -151,7 +158,7 @@ def add_if(stream: Stream, condition: Span, then: Body | None, otherwise: Body |
     """A node for each arm, since one with two needs CUDA 12.8. Both are decided before either runs."""
     arms = [(_new_test(stream, condition, when), body) for when, body in ((True, then), (False, otherwise)) if body]
     for (handle, _), body in arms:
-        _record_into(stream, _add_conditional(stream, handle, "IF"), body)
+        _add_conditional(stream, handle, "IF", body)
 
 
 def add_while(stream: Stream, condition: Span, body: Body) -> None:
@@ -161,7 +168,7 @@ def add_while(stream: Stream, condition: Span, body: Body) -> None:
         body()
         test_again()
 
-    _record_into(stream, _add_conditional(stream, handle, "WHILE"), iteration)
+    _add_conditional(stream, handle, "WHILE", iteration)
 
 
 def _capture_of(stream: Stream) -> Capture:
@@ -179,21 +186,16 @@ def _capture_point(stream: Stream) -> tuple[Any, list[Any]]:
     return graph, list(before)
 
 
-def _plain_edges(count: int) -> list[Any]:
-    """The bindings for CUDA 12 do not take None for these."""
-    return [api.CUgraphEdgeData() for _ in range(count)]
-
-
 def _continue_after(stream: Stream, node: Any) -> None:
     stream.device.cu.cuStreamUpdateCaptureDependencies(
-        stream.cuda_stream, [node], _plain_edges(1), 1, _REPLACE_DEPENDENCIES
+        stream.cuda_stream, [node], *plain_edges(1), 1, _REPLACE_DEPENDENCIES
     )
 
 
 def _new_test(stream: Stream, condition: Span, when: bool) -> tuple[int, Body]:
     """Records a kernel that sets a handle if the condition is `when`. Gives the handle, and a way to repeat it."""
-    if driver.version() < _CONDITIONS_SINCE:
-        raise CudaError("a branch or loop in a graph needs a driver for CUDA {}.{}".format(*_CONDITIONS_SINCE))
+    if driver.version() < CONDITIONS_SINCE:
+        raise CudaError("a branch or loop in a graph needs a driver for CUDA {}.{}".format(*CONDITIONS_SINCE))
     device = stream.device
     handle = int(device.cu.cuGraphConditionalHandleCreate(_capture_point(stream)[0], device.context, 0, 0))
     test = functools.partial(run_helper, "set_condition", stream, 1, struct.pack("QQ?", handle, condition.ptr, when))
@@ -201,16 +203,29 @@ def _new_test(stream: Stream, condition: Span, when: bool) -> tuple[int, Body]:
     return handle, test
 
 
-def _add_conditional(stream: Stream, handle: int, kind: str) -> int:
-    """Gives the empty graph of the node's body."""
-    device, node = stream.device, api.CUgraphNodeParams()
+def _add_conditional(stream: Stream, handle: int, kind: str, body: Body) -> None:
+    device, capture, node = stream.device, _capture_of(stream), api.CUgraphNodeParams()
     node.type = api.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
     node.conditional.type = getattr(api.CUgraphConditionalNodeType, f"CU_GRAPH_COND_TYPE_{kind}")
     node.conditional.handle, node.conditional.size, node.conditional.ctx = handle, 1, device.context
     graph, before = _capture_point(stream)
-    _continue_after(stream, device.cu.cuGraphAddNode(graph, before, _plain_edges(len(before)), len(before), node))
-    _capture_of(stream).bodies.append(body := int(node.conditional.phGraph_out[0]))
-    return body
+    added = device.cu.cuGraphAddNode(graph, before, *plain_edges(len(before)), len(before), node)
+    _continue_after(stream, added)
+    capture.bodies.append(inner := int(node.conditional.phGraph_out[0]))
+    capture.added_nodes += 2  # with its test. They are not counted, because an empty arm is not recorded again.
+    if capture.mirrors is not None:
+        return _record_into(stream, inner, body)
+    mirrors = capture.mirrors = Mirrors(stream)
+    try:
+        _record_into(stream, inner, body)
+    finally:
+        capture.mirrors = None
+    if mirrors.all:  # Only now is it known what has to come first.
+        _continue_after(stream, *before)
+        capture.added_nodes += mirrors.load()
+        device.cu.cuGraphAddDependencies(graph, _capture_point(stream)[1], [added], *plain_edges(1), 1)
+        _continue_after(stream, added)
+        capture.added_nodes += mirrors.store()
 
 
 def _record_into(stream: Stream, graph: Any, body: Body) -> None:

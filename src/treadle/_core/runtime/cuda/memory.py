@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from treadle._core.runtime.devices.device import Device, MemoryKind
 
 if TYPE_CHECKING:
     from treadle._core.runtime.cuda.device import CudaDevice
+    from treadle._core.runtime.cuda.streams import Stream
 
 _ATTACHED_TO_ALL_STREAMS = 1
 _PORTABLE_AND_MAPPED = 3  # pinned for, and visible to, every GPU
@@ -24,6 +26,10 @@ _PORTABLE_AND_MAPPED = 3  # pinned for, and visible to, every GPU
 
 class Allocation:
     """The memory is freed when this is collected."""
+
+    size: int
+    release: weakref.finalize
+    borrowers: set[int | None] | None = None  # see `Releases.add_borrowers`
 
 
 class Memory:
@@ -33,7 +39,7 @@ class Memory:
 
     def _allocated(self, function: Callable[..., Any], size: int, *arguments: Any) -> int:
         for is_retry in (False, True):
-            self.device.releases.make_due(wait=is_retry)
+            self.device.releases.make_room(is_out_of_memory=is_retry)
             try:
                 with outside_graphs():
                     return int(function(size, *arguments))
@@ -54,7 +60,7 @@ class Memory:
         if device.captures_by_handle or device.stream.is_capturing:
             return self.allocate_plain(size)
         address = self._allocated(device.cu.cuMemAllocAsync, size, device.stream.cuda_stream)
-        return address, self._owner(device.releases.add, self._return_to_pool, address)
+        return address, self._owner(size, device.releases.add, self._return_to_pool, address)
 
     def allocate_plain(self, size: int) -> tuple[int, Allocation]:
         return self._allocate_at_once(self.device.cu.cuMemAlloc, size)
@@ -66,7 +72,7 @@ class Memory:
 
     def _allocate_at_once(self, function: Callable[..., Any], size: int, *arguments: Any) -> tuple[int, Allocation]:
         address = self._allocated(function, size, *arguments)
-        return address, self._owner(self.device.releases.add_when_idle, self.device.cu.cuMemFree, address)
+        return address, self._owner(size, self.device.releases.add_when_idle, self.device.cu.cuMemFree, address)
 
     def allocate_from(self, allocator: Allocator, size: int) -> tuple[int, Allocation]:
         with self.device.context_guard, outside_graphs():
@@ -77,22 +83,32 @@ class Memory:
             raise ArgumentTypeError(
                 f"an allocator must give an address as an integer, but {allocator!r} gave {address!r}"
             )
-        return int(address), self._owner(self.device.releases.add, self._return_to, allocator, address, size)
+        return int(address), self._owner(size, self.device.releases.add, self._return_to, allocator, address, size)
 
     def _return_to(self, allocator: Allocator, address: int, size: int) -> None:
         with self.device.context_guard:
             allocator.deallocate(address, size)
 
-    def _owner(self, release_with: Callable[..., None], *call: Any) -> Allocation:
+    def _owner(self, size: int, release_with: Callable[..., weakref.finalize], *call: Any) -> Allocation:
         owner = Allocation()
-        release_with(owner, *call)
+        owner.size, owner.release = size, release_with(owner, *call)
         self.device.keep_for_graphs(owner)
         return owner
+
+    def lend(self, owner: object, stream: Stream | None) -> None:
+        """Another library will use the memory, on that stream if it has said so. It is freed after that work."""
+        if not isinstance(owner, Allocation) or (stream is not None and stream.is_blocking):
+            return
+        if owner.borrowers is None:
+            owner.borrowers = set()
+            self.device.releases.add_borrowers(owner.release, owner.borrowers, owner.size)
+        owner.borrowers.add(stream.cuda_stream if stream is not None and self.device.is_lasting(stream) else None)
 
     def allocate_pinned(self, size: int) -> tuple[int, Allocation]:
         device, owner = self.device, Allocation()
         address = self._allocated(device.cu.cuMemHostAlloc, size, _PORTABLE_AND_MAPPED)
-        device.releases.add_when_idle(owner, device.cu.cuMemFreeHost, address, users=gpus.devices())
+        owner.size = size
+        owner.release = device.releases.add_when_idle(owner, device.cu.cuMemFreeHost, address, users=gpus.devices())
         return address, owner
 
     def _return_to_pool(self, address: int) -> None:

@@ -2,12 +2,16 @@
 
 The null stream comes after every blocking stream, as Treadle's own are. Other libraries' streams are mostly not, so
 each leaves an event when Treadle has done with it, and the null stream waits for those events too.
+
+A library that has borrowed an array may use it on a stream that is unknown, or gone by the time that it is freed. No
+event can stand for that work, so the memory is held until the host next waits for the whole device.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
     from treadle._core.runtime.cuda.device import CudaDevice
 
 _Call = tuple[Callable[..., Any], tuple[Any, ...]]
+_MOST_HELD = 1 / 8  # of the device's memory
 
 lock = threading.Lock()  # No capture begins while it is held. Collections, which may happen anywhere, only try it.
 
@@ -36,27 +41,89 @@ def outside_graphs() -> Iterator[None]:
         cu.cuThreadExchangeStreamCaptureMode(earlier)
 
 
+class _Keeper:
+    """Stands for the owner of another library's memory."""
+
+    def __init__(self, owner: object) -> None:
+        self.owner = owner
+
+
 class Releases:
     def __init__(self, device: CudaDevice) -> None:
         self.device = device
         self._due: collections.deque[_Call] = collections.deque()
         self._waiting: collections.deque[tuple[list[Event], _Call]] = collections.deque()
         self._last_uses: dict[int, Event] = {}  # by the handle of a stream that the null stream has yet to wait for
+        self._held: list[_Call] = []
+        self._held_bytes = 0
         self._process = os.getpid()
 
-    def add(self, owner: object, function: Callable[..., Any], *arguments: Any) -> None:
+    def add(self, owner: object, function: Callable[..., Any], *arguments: Any) -> weakref.finalize:
         """Make a call once `owner` is collected and no capture is known. At exit the driver releases everything."""
-        weakref.finalize(owner, self._collected, (function, arguments)).atexit = False
+        release = weakref.finalize(owner, self._collected, (function, arguments))
+        release.atexit = False
+        return release
 
     def add_when_idle(
         self, owner: object, function: Callable[..., Any], *arguments: Any, users: Sequence[CudaDevice] = ()
-    ) -> None:
+    ) -> weakref.finalize:
         """As `add`, but only after the work that this device, or all the `users`, had been given by then."""
-        self.add(owner, self._await_work, users or [self.device], (function, arguments))
+        return self.add(owner, self._await_work, users or [self.device], (function, arguments))
 
     def _await_work(self, users: Sequence[CudaDevice], call: _Call) -> None:
         events = [each.releases.after_all_work().record_event() for each in users if each.has_context]
         self._waiting.append((events, call))
+
+    def add_borrowers(self, release: weakref.finalize, streams: set[int | None], size: int) -> None:
+        """Make a release wait for the streams that are in the set by then. None stands for any stream."""
+        if detached := release.detach():
+            owner, _, (call,), _ = detached
+            self.add(owner, self._await_borrowers, streams, size, call)
+
+    def _await_borrowers(self, streams: set[int | None], size: int, call: _Call) -> None:
+        for handle in streams:
+            if handle is not None:
+                self.note_use(self.device.stream_at(handle))
+        if None in streams:
+            self._held.append(call)
+            self._held_bytes += size
+        else:
+            self._due.append(call)
+
+    def borrow(self, owner: object, handle: int | None) -> object:
+        """What to keep in place of the owner of memory that another library will reuse in the order of a stream.
+
+        That stream may be unknown. When the result is collected, Treadle's work comes before any such reuse.
+        """
+        own, theirs = self.device.stream, None if handle is None else self.device.stream_at(handle)
+        if own.is_capturing or theirs is own:
+            return owner
+        if theirs and ((theirs.is_blocking and own.is_blocking) or theirs.is_capturing):
+            return owner
+        keeper = _Keeper(owner)
+        if theirs and self.device.is_lasting(theirs):
+            self.add(keeper, lambda: theirs.follow(self.after_all_work()))
+        else:
+            self.add_when_idle(keeper, _Keeper, owner)  # The call does nothing, but has the owner until it is made.
+        return keeper
+
+    def wait_for_device(self) -> None:
+        """Not while anyone may be capturing."""
+        held, self._held, self._held_bytes = self._held, [], 0
+        self.device.cu.cuCtxSynchronize()
+        self._due.extend(held)
+        self.make_due()
+
+    def make_room(self, is_out_of_memory: bool) -> None:
+        """Before an allocation."""
+        is_urgent = self._held and (is_out_of_memory or self._held_bytes > self._most_held_bytes)
+        if is_urgent and not self.device.may_be_capturing:
+            self.wait_for_device()
+        self.make_due(wait=is_out_of_memory)
+
+    @functools.cached_property
+    def _most_held_bytes(self) -> float:
+        return _MOST_HELD * self.device.total_memory
 
     def _collected(self, call: _Call) -> None:
         if os.getpid() == self._process:  # A forked child has no use of the driver.

@@ -61,12 +61,12 @@ class Transfers:
             self._copy(dest, src)
             src.device.stream.wait_stream(self.device.stream)
         else:
-            if self._is_pageable(dest) and not self.device.may_be_capturing:
+            if self.is_pageable(dest) and not self.device.may_be_capturing:
                 # As in Warp, `numpy()` shows the work of every blocking stream. The null stream waits for them.
                 self.device.stream.wait_stream(self.device.null_stream)
             self._copy(dest, src)
 
-    def _is_pageable(self, span: Span) -> bool:
+    def is_pageable(self, span: Span) -> bool:
         return span.device is CPU and self.device.memory_kind(span.ptr) is not MemoryKind.PINNED
 
     def _copy(self, dest: Span, src: Span) -> None:
@@ -81,6 +81,8 @@ class Transfers:
             self._copy_bytes(dest, src)
         elif is_local:
             self._copy_strided(dest, src)
+        elif any(span.device is CPU and not _is_packed(span) for span in (dest, src)) and device.stream.is_capturing:
+            self._copy_through_device(dest, src)
         elif not _is_packed(src):
             between = _packed_like(src, src.device)
             self._rearrange(between, src)
@@ -91,6 +93,20 @@ class Transfers:
             self._hold(between, before_use=True)
             self._copy_bytes(between, src)
             self._rearrange(dest, between)
+
+    def _copy_through_device(self, dest: Span, src: Span) -> None:
+        """The host cannot gather or scatter for a graph. So all the bytes between its elements travel too."""
+        host = dest if dest.device is CPU else src
+        low, high = memory.byte_range(host.shape, host.strides, host.element_size)
+        whole = host._replace(ptr=host.ptr + low, shape=(high - low,), strides=(1,), element_size=1)
+        between = _packed_like(whole, self.device)
+        elements = host._replace(device=self.device, ptr=between.ptr - low, owner=between.owner)
+        self._copy_bytes(between, whole)
+        if host is src:
+            self._copy(dest, elements)
+        else:
+            self._copy(elements, src)
+            self._copy_bytes(whole, between)
 
     def _hold(self, between: Span, before_use: bool = False) -> None:
         """Memory from another GPU's pool is ready, and freed, in the order of that GPU's stream."""
@@ -105,22 +121,20 @@ class Transfers:
             where.stream.wait_stream(stream)
             where.transfers.copy(dest, src, None)  # type: ignore[attr-defined]
             stream.wait_stream(where.stream)
-        elif stream.is_capturing:
-            raise RuntimeError("a CUDA graph cannot hold a copy of strided host memory; make that array contiguous")
         else:
             stream.synchronize()
             np.copyto(memory.host_view(dest), memory.host_view(src))
 
     def _copy_bytes(self, dest: Span, src: Span) -> None:
-        device, stream = self.device, self.device.stream
-        if (recording := device.recording) and recording.is_in_condition and any(map(self._is_pageable, (dest, src))):
-            raise RuntimeError(
-                "in a branch or loop of a CUDA graph, a copy reaches host memory only if that is pinned; make the "
-                "array with pinned=True"
-            )
-        device.cu.cuMemcpyAsync(dest.ptr, src.ptr, _size(dest), stream.cuda_stream)
+        device, stream, size = self.device, self.device.stream, _size(dest)
+        mirrors = getattr(device.recording, "mirrors", None)
+        target, source = (
+            mirrors.address_for(span.ptr, size, span is dest) if mirrors and self.is_pageable(span) else span.ptr
+            for span in (dest, src)
+        )
+        device.cu.cuMemcpyAsync(target, source, size, stream.cuda_stream)
         # Only pinned memory is for the user to wait on. The driver has taken other host memory when the call returns.
-        if self._is_pageable(dest) and not stream.is_capturing:
+        if self.is_pageable(dest) and not stream.is_capturing:
             stream.synchronize()
 
     def _copy_strided(self, dest: Span, src: Span, pattern: bytes = b"") -> None:

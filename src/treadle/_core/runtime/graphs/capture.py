@@ -13,8 +13,8 @@ from treadle._core.runtime import observers
 from treadle._core.runtime.arrays import handles, references
 from treadle._core.runtime.arrays.dense import array
 from treadle._core.runtime.cuda.streams import ScopedStream
+from treadle._core.runtime.devices import gpus, recordings
 from treadle._core.runtime.devices import graph_nodes as nodes
-from treadle._core.runtime.devices import recordings
 from treadle._core.runtime.devices.cpu_device import CPU
 from treadle._core.runtime.devices.device import Device, Span
 from treadle._core.runtime.devices.lookup import DeviceLike, get_device
@@ -176,8 +176,8 @@ class ScopedCapture:
 
 
 def is_conditional_graph_supported() -> bool:
-    """Whether graphs can hold `capture_if` and `capture_while`. They can."""
-    return True
+    """Whether graphs can hold `capture_if` and `capture_while`. They can, unless a CUDA driver is older than 12.4."""
+    return all(device.has_conditional_graphs for device in gpus.devices())
 
 
 def _check_condition(condition: Any) -> None:

@@ -122,7 +122,7 @@ def capturing_stream(args: Sequence[Any], device: Any) -> Any:
     torch = sys.modules.get("torch")
     if torch is None or not any(isinstance(value, torch.Tensor) and value.is_cuda for value in args):
         return None
-    theirs = device.stream_at(torch.cuda.current_stream(device.ordinal).cuda_stream)
+    theirs = device.torch_stream
     return theirs if theirs.is_capturing and not device.stream.is_capturing else None
 
 
