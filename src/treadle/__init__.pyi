@@ -77,6 +77,9 @@ from treadle._core.frontend.custom_gradients import func_grad as func_grad
 from treadle._core.frontend.custom_gradients import func_replay as func_replay
 from treadle._core.frontend.custom_gradients import grad as grad
 from treadle._core.frontend.expressions import adjoint as adjoint
+from treadle._core.frontend.forward_mode import hessian as hessian
+from treadle._core.frontend.forward_mode import jacobian as jacobian
+from treadle._core.frontend.forward_mode import jvp as jvp
 from treadle._core.interop.jax_arrays import device_from_jax as device_from_jax
 from treadle._core.interop.jax_arrays import device_to_jax as device_to_jax
 from treadle._core.interop.jax_arrays import dtype_from_jax as dtype_from_jax

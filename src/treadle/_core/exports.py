@@ -20,6 +20,7 @@ from treadle._core.fields.volume import Volume
 from treadle._core.frontend import Function, exec_source
 from treadle._core.frontend.custom_gradients import func_grad, func_replay, grad
 from treadle._core.frontend.expressions import adjoint
+from treadle._core.frontend.forward_mode import hessian, jacobian, jvp
 from treadle._core.interop.jax_arrays import (
     device_from_jax,
     device_to_jax,

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from treadle._core import ir
 from treadle._core.errors import ArgumentTypeError, WarpCodegenError
-from treadle._core.frontend.calls import build, call_overload
+from treadle._core.frontend.calls import Instance, build, call
 from treadle._core.frontend.context import builder, current
 from treadle._core.frontend.conversions import describe, parts_of, rebuilt, settled
 from treadle._core.frontend.definition import Definition
 from treadle._core.frontend.functions import Function, Overload, method
+from treadle._core.frontend.local_storage import storages_in
 from treadle._core.frontend.overloads import choose
+from treadle._core.ir.blocks import reachable_nodes, uses_blocks
 from treadle._core.ir.derivative import Opaque, is_differentiable
 from treadle._core.settings import scopes
 from treadle._core.types.annotations import describe_value
@@ -60,36 +62,75 @@ def func_replay(forward_fn: Any) -> Callable[[Any], Any]:
     return _declarer("func_replay", forward_fn, "replay")
 
 
-def _ones(t: Any) -> ir.Value:
-    return builder().buffer_new(_ones(t.element), t.length) if isinstance(t, ir.BufferType) else builder().const(t, 1)
+def ones(t: Any) -> ir.Value:
+    return builder().buffer_new(ones(t.element), t.length) if isinstance(t, ir.BufferType) else builder().const(t, 1)
 
 
-class grad(method):
-    """`wp.grad(f)(x, y)` gives the derivatives of `f` by `x` and by `y`, in a kernel. It has no gradient of its own."""
+class Derivative(method):
+    """What a kernel can call in place of `func`, which is a function or another of these."""
 
-    def __init__(self, func: Function) -> None:
-        if not isinstance(func, Function):
-            raise ArgumentTypeError(f"wp.grad takes a @wp.func or a built-in, got {describe_value(func)}")
-        super().__init__(self._derivatives)
+    def __init__(self, func: Function | Derivative) -> None:
+        self.label = f"wp.{type(self).__name__}"
+        if not isinstance(func, Function | Derivative):
+            raise ArgumentTypeError(f"{self.label} takes a @wp.func or a built-in, got {describe_value(func)}")
+        super().__init__(self._lower)
         self.func = func
+        self.__name__: str = f"{self.label}({func.__name__})"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise WarpCodegenError("what wp.grad gives can be called only in a kernel or a @wp.func")
+        raise WarpCodegenError(f"what {self.label} gives can be called only in a kernel or a @wp.func")
 
-    def _derivatives(self, *args: Any, **keywords: Any) -> Any:
-        from treadle._core.passes.autodiff import adjoint_of
+    def _lower(self, *args: Any, **keywords: Any) -> Any:
+        raise NotImplementedError
 
-        b, name = builder(), self.func.__name__
+    def arguments(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[Any, Any]:
+        """Those of a call of this, as `func` takes them. The keys are positions, or names for those not given so."""
+        if isinstance(self.func, Derivative):
+            return self.func.arguments(args, keywords)
         converted = choose(self.func, args, keywords).arguments()
-        values = settled(tuple(value for _, value, _ in converted))
-        forward = build(
-            current().session, name, values, lambda *x: (settled(call_overload(choose(self.func, x, {}))), ())
+        return {at if at < len(args) else name: settled(value) for at, (name, value, _) in enumerate(converted)}
+
+    def subject(self, values: tuple[Any, ...]) -> Instance:
+        """`func` for arguments like these."""
+        if storages_in(values):
+            raise WarpCodegenError(
+                f"{self.__name__} cannot take an array that was made in the kernel; make it in the function, or pass "
+                "a vector or matrix"
+            )
+        instance = build(current().session, self.func.__name__, values, lambda *x: (settled(call(self.func, *x)), ()))
+        if not any(is_differentiable(result.type) for result in instance.function.body.yields):
+            self.refuse_result(instance.result)
+        return instance
+
+    def refuse_result(self, result: Any) -> None:
+        raise WarpCodegenError(
+            f"{self.label} needs a function of floats, but '{self.func.__name__}' gives {describe(result)}"
         )
-        results = forward.function.body.yields
-        if not any(is_differentiable(result.type) for result in results):
-            raise WarpCodegenError(f"wp.grad needs a function of floats, but '{name}' gives {describe(forward.result)}")
-        seeds = [_ones(result.type) for result in results]
-        adjoint = Opaque(f"wp.grad({name})", adjoint_of(forward.function).body)
-        derivatives = rebuilt(values, iter(b.call(adjoint, [*parts_of(values), *seeds])))
-        derivatives = tuple(derivative for derivative in derivatives if not isinstance(derivative, Function))
+
+    def reversed(self, function: ir.Function, holds_arrays: bool = False) -> ir.Function:
+        """The adjoint, in a form that can be differentiated again."""
+        from treadle._core.passes.autodiff.backward import adjoint_of
+        from treadle._core.passes.autodiff.preparation import Purpose
+
+        return adjoint_of(function, current().options.get("block_dim", 1), Purpose.COMPOSITION, holds_arrays)
+
+    def sealed(self, function: ir.Function) -> ir.Function:
+        """Of what holds an adjoint: an error for any derivative that reaches it, if reverse mode cannot pass it."""
+        has_snippets = any(node.op == "native" for node in reachable_nodes(function))
+        if not (has_snippets or uses_blocks(function)):
+            return function
+        cause = "a snippet" if has_snippets else "tiles"
+        refusal = f"{self.__name__}, which has none because it uses {cause}. Write it out in a @wp.func"
+        return Opaque(function.name, function.body, refusal)
+
+
+class grad(Derivative):
+    """`wp.grad(f)(x, y)` gives the derivatives of `f` by `x` and by `y`, in a kernel."""
+
+    def _lower(self, *args: Any, **keywords: Any) -> Any:
+        values = tuple(self.arguments(args, keywords).values())
+        forward = self.subject(values).function
+        seeds = [ones(result.type) for result in forward.body.yields]
+        parts = builder().call(self.sealed(self.reversed(forward)), [*parts_of(values), *seeds])
+        derivatives = tuple(each for each in rebuilt(values, iter(parts)) if not isinstance(each, Function))
         return derivatives[0] if len(derivatives) == 1 else derivatives

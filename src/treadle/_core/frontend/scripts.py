@@ -131,7 +131,7 @@ class _Transcript:
         if isinstance(value, type | AnnotationType | np.dtype) or kind.__module__ == "typing":
             return _type_text(value.array_type if isinstance(value, ArrayBase) else value)
         if isinstance(value, method) and hasattr(value, "func"):
-            return f"{kind.__name__}({self.text(value.func)})"
+            return f"{kind.__name__}({self.text(value.func)}, {getattr(value, 'argnums', None)})"
         if value is UNDEFINED or value is adjoint or kind is dict or is_namespace(value):
             return _type_text(kind)
         if callable(value) and not isinstance(value, method):  # It can only stand for a built-in, which its name gives.

@@ -14,16 +14,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle._core.ir.nodes import Function
+from treadle._core.ir.nodes import Function, Region
 from treadle._core.ir.scalars import BufferType
 
 VOXELS = "volume"  # The name of accesses to the voxels of a volume, which have no gradient.
 
 
 class Opaque(Function):
-    """A function that has no derivative. A gradient that reaches its results is an error with its name."""
+    """A function that has no derivative. One that reaches its results is an error, which ends with `refusal`."""
 
-    __slots__ = ()
+    __slots__ = ("refusal",)
+
+    def __init__(self, name: str, body: Region, refusal: str = "") -> None:
+        super().__init__(name, body)
+        self.refusal = refusal or f"'{name}', which has none"
 
 
 class AtAddress(Opaque):
@@ -49,8 +53,25 @@ class Factorisation(Function):
         self.adjoint, self.replay, self.sizes = function.adjoint, function.replay, sizes
 
 
+class Repeated(Function):
+    """Gives the results of `original` again in the code of a derivative, so that a second one finds its declaration.
+
+    A call has no effects. It goes if it is unused, and one serves for all that have the same body and arguments.
+    """
+
+    __slots__ = ("original",)
+
+    def __init__(self, original: Function, body: Region) -> None:
+        super().__init__(original.name, body, original.inline, original.rare)
+        self.adjoint, self.replay, self.original = original.adjoint, original.replay, original_of(original)
+
+
+def original_of(function: Function) -> Function:
+    return function.original if isinstance(function, Repeated) else function
+
+
 def declares_derivative(function: Function) -> bool:
-    return function.adjoint is not None or function.replay is not None or isinstance(function, Opaque)
+    return function.adjoint is not None or function.replay is not None or isinstance(function, Opaque | Repeated)
 
 
 def is_differentiable(type: Any) -> bool:

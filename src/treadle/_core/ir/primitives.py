@@ -23,6 +23,9 @@ class Primitive(NamedTuple):
     # Of an elementwise operation on floats: (apply, the result's adjoint, the result, *operands) on `expression.Expr`s.
     # Gives for each operand its adjoint, None for zero, or a condition under which it gets the result's adjoint.
     derivative: Callable[..., tuple[Any, ...]] | None = None
+    # Forward mode uses that rule too. This one takes over where both operands have a tangent, and the two terms could
+    # overflow though their sum does not: (apply, the result, *operands, *tangents) gives the result's tangent.
+    tangent: Callable[..., Any] | None = None
     waits: bool = False  # for the other lanes of the block, and then sees what they wrote
     opaque: bool = False  # may read and write memory, or output, that no `Access` of its own describes
     # Of a back end's own operation, for the verifier: whether (argument types, result types, attribute) fit, and the
@@ -126,6 +129,11 @@ def _angle_adjoints(f: Any, g: Any, _: Any, y: Any, x: Any) -> tuple[Any, ...]:
     return scaled * x, -scaled * y
 
 
+def _angle_tangent(f: Any, _: Any, y: Any, x: Any, dy: Any, dx: Any) -> Any:
+    square = x * x + y * y
+    return _unless(f, square == 0.0, (x * dy - y * dx) / square)
+
+
 def _bell(f: Any, x: Any) -> Any:
     return f("exp", -x * x) * (2.0 / math.sqrt(math.pi))
 
@@ -134,7 +142,15 @@ def _bell(f: Any, x: Any) -> Any:
 _define("add", 2, "if", None, _plain(operator.add), commutative=True, derivative=lambda f, g, y, a, b: (g, g))
 _define("sub", 2, "if", None, _plain(operator.sub), derivative=lambda f, g, y, a, b: (g, -g))
 _define("mul", 2, "if", None, _plain(operator.mul), commutative=True, derivative=lambda f, g, y, a, b: (g * b, g * a))
-_define("div", 2, "if", None, _divide, derivative=lambda f, g, y, a, b: (g / b, -(g / b) * y))  # integers truncate
+_define(
+    "div",
+    2,
+    "if",
+    None,
+    _divide,
+    derivative=lambda f, g, y, a, b: (g / b, -(g / b) * y),
+    tangent=lambda f, y, a, b, da, db: (da - y * db) / b,
+)  # integers truncate
 _define(
     "rem", 2, "if", None, _remainder, derivative=lambda f, g, y, a, b: (g, g * f("rint", (y - a) / b))
 )  # has the sign of the dividend
@@ -201,7 +217,7 @@ _define("tan", 1, "f", None, _ieee(np.tan), derivative=lambda f, g, y, x: (g * (
 _define("asin", 1, "f", None, _ieee(np.arcsin), derivative=lambda f, g, y, x: (_arcsine_adjoint(f, g, x),))
 _define("acos", 1, "f", None, _ieee(np.arccos), derivative=lambda f, g, y, x: (_arcsine_adjoint(f, -g, x),))
 _define("atan", 1, "f", None, _ieee(np.arctan), derivative=lambda f, g, y, x: (g / (1.0 + x * x),))
-_define("atan2", 2, "f", None, _ieee(np.arctan2), derivative=_angle_adjoints)
+_define("atan2", 2, "f", None, _ieee(np.arctan2), derivative=_angle_adjoints, tangent=_angle_tangent)
 _define("sinh", 1, "f", None, _ieee(np.sinh), derivative=lambda f, g, y, x: (g * f("cosh", x),))
 _define("cosh", 1, "f", None, _ieee(np.cosh), derivative=lambda f, g, y, x: (g * f("sinh", x),))
 _define("tanh", 1, "f", None, _ieee(np.tanh), derivative=lambda f, g, y, x: (g * (1.0 - y * y),))

@@ -10,7 +10,7 @@ from typing import Any
 
 from treadle._core.frontend import coerce, compose, primitive, select, tabulate
 from treadle._core.library.define import Float, FloatMatrix, FloatVector, builtin, intrinsic, ref, wp
-from treadle._core.library.degeneracy import _refuse_stored, factorise
+from treadle._core.library.degeneracy import _factors_again, _refuse_stored, factorise
 from treadle._core.library.precision import epsilon, quotient_where
 from treadle._core.types.composites import matrix, vector
 from treadle._core.types.scalars import bfloat16, float16, float32, float64
@@ -202,7 +202,7 @@ def _svd_replay(a: Any, distance: Any, is_mixed: bool, stored: int) -> Any:
 
 
 def _svd_derivative(a: Any, distance: Any, is_mixed: bool, stored: int, adj_u: Any, adj_s: Any, adj_v: Any) -> Any:
-    u, sigma, v = _signed_svd(a)
+    u, sigma, v = _factors_again(_svd, a, distance, is_mixed)
     # Between two zeros, U and V can also turn against each other, which even their sum tells.
     has_zeros = wp.abs(sigma[len(a) - 2]) <= 64.0 * distance * distance * wp.abs(sigma[0])
     growth = wp.cw_mul(adj_s, wp.sign(sigma)) * wp.where(has_zeros, a.dtype(0.0), a.dtype(1.0))
@@ -244,7 +244,7 @@ def _qr_replay(a: Any, distance: Any, is_mixed: bool, stored: int) -> Any:
 
 
 def _qr_derivative(a: Any, distance: Any, is_mixed: bool, stored: int, adj_q: Any, adj_r: Any) -> Any:
-    q, r = _triangulate(a)
+    q, r = _factors_again(_qr, a, distance, is_mixed)
     r, is_degenerate = _triangle_nearby(r, distance, is_mixed)
     _refuse_stored((stored > 0) & is_degenerate, "qr3", "a matrix whose first two columns are dependent")
     return _qr_adjoint(q, r, adj_q, adj_r), 0, 0, 0
@@ -305,7 +305,7 @@ def _eigen_replay(a: Any, distance: Any, is_mixed: bool, stored: int) -> Any:
 
 
 def _eigen_derivative(a: Any, distance: Any, is_mixed: bool, stored: int, adj_q: Any, adj_d: Any) -> Any:
-    q, d = _diagonalise(a)
+    q, d = _factors_again(_eigen, a, distance, is_mixed)
     _refuse_stored(_is_ambiguous(d, adj_d, stored), "eig3", "equal eigenvalues")
     d = wp.where(is_mixed, d + _separation(d, distance), d)
     return _eigen_adjoint(q, d, adj_q, adj_d, distance, is_mixed), 0, 0, 0

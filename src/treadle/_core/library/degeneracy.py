@@ -5,6 +5,8 @@ the values with a basis, the limit of that quotient is zero. If it does (`is_mix
 which no adjoint holds. So the backward pass replays the factorisation at a regular point nearby, and all that follows
 is differentiated there. Factors that went to memory were used as they were, and that is an error. `stored` counts the
 numbers made from the values that went there beside a basis.
+
+A derivative gets the factors from `_factors_again`, so that a second one is taken at a regular point too.
 """
 
 from typing import Any
@@ -22,11 +24,16 @@ def factorise(function: Any, x: Any, distance: float) -> Any:
     `distance` is how far away the regular point should be, relative to the size of `x`.
     """
     wide = widened(x)
-    values = wide, coerce(distance, wide.dtype), as_term(False), coerce(0, int32)
+    factors = _factors_again(function, wide, coerce(distance, wide.dtype), as_term(False))
+    return tuple(with_dtype(factor, x.dtype) for factor in factors)
+
+
+@intrinsic
+def _factors_again(function: Any, x: Any, distance: Any, is_mixed: bool) -> Any:
+    values = x, distance, is_mixed, coerce(0, int32)
     instance = instantiate(current().session, function.overloads[0], values)
     callee = Factorisation(instance.function, tuple(len(factor.parts) for factor in instance.result))
-    factors = rebuilt(instance.result, iter(builder().call(callee, parts_of(values))))
-    return tuple(with_dtype(factor, x.dtype) for factor in factors)
+    return rebuilt(instance.result, iter(builder().call(callee, parts_of(values))))
 
 
 @intrinsic

@@ -6,7 +6,7 @@ from typing import Any
 from treadle._core.errors import WarpCodegenTypeError
 from treadle._core.frontend import ScalarTerm, coerce, compose, primitive, select, zero
 from treadle._core.library.define import Constant, Float, Quaternion, builtin, intrinsic, ref, wp
-from treadle._core.library.degeneracy import _refuse_stored, factorise
+from treadle._core.library.degeneracy import _factors_again, _refuse_stored, factorise
 from treadle._core.library.precision import epsilon, widened, with_dtype
 from treadle._core.library.vectors import normalized_from
 from treadle._core.types.annotations import canonical_type, type_repr
@@ -183,12 +183,25 @@ def _polar(quat: Quaternion) -> tuple[Vector3, Float]:
 
 
 @intrinsic
-def _quaternion_nearby(quat: Quaternion, distance: Float, is_mixed: bool) -> tuple[Quaternion, bool]:
-    """And whether `quat` is the identity."""
+def _is_identity(quat: Quaternion) -> bool:
+    return wp.length_sq(_imaginary(quat)) == 0.0
+
+
+@intrinsic
+def _quaternion_nearby(quat: Quaternion, distance: Float, is_mixed: bool) -> Quaternion:
     u, w = _imaginary(quat), quat[3]
-    is_identity = wp.length_sq(u) == 0.0
     turned = _quaternion(compose(u.type, _NEARBY_AXIS) * (0.5 * distance * w), w)
-    return select(is_identity & is_mixed, turned, quat), is_identity
+    return select(_is_identity(quat) & is_mixed, turned, quat)
+
+
+def _regular_derivative(quat: Any, distance: Any, is_mixed: bool, stored: int, adjoint: Any) -> Any:
+    return adjoint, 0, 0, 0
+
+
+@builtin(derivative=_regular_derivative)
+def _regular(quat: Quaternion, distance: Float, is_mixed: bool, stored: int) -> Any:
+    """The point at which the derivative is taken, as the only factor. It moves with `quat`."""
+    return (_quaternion_nearby(quat, distance, is_mixed),)
 
 
 @intrinsic
@@ -204,11 +217,11 @@ def _polar_adjoint(quat: Quaternion, adj_axis: Vector3, adj_angle: Float) -> Qua
 
 
 def _axis_angle_replay(quat: Any, distance: Any, is_mixed: bool, stored: int) -> Any:
-    return _polar(_quaternion_nearby(quat, distance, is_mixed)[0])
+    return _polar(_quaternion_nearby(quat, distance, is_mixed))
 
 
 def _axis_angle_derivative(quat: Any, distance: Any, is_mixed: bool, stored: int, axis: Any, angle: Any) -> Any:
-    nearby, is_identity = _quaternion_nearby(quat, distance, is_mixed)
+    nearby, is_identity = _factors_again(_regular, quat, distance, is_mixed)[0], _is_identity(quat)
     _refuse_stored((stored > 0) & is_identity, "quat_to_axis_angle", "the identity")
     # The adjoint of the axis vanishes with the angle, unless the function jumps at the identity.
     jumps = is_identity & (wp.norm_l1(axis) > wp.sqrt(distance) * wp.abs(angle))

@@ -12,7 +12,7 @@ from itertools import chain, compress
 
 from treadle._core.ir import ACCESSES, I32, PTR, AccessOperands, Function, Node, Region, Value
 from treadle._core.ir.blocks import reachable_nodes
-from treadle._core.ir.derivative import declares_derivative
+from treadle._core.ir.derivative import Repeated, declares_derivative
 
 Scratch = Callable[[Value], Hashable | None]
 
@@ -32,10 +32,15 @@ def remove_dead_code(function: Function, scratch: Scratch = lambda pointer: None
 def _is_observable(node: Node) -> bool:
     if node.op == "load":
         return node.attr.checked  # its value may be unused, but a bad index still has to be reported
-    if node.op == "call":
+    if node.op == "call" and not isinstance(node.attr, Repeated):
         nodes = chain([node], reachable_nodes(node.attr))
-        return any(declares_derivative(inner.attr) if inner.op == "call" else _is_observable(inner) for inner in nodes)
+        return any(_has_declaration(inner.attr) if inner.op == "call" else _is_observable(inner) for inner in nodes)
     return node.primitive.effect in ("write", "report")
+
+
+def _has_declaration(callee: Function) -> bool:
+    """Its adjoint may have effects, even if it has none itself."""
+    return declares_derivative(callee) and not isinstance(callee, Repeated)
 
 
 def _kept(values: Sequence[Value], keep: Sequence[bool]) -> list[Value]:

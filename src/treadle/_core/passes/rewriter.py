@@ -99,3 +99,11 @@ class Rewriter:
             return self.splice(node.regions[0 if args[0].const else 1])
         regions = [self.copy_region(region) for region in node.regions]
         return self.b.append(node.op, args, [result.type for result in node.results], node.attr, regions)
+
+
+def inline(b: Builder, function: Function, args: Sequence[Value]) -> list[Value]:
+    """Build a function without exits in place, and give its results."""
+    inliner = Rewriter(function)
+    inliner.b = b
+    inliner.bind(function.body.params, args)
+    return inliner.splice(function.body)

@@ -13,6 +13,7 @@ from typing import Any
 
 from treadle._core.ir import BOOL, BufferType, Function, Node, Region, Value
 from treadle._core.ir.blocks import uses_blocks
+from treadle._core.ir.derivative import Repeated
 from treadle._core.ir.folding import made_by
 from treadle._core.passes.dead_code import remove_dead_code
 from treadle._core.passes.exits import normalize_exits
@@ -75,6 +76,7 @@ class _Simplifier(Marker):
     def start_on(self, function: Function) -> None:
         super().start_on(self.normalized(function))
         self.loaded: dict[Any, tuple[Sequence[Value], Region]] = {}
+        self.repeated: dict[Any, tuple[Sequence[Value], Region]] = {}
         self.checked: dict[Value, Region] = {}
         self.decided: dict[Value, bool] = {}
         self.left_invariants = False
@@ -93,6 +95,11 @@ class _Simplifier(Marker):
             self.mark(node)
         if op in ("if", "select", "check") and args[0] in self.decided:
             args[0] = b.const(BOOL, self.decided[args[0]])
+        if op == "call" and isinstance(node.attr, Repeated):
+            key = (node.attr.body, *args)
+            if key not in self.repeated or not self.repeated[key][1].open:
+                self.repeated[key] = (self.call(node, args), b.region)
+            return self.repeated[key][0]
         if op == "call":
             return self.call(node, args)
         if op == "if" and args[0].const is None:
@@ -124,7 +131,7 @@ class _Simplifier(Marker):
     def call(self, node: Node, args: list[Value]) -> Sequence[Value]:
         callee, kept = node.attr, self.keep(node.attr)
         if kept or ((callee.inline is False or callee in self.shared) and not self.cooperates(callee)):
-            if not callee.rare:
+            if not (callee.rare or isinstance(callee, Repeated)):
                 self.loaded.clear()
             if not kept:
                 callee = self.callee(callee)

@@ -53,9 +53,8 @@ def test_a_backward_pass_on_a_recording_tape_needs_second_derivatives():
         assert_gradient(inner, x, y, np.cos(X))
 
 
-@wp.func
-def cube(x: real):
-    return x * x * x
+@wp.func_native("return x * x * x;", "adj_x += 3 * x * x * adj_ret;")
+def cube(x: real) -> real: ...
 
 
 @wp.kernel
@@ -65,12 +64,12 @@ def slope_and_value(x: wp.array[real], slope: wp.array[real], value: wp.array[re
     value[i] = cube(x[i])
 
 
-def test_a_gradient_through_wp_grad_is_refused():
+def test_a_gradient_through_wp_grad_of_a_snippet_is_refused():
     x, slope, value = (differentiable(X) for _ in range(3))
     with wp.Tape() as tape:
         wp.launch(slope_and_value, 8, [x, slope, value])
     assert_gradient(tape, x, value, 3 * X**2)
-    with pytest.raises(RuntimeError, match=r"(?s)wp.grad\(cube\).*no second derivatives.*slope\[i\]"):
+    with pytest.raises(RuntimeError, match=r"(?s)wp.grad\(cube\).*uses a snippet.*slope\[i\]"):
         tape.backward(grads=seed(slope))
 
 

@@ -36,9 +36,16 @@ def _reach(starts: Iterable[Value], edges: Edges) -> set[Value]:
 class Activity:
     """Takes a prepared function. A tile counts as one variable, for which the pointer to its memory stands."""
 
-    def __init__(self, function: Function, inputs: Sequence[Value] = (), gradients: Collection[Value] = ()) -> None:
-        """`gradients` are the parameters that point to the gradients of arrays."""
-        self._gradients = gradients
+    def __init__(
+        self,
+        function: Function,
+        inputs: Sequence[Value] = (),
+        gradients: Collection[Value] = (),
+        holds_others: bool = False,
+    ) -> None:
+        """`gradients` are the parameters that point to the gradients of arrays. With `holds_others`, all other arrays
+        are held fixed, though they may have a gradient."""
+        self._gradients, self.holds_others = gradients, holds_others
         self.unreversed: list[Node] = []  # snippets without an adjoint
         self._users: Edges = defaultdict(list)
         self._sources: Edges = defaultdict(list)
@@ -137,7 +144,7 @@ class Activity:
         if node.attr.type.is_float and (tiles := self._tiles(node.args[:1])):
             self._flow(tiles, node.results)
             self._flow(values, tiles)
-        elif may_have_gradient(node):
+        elif may_have_gradient(node) and (not self.holds_others or self._gradients_among(node.args[1:2])):
             self._inputs += node.results
             self._outputs += values
         else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from treadle._core.ir import I32, BufferType, Builder, Value
@@ -47,6 +47,15 @@ def scalars_of(b: Builder, value: Value) -> list[Value]:
     if not isinstance(value.type, BufferType):
         return [value]
     return [b.buffer_extract(value, b.const(I32, index)) for index in range(value.type.length)]
+
+
+def assembled(b: Builder, like: Value, scalars: Sequence[Value]) -> Value:
+    if not isinstance(like.type, BufferType):
+        return scalars[0]
+    buffer = b.zero(like.type)
+    for index, scalar in enumerate(scalars):
+        buffer = b.buffer_insert(buffer, b.const(I32, index), scalar)
+    return buffer
 
 
 def add_at(b: Builder, buffer: Value, index: Value, value: Value) -> Value:

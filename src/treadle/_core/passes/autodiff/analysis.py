@@ -18,7 +18,7 @@ INDIRECT = ""  # stands for all arrays that are reached through a mesh, a grid o
 WAY_OUT = "or move this into a @wp.func and give that a @wp.func_replay or a @wp.func_grad"
 
 
-def _located(message: str, location: Location | None) -> str:
+def located(message: str, location: Location | None) -> str:
     if location is None:
         return message
     text = location.text.strip()
@@ -35,10 +35,15 @@ class Analysis:
         block_dim: int = 1,
         negative: Collection[int] = (),
         ample_shared_memory: bool = False,
+        only: Collection[Value] | None = None,
     ) -> None:
-        """`function` is prepared. `retained` names the arrays whose gradient a store's adjoint does not clear."""
+        """`function` is prepared. `retained` names the arrays whose gradient a store's adjoint does not clear.
+
+        `only` are the parameters that point to the only gradients of arrays which count, if not all do.
+        """
         self.function = function
-        self.activity = Activity(function, inputs, {function.body.params[array.grad] for array in arrays})
+        gradients = {function.body.params[array.grad] for array in arrays} if only is None else only
+        self.activity = Activity(function, inputs, gradients, holds_others=only is not None)
         self.ordering = Ordering(function, negative)
         self.origins = access_origins(function, arrays)
         self.retained = retained
@@ -115,7 +120,7 @@ class Analysis:
         return not any(self.ordering.may_follow(write, access) for write in rivals)
 
     def explain(self, node: Node, reason: str) -> str:
-        return _located(f"cannot differentiate '{self.function.name}': {reason}", node.location)
+        return located(f"cannot differentiate '{self.function.name}': {reason}", node.location)
 
     def refuse(self, node: Node, reason: str) -> WarpCodegenError:
         return WarpCodegenError(self.explain(node, reason))

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from treadle._core.ir import AccessOperands, Function, Node, Value
+from treadle._core.ir import BOOL, I32, AccessOperands, Builder, Function, Node, Value
 from treadle._core.ir.blocks import pointer_root, shared_root
 from treadle._core.ir.derivative import is_differentiable
 
@@ -40,11 +40,21 @@ def settle(function: Function, sites: Sequence[Site], unread: Collection[Value])
         site.stored.const = sum(bool(taint & _VALUES) for taint in own) if _LEFT in own or _RIGHT in own else 0
 
 
+def for_second_order(b: Builder, args: Sequence[Value]) -> list[Value]:
+    """The arguments of a factorisation in the code of a derivative, which always multiplies the values with a basis.
+
+    If that code has divided by the gaps between values already, rounding is divided by their squares. So they widen.
+    """
+    *given, distance, was_mixed, _ = args
+    wider = b.select(was_mixed, b.op("pow", distance, 2 / 3), distance)
+    return [*given, wider, b.const(BOOL, True), b.const(I32, 0)]
+
+
 def _union(taints: Iterable[int]) -> int:
     return functools.reduce(operator.or_, taints, 0)
 
 
-def _flows(node: Node) -> Iterator[tuple[Value, Sequence[Value]]]:
+def flows(node: Node) -> Iterator[tuple[Value, Sequence[Value]]]:
     """Each value that a node defines, with those that it is made from."""
     if node.op == "loop":
         body = node.regions[0]
@@ -61,7 +71,7 @@ def _flows(node: Node) -> Iterator[tuple[Value, Sequence[Value]]]:
 def _taints(function: Function, sites: Sequence[Site]) -> dict[Value, int]:
     users: dict[Value, list[Value]] = defaultdict(list)
     for node in function.body.walk():
-        for target, sources in _flows(node):
+        for target, sources in flows(node):
             for source in sources if is_differentiable(target.type) else ():
                 users[source].append(target)
     taints: dict[Value, int] = defaultdict(int)

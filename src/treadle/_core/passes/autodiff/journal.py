@@ -7,18 +7,15 @@ Memory that no argument names cannot be replaced by a copy, so if that is among 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from treadle._core.ir import (
     ACCESSES,
     I32,
-    I64,
     PTR,
     Access,
     AccessOperands,
-    ArrayParameter,
-    ArrayView,
     Function,
     Kernel,
     Node,
@@ -29,7 +26,9 @@ from treadle._core.ir.blocks import launch_extent, shared_root
 from treadle._core.ir.nodes import nodes_within
 from treadle._core.passes.autodiff.analysis import Analysis, Resolver
 from treadle._core.passes.autodiff.indices import row_major
+from treadle._core.passes.autodiff.parameters import view_of, with_array
 from treadle._core.passes.autodiff.preparation import FORWARD, Declared
+from treadle._core.passes.autodiff.repetition import call_again
 from treadle._core.passes.autodiff.tiles import private_memory
 from treadle._core.passes.dead_code import remove_dead_code
 from treadle._core.passes.rewriter import Rewriter
@@ -38,7 +37,6 @@ from treadle._core.passes.simplify import simplify
 JOURNAL = "journal of overwritten values"
 ROWS = "rows of the journal"  # one int32, which the recorder raises to the number of rows that it needs
 
-_DESCRIPTOR_BYTES = 64
 _MOST_ROWS = 2**30
 
 
@@ -71,34 +69,18 @@ def _has_fixed_rows(parallel: Node, inward: Sequence[Node]) -> bool:
     return parallel.attr.owned and not any(node.op == "loop" for node in inward)
 
 
-def _with_array(kernel: Kernel, name: str, ndim: int, element_size: int) -> Kernel:
-    """Adds a descriptor to the parameters of the kernel's function, in place."""
-    start, params = kernel.argument_bytes + -kernel.argument_bytes % _DESCRIPTOR_BYTES, kernel.function.body.params
-    first, axes = len(params), range(ndim)
-    params += map(Value, [PTR, PTR, *[I32] * ndim, *[I64] * ndim])
-    offsets = [start + at for at in (0, 8, *(16 + 4 * axis for axis in axes), *(32 + 8 * axis for axis in axes))]
-    shape, strides = (tuple(first + 2 + skip + axis for axis in axes) for skip in (0, ndim))
-    array = ArrayParameter(name, element_size, first, first + 1, shape, strides)
-    return Kernel(kernel.function, (*kernel.offsets, *offsets), (*kernel.arrays, array))
-
-
 class _Rows(Rewriter):
     """Gives each run of the chosen loads the next rows of the journal."""
 
     def __init__(self, kernel: Kernel, sites: Collection[Node], analysis: Analysis) -> None:
         super().__init__(kernel.function)
         self.sites, self.analysis = sites, analysis
-        self.journal, self.rows = map(self._view, kernel.arrays[-2:])
+        self.journal, self.rows = (view_of(self.b, array) for array in kernel.arrays[-2:])
         self.thread = row_major(
             self.b, [*map(self.b.tid, range(4))], [launch_extent(self.b, axis) for axis in range(4)]
         )
         self.row = self.b.const(I32, 0)
         self.counts_rows = False  # whether the innermost loop does
-
-    def _view(self, array: ArrayParameter) -> ArrayView:
-        params = self.b.body.params
-        shape, strides = (tuple(params[at] for at in positions) for positions in (array.shape, array.strides))
-        return ArrayView(params[array.data], self.b.const(PTR, 0), shape, strides)
 
     def note(self, load: Node, args: list[Value], cells: Sequence[AccessOperands]) -> Sequence[Value]:
         raise NotImplementedError
@@ -175,7 +157,7 @@ class _Reading(_Rows):
             forward.yields = list(b.rebuild(load, args))
         with b.inside(regions[1]) as replay:
             replay.yields = [b.access("load", access, cell)[0] for cell in cells]
-        attr = Declared(JOURNAL, has_replay=True, has_adjoint=False, is_opaque=False)
+        attr = Declared(JOURNAL, has_replay=True, has_adjoint=False)
         return b.append("scope", (), [result.type for result in load.results], attr, regions)
 
 
@@ -203,7 +185,8 @@ class _Writing(_Rows):
         if node.op in ("print", "check"):
             return ()
         if node.op == "scope":
-            return self.splice(node.regions[FORWARD])
+            callee = node.attr.callee
+            return call_again(self.b, callee, callee, args, lambda: self.splice(node.regions[FORWARD]))
         if node.op in ACCESSES and node not in self.sites and shared_root(node.args[0]) is None:
             return self._access(node, args)
         return super().rewrite(node, args)
@@ -231,15 +214,22 @@ class _Writing(_Rows):
 
 
 def with_journal(
-    kernel: Kernel, analysis: Analysis, sites: Collection[Node], overlaps: Collection[tuple[str, str]]
+    kernel: Kernel,
+    analysis: Analysis,
+    sites: Collection[Node],
+    overlaps: Collection[tuple[str, str]],
+    keep: Callable[[Function], bool],
 ) -> tuple[Kernel, Recorder]:
-    """A prepared kernel that takes the values of the loads `sites` from the journal, and its recorder."""
+    """A prepared kernel that takes the values of the loads `sites` from the journal, and its recorder.
+
+    That keeps its calls to the functions that `keep` accepts.
+    """
     cell_size = max(site.attr.type.size for site in sites)
-    kernel = _with_array(_with_array(kernel, JOURNAL, 2, cell_size), ROWS, 1, I32.size)
+    kernel = with_array(with_array(kernel, JOURNAL, 2, cell_size), ROWS, 1, I32.size)
     copied = frozenset(name for pair in overlaps for name in pair)
     function = _Writing(kernel, sites, analysis, copied).finish()
     loads = analysis.needed_reads(function)
-    recording = simplify(Resolver(analysis, function).run())
+    recording = simplify(Resolver(analysis, function).run(), keep)
     recording.name += "_recorder"
     reads = frozenset(name for load in loads for name in analysis.reaches(load)) - copied
     recorder = Recorder(kernel._replace(function=recording), copied, reads, cell_size)

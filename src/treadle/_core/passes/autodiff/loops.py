@@ -26,7 +26,7 @@ from treadle._core.passes.autodiff.adjoints import Adjoint
 from treadle._core.passes.autodiff.tiles import TileCopies, reached_pointers, tile_size, tiles_touched
 from treadle._core.passes.blocks.variance import free_values
 from treadle._core.passes.dead_code import remove_dead_code
-from treadle._core.passes.rewriter import Rewriter
+from treadle._core.passes.rewriter import inline
 
 if TYPE_CHECKING:
     from treadle._core.passes.autodiff.sweep import Seeds, Sweep
@@ -182,11 +182,8 @@ class _Piece:
         self.reads |= {pointer for pointer in self.pointers if pointer in loaded}
 
     def run(self, b: Builder, state: Sequence[Value], extra: Sequence[Value] = ()) -> list[Value]:
-        outer, inliner = self.outer, Rewriter(self.function)
-        inliner.b = b
-        gradients = map(outer.tiles.gradient_pointer, self.pointers)
-        inliner.bind(self.function.body.params, [*state, *outer.get(self.captured), *gradients, *extra])
-        return inliner.splice(self.function.body)
+        gradients = map(self.outer.tiles.gradient_pointer, self.pointers)
+        return inline(b, self.function, [*state, *self.outer.get(self.captured), *gradients, *extra])
 
 
 class _Reversal:

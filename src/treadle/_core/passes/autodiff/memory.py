@@ -34,7 +34,7 @@ def _unless_null(
     return b.branch(b.op("ne", pointer, 0), build, lambda: [b.zero(access.type)] * count)
 
 
-def _read_again(sweep: Sweep, node: Node, operands: AccessOperands, site: Node, refusal: str = "") -> list[Value]:
+def read_again(sweep: Sweep, node: Node, operands: AccessOperands, site: Node, refusal: str = "") -> list[Value]:
     """It is unchecked for now, so that it goes if its values are not needed."""
     access = node.attr._replace(name=sweep.analysis.site_name(site, refusal), operation="", checked=False)
     return sweep.b.access("load", access, operands._replace(values=()))
@@ -43,19 +43,21 @@ def _read_again(sweep: Sweep, node: Node, operands: AccessOperands, site: Node, 
 def replay(sweep: Sweep, node: Node, args: list[Value]) -> Sequence[Value]:
     b, operands = sweep.b, _operands(node, args)
     if sweep.has_effects:
+        if node.op != "load" and sweep.analysis.activity.holds_others and shared_root(node.args[0]) is None:
+            return [b.zero(result.type) for result in node.results]
 
         def run() -> list[Value]:
             is_array_load = node.op == "load" and shared_root(node.args[0]) is None
-            return _read_again(sweep, node, operands, node) if is_array_load else b.rebuild(node, args)
+            return read_again(sweep, node, operands, node) if is_array_load else b.rebuild(node, args)
 
         return _unless_null(sweep, node.args[0], node.attr, len(node.results), run)
     if shared_root(node.args[0]) is not None:
         if sweep.tiles.parallel is None:
             return b.rebuild(node, args)
-        return () if node.op == "store" else _read_again(sweep, node, operands, node, sweep.tiles.refusal(node))
+        return () if node.op == "store" else read_again(sweep, node, operands, node, sweep.tiles.refusal(node))
     if node.op == "store":  # A declared replay may write what the rest of the kernel is to read.
         return b.rebuild(node, args) if node in sweep.analysis.ordering.backward_only else ()
-    return _read_again(sweep, node, operands, node)
+    return read_again(sweep, node, operands, node)
 
 
 class _Gradient:
@@ -126,11 +128,11 @@ def _check_order_is_irrelevant(sweep: Sweep, atomic: Node, seeds: Seeds) -> None
         require_zero(b, seed, problem)
 
 
-def require_zero(b: Builder, seed: Adjoint, problem: str) -> None:
+def require_zero(b: Builder, seed: Adjoint, problem: str, kind: str = "runtime") -> None:
     """A value may well be stored without a gradient ever reaching it, so that is found out at run time."""
     adjoint, message = seed.dense(b), problem.replace("{", "{{").replace("}", "}}")
     for scalar in scalars_of(b, adjoint):
-        b.check(b.op("eq", scalar, 0.0), "runtime", message)
+        b.check(b.op("eq", scalar, 0.0), kind, message)
 
 
 def _reverse_extremum(sweep: Sweep, node: Node, operands: AccessOperands, gradient: _Gradient) -> list[Value]:
@@ -138,7 +140,7 @@ def _reverse_extremum(sweep: Sweep, node: Node, operands: AccessOperands, gradie
     b, analysis = sweep.b, sweep.analysis
     if shared_root(node.args[0]) is not None:
         raise analysis.refuse(node, f"atomic_{node.attr.operation} on a tile has no derivative")
-    final = _read_again(sweep, node, operands, analysis.outcome_of(node))
+    final = read_again(sweep, node, operands, analysis.outcome_of(node))
     taken = []
     for k, (value, winner) in enumerate(zip(operands.values, final, strict=True)):
         zero = [b.zero(value.type)]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from treadle._core.ir import I32, BufferType, Builder, Node, Region, Value
-from treadle._core.passes.autodiff.adjoints import Adjoint, scalars_of
+from treadle._core.ir import I32, Node, Region, Value
+from treadle._core.passes.autodiff.adjoints import Adjoint, assembled, scalars_of
 from treadle._core.passes.autodiff.indices import row_major
 
 if TYPE_CHECKING:
     from treadle._core.passes.autodiff.sweep import Seeds, Sweep
+    from treadle._core.passes.rewriter import Rewriter
 
 _NO_RUN = 2**31 - 1
 
@@ -18,17 +20,8 @@ Share = Callable[[], Adjoint]
 """Builds, inside a run, the adjoint of what that run gives to a reduction."""
 
 
-def _assembled(b: Builder, like: Value, scalars: Sequence[Value]) -> Value:
-    if not isinstance(like.type, BufferType):
-        return scalars[0]
-    buffer = b.zero(like.type)
-    for index, scalar in enumerate(scalars):
-        buffer = b.buffer_insert(buffer, b.const(I32, index), scalar)
-    return buffer
-
-
-class _Reduction:
-    def __init__(self, sweep: Sweep, loop: Node, position: int) -> None:
+class Reduction:
+    def __init__(self, sweep: Rewriter, loop: Node, position: int) -> None:
         self.sweep, self.b, self.loop, self.position = sweep, sweep.b, loop, position
         self.body = loop.regions[0]
 
@@ -45,16 +38,22 @@ class _Reduction:
 
         return self.b.parallel(self.sweep.get(self.loop.args), run, reductions, self.loop.attr.owned)
 
-    def share(self, seed: Adjoint) -> Share:
+    def share(self, seed: Adjoint, block_dim: int) -> Share:
         b, kind = self.b, self.loop.attr.reductions[self.position]
         if kind == "own":
             return lambda: seed
         # Every lane got the result, so it has the sum of their adjoints.
         own = seed.dense(b)
-        (total,) = b.parallel([b.const(I32, self.sweep.analysis.block_dim)], lambda _: [own], ["add"], owned=True)
+        (total,) = b.parallel([b.const(I32, block_dim)], lambda _: [own], ["add"], owned=True)
         if kind == "add":
             return lambda: Adjoint(total)
-        return self._of_product(total) if kind == "mul" else self._of_extremum(total)
+        return self.partials(total)
+
+    def partials(self, scale: Value) -> Share:
+        """Of a product or an extremum, times `scale`."""
+        return (
+            self._of_product(scale) if self.loop.attr.reductions[self.position] == "mul" else self._of_extremum(scale)
+        )
 
     def _of_extremum(self, total: Value) -> Share:
         """The first run that has the extreme value takes it all."""
@@ -73,13 +72,19 @@ class _Reduction:
         def parts() -> list[Value]:
             factor = self.given()
             is_zero = b.op("eq", factor, 0.0)
-            return [b.select(is_zero, b.const(factor.type, 1.0), factor), b.cast(is_zero, I32)]
+            one, zero = b.const(factor.type, 1.0), b.zero(factor.type)
+            return [b.select(is_zero, one, factor), b.cast(is_zero, I32), b.select(is_zero, factor, zero)]
 
-        product, zeros = self.over_runs(parts, ["mul", "add"])
+        product, zeros, sum_of_zeros = self.over_runs(parts, ["mul", "add", "add"])
 
         def share() -> Adjoint:
-            factor, own_zeros = parts()
-            return Adjoint(b.op("mul", total, b.op("div", product, factor)), b.op("eq", zeros, own_zeros))
+            factor, own_zeros, own_zero = parts()
+            others, rest = b.op("sub", zeros, own_zeros), b.op("mul", total, b.op("div", product, factor))
+            # Beside one other zero the share is zero too, but its derivative by that factor is not.
+            vanishing = b.op("mul", rest, b.op("sub", sum_of_zeros, own_zero))
+            is_finite = b.op("lt", b.op("abs", rest), math.inf)
+            counts = b.op("or", b.op("eq", others, 0), b.op("and", b.op("eq", others, 1), is_finite))
+            return Adjoint(b.select(b.op("eq", others, 0), rest, vanishing), counts)
 
         return share
 
@@ -87,7 +92,8 @@ class _Reduction:
 def reverse(sweep: Sweep, loop: Node, seeds: Seeds) -> None:
     b, body = sweep.b, loop.regions[0]
     outer, sweep.adjoints, sweep.tiles.parallel = sweep.adjoints, {}, loop
-    shares = [seed and _Reduction(sweep, loop, position).share(seed) for position, seed in enumerate(seeds)]
+    width = sweep.analysis.block_dim
+    shares = [seed and Reduction(sweep, loop, position).share(seed, width) for position, seed in enumerate(seeds)]
     with b.inside(Region([I32] * len(body.params))) as runs:
         sweep.bind(body.params, runs.params)
         sweep.through(body, [share() if share else None for share in shares])
@@ -97,4 +103,4 @@ def reverse(sweep: Sweep, loop: Node, seeds: Seeds) -> None:
     attr = loop.attr._replace(reductions=("own",) * len(runs.yields))
     sums = iter(b.append("parallel", sweep.get(loop.args), [part.type for part in runs.yields], attr, (runs,)))
     for value, parts in reached.items():
-        sweep.add(value, Adjoint(_assembled(b, value, [next(sums) for _ in parts])))
+        sweep.add(value, Adjoint(assembled(b, value, [next(sums) for _ in parts])))

@@ -6,21 +6,30 @@ function, its replay and its adjoint, and they use the call's arguments directly
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from treadle._core.errors import WarpCodegenError
 from treadle._core.ir import BOOL, I32, PTR, Function, Node, Region, Value
-from treadle._core.ir.blocks import Routine, pointer_root, shared_root
-from treadle._core.ir.derivative import AtAddress, Factorisation, Opaque, declares_derivative
+from treadle._core.ir.blocks import Routine, pointer_root, reachable_nodes, shared_root
+from treadle._core.ir.derivative import AtAddress, Factorisation, Opaque, Repeated, declares_derivative, original_of
 from treadle._core.passes.autodiff import factorisations
 from treadle._core.passes.autodiff.outlined import Outlined, outline
+from treadle._core.passes.autodiff.repetition import call_again
 from treadle._core.passes.outlining import Marker, Marks
 from treadle._core.passes.simplify import simplify
 
 FORWARD, REPLAY, ADJOINT = range(3)
 ADJOINT_MARKS = Marks(suffix="_adjoint")
+
+
+class Purpose(enum.Enum):
+    GRADIENT = "reverse mode"
+    COMPOSITION = "reverse mode, whose result may be differentiated again; see `repetition.py`"
+    TANGENT = "forward mode, which takes the steps of tile routines, and has no use for the adjoint's region"
+    REPETITION = "code that is only run, within a derivative: it has `Repeated` calls, and no scopes"
 
 
 class Declared(NamedTuple):
@@ -29,37 +38,49 @@ class Declared(NamedTuple):
     name: str
     has_replay: bool
     has_adjoint: bool
-    is_opaque: bool
+    refusal: str = ""  # of an `Opaque` function
     tiles: tuple[int, ...] = ()  # the positions of the arguments whose gradient tiles the adjoint takes
+    callee: Function | None = None  # for any purpose but `GRADIENT`
+
+    @property
+    def is_opaque(self) -> bool:
+        return bool(self.refusal)
 
 
 def prepare(
     function: Function,
     null: Collection[int] = (),
     present: Collection[int] = (),
-    unread: Collection[int] = (),
+    unread: Collection[int] | None = (),
     marks: Marks = ADJOINT_MARKS,
+    purpose: Purpose = Purpose.GRADIENT,
 ) -> Function:
     """`null` and `present` are the positions of pointer parameters that are known to be null, and known not to be.
 
-    `unread` are those of the gradients of arrays that no later work reads.
+    `unread` are those of the gradients of arrays that no later work reads. It is None if later work is given the
+    very values at which factorisations are differentiated, so that they may be stored.
     """
-    preparer = _Preparer(simplify(function, keep=declares_derivative, marks=marks), null, present, marks)
+    preparer = _Preparer(simplify(function, keep=declares_derivative, marks=marks), null, present, marks, purpose)
     prepared = preparer.run()
-    if preparer.sites:
+    if unread is None:
+        for site in preparer.sites:
+            site.is_mixed.const, site.stored.const = True, 0
+    elif preparer.sites:
         factorisations.settle(prepared, preparer.sites, {prepared.body.params[position] for position in unread})
     return prepared
 
 
 class _Preparer(Marker):
-    def __init__(self, function: Function, null: Collection[int], present: Collection[int], marks: Marks) -> None:
+    def __init__(
+        self, function: Function, null: Collection[int], present: Collection[int], marks: Marks, purpose: Purpose
+    ) -> None:
         super().__init__(function)
-        self.marks = marks
+        self.marks, self.purpose = marks, purpose
         self.present = {self.b.body.params[position] for position in present}
         self.copies.update({function.body.params[position]: self.b.const(PTR, 0) for position in null})
         self.simplified: dict[Function, Function] = {}
-        self.outline = functools.cache(outline)
-        self.differentiates = True  # False in a declared replay or adjoint, where calls are only run
+        self.outline = functools.cache(self._outline)
+        self.differentiates = purpose is not Purpose.REPETITION  # In a declared replay or adjoint, calls are only run.
         self.sites: list[factorisations.Site] = []
 
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
@@ -68,14 +89,8 @@ class _Preparer(Marker):
         if node.op == "call" and (outlined := self.outline(node.attr)):
             return self.kept_out_of_line(outlined, args) if self.differentiates else self.b.call(outlined.forward, args)
         if node.op == "call":
-            declared = self.differentiates and declares_derivative(node.attr) and not isinstance(node.attr, AtAddress)
             outer, self.calls = self.calls, self.calls_within(node, args)
-            if declared and isinstance(node.attr, Factorisation):
-                uses = Value(BOOL), Value(I32)
-                results = self.declared(node.attr, [*args[:-2], *uses])
-                self.sites.append(factorisations.Site(results, node.attr.sizes, *uses))
-            else:
-                results = self.declared(node.attr, args) if declared else self.inline(node.attr, args)
+            results = self.call(node.attr, args)
             self.calls = outer
             return results
         if node.op in ("eq", "ne") and args[1].const == 0 and pointer_root(args[0]) in self.present:
@@ -83,6 +98,32 @@ class _Preparer(Marker):
         if node.op == "ptr_add" and args[0].const == 0:
             return args[:1]
         return super().rewrite(node, args)
+
+    def _outline(self, callee: Function) -> Outlined | None:
+        if callee.inline is not False or self.purpose in (Purpose.TANGENT, Purpose.REPETITION):
+            return None
+        inner = (node.attr for node in reachable_nodes(callee) if node.op == "call")
+        hides_declaration = self.purpose is Purpose.COMPOSITION and any(map(declares_derivative, (callee, *inner)))
+        return None if hides_declaration else outline(callee)
+
+    def call(self, callee: Function, args: list[Value]) -> list[Value]:
+        is_stepped = isinstance(callee, Routine) and self.purpose is Purpose.TANGENT
+        if is_stepped or isinstance(callee, AtAddress) or not declares_derivative(callee):
+            return self.inline(callee, args)
+        if not self.differentiates and self.purpose is Purpose.GRADIENT:
+            return self.inline(callee, args)
+        if not self.differentiates:
+            return call_again(self.b, callee, callee, args, lambda: self.inline(callee, args))
+        if isinstance(callee, Factorisation):
+            uses = Value(BOOL), Value(I32)
+            # A basis has a tangent only at a regular point, whatever is done with it.
+            is_mixed = self.b.const(BOOL, True) if self.purpose is Purpose.TANGENT else uses[0]
+            results = self.declared(callee, [*args[:-2], is_mixed, uses[1]])
+            self.sites.append(factorisations.Site(results, callee.sizes, *uses))
+            return results
+        if isinstance(callee, Repeated) and isinstance(callee.original, Factorisation):
+            args = factorisations.for_second_order(self.b, args)
+        return self.declared(callee, args)
 
     def inline(self, callee: Function, args: Sequence[Value]) -> list[Value]:
         if callee not in self.simplified:
@@ -97,11 +138,12 @@ class _Preparer(Marker):
         for function, region in ((callee.forward, regions[FORWARD]), (callee.adjoint, regions[ADJOINT])):
             with b.inside(region):
                 region.yields = b.call(function, args + region.params)
-        return b.append("scope", args, types, Declared(callee.forward.name, False, True, False), regions)
+        return b.append("scope", args, types, Declared(callee.forward.name, False, True), regions)
 
     def declared(self, callee: Function, args: list[Value]) -> list[Value]:
         b, types = self.b, [value.type for value in callee.body.yields]
-        replay, adjoint = (make and make() for make in (callee.replay, callee.adjoint))
+        wanted = callee.replay, None if self.purpose is Purpose.TANGENT else callee.adjoint
+        replay, adjoint = (make and make() for make in wanted)
         count = len(adjoint.body.params) - len(args) - len(types) if adjoint else 0
         is_tile = [arg.type is PTR and (isinstance(callee, Routine) or shared_root(arg) is not None) for arg in args]
         tiles = tuple(position for position in range(len(args)) if count and is_tile[position])
@@ -116,5 +158,7 @@ class _Preparer(Marker):
                 with b.inside(region):
                     region.yields = self.inline(function, args + region.params)
         self.differentiates = True
-        attr = Declared(callee.name, replay is not None, adjoint is not None, isinstance(callee, Opaque), tiles)
+        refusal = original.refusal if isinstance(original := original_of(callee), Opaque) else ""
+        kept = None if self.purpose is Purpose.GRADIENT else callee
+        attr = Declared(callee.name, replay is not None, callee.adjoint is not None, refusal, tiles, kept)
         return b.append("scope", args, types, attr, regions)

@@ -11,6 +11,7 @@ from treadle._core.passes.autodiff import loops, memory, parallel, tiles
 from treadle._core.passes.autodiff.adjoints import Adjoint, add_adjoints, add_at, dense_or_zero, each_element
 from treadle._core.passes.autodiff.analysis import Analysis
 from treadle._core.passes.autodiff.preparation import ADJOINT, FORWARD, REPLAY
+from treadle._core.passes.autodiff.repetition import call_again
 from treadle._core.passes.rewriter import Rewriter
 
 Seeds = Sequence[Adjoint | None]
@@ -18,7 +19,8 @@ Seeds = Sequence[Adjoint | None]
 _NOT_REPLAYED = frozenset(("print", "check", "converge", "retire"))
 
 
-def _apply(name: str, *operands: Expr | float) -> Expr:
+def apply_in_rule(name: str, *operands: Expr | float) -> Expr:
+    """What the rules of primitives get as their first argument."""
     if name != "select":
         return apply(name, *operands)
     assert isinstance(operands[0], Expr)
@@ -56,7 +58,9 @@ class Sweep(Rewriter):
         if node.op == "barrier" and node.attr not in (None, *tiles.WIDE_BARRIERS):
             return self.b.append("barrier", (), ())  # No other launch depends on a backward one.
         if node.op == "scope":
-            return self.splice(node.regions[REPLAY if node.attr.has_replay else FORWARD])
+            callee, region = node.attr.callee, node.regions[REPLAY if node.attr.has_replay else FORWARD]
+            stand_in = callee.replay() if callee and callee.replay else callee
+            return call_again(self.b, callee, stand_in, args, lambda: self.splice(region))
         if node.op == "native" and not self.has_effects and node not in self.analysis.ordering.backward_only:
             return self.b.call(self.analysis.stand_in_for(node), args)
         return super().rewrite(node, args)
@@ -131,7 +135,7 @@ class Sweep(Rewriter):
             operands = [b.cast(value, F32 if type.bits < 32 else type) for value in (seed.value, *args)]
             # Rules for half precision round once, as they would in registers.
             result = b.op(node.op, *operands[1:]) if type.bits < 32 else self.get(node.results)[0]
-            parts = derivative(_apply, *wrap(b, [operands[0], result, *operands[1:]]))
+            parts = derivative(apply_in_rule, *wrap(b, [operands[0], result, *operands[1:]]))
             for arg, part in zip(node.args, parts, strict=True):
                 if part is not None and part.type is BOOL:
                     self.add(arg, seed.only_where(b, part.value))
@@ -188,7 +192,7 @@ class Sweep(Rewriter):
         if node in self.analysis.activity.blocked:
             raise self.analysis.refuse(node, f"an argument of '{node.attr.name}' has no derivative")
         if node.attr.is_opaque:
-            problem = f"the gradient has reached {node.attr.name}, and there are no second derivatives"
+            problem = f"the gradient needs the derivative of {node.attr.refusal}"
             for seed in filter(None, seeds):
                 memory.require_zero(b, seed, problem)
             return
