@@ -67,7 +67,7 @@ def overloads_of(name):
     """In the order of their files, so that the result does not depend on what was loaded first."""
     while registry.load_more(name):
         pass
-    files = registry.modules_defining(name)
+    files = list(registry.modules_defining(name))
     place = {file: at for at, file in enumerate(files)}
     functions = [overload.definition for overload in library.find(name).overloads]
     return sorted(functions, key=lambda definition: place.get(definition.func.__module__, len(files)))

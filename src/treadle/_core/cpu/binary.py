@@ -1,7 +1,5 @@
 """A compiled variant, as the cache keeps it. A warm start loads one without importing the passes or the emitter."""
 
-from __future__ import annotations
-
 import marshal
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -53,7 +51,7 @@ class Binary(NamedTuple):
         return marshal.dumps((self.code, sites, *self[2:]))
 
     @staticmethod
-    def from_bytes(data: bytes) -> Binary:
+    def from_bytes(data: bytes) -> "Binary":
         code, sites, *rest = marshal.loads(data)
         sites = tuple(Site(Check(*check), location and Location(*location), types) for check, location, types in sites)
         return Binary(code, sites, *rest)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from treadle._core.frontend.functions import Function, Overload
 
 _functions: dict[str, Function] = {}
+_homes: dict[str, set[str]] = {}  # the modules that have added to each
 
 # Set by the library.
-modules_defining: Callable[[str], Sequence[str]] = lambda name: ()  # noqa: E731
+modules_defining: Callable[[str], Iterable[str]] = lambda name: ()  # noqa: E731
 # Set by the modules of these functions, which import the terms and functions that call them.
 operate: Callable[..., Any]
 call: Callable[..., Any]
@@ -24,17 +25,11 @@ def add(name: str, overload: Overload) -> Function:
 
     if name.startswith("_"):
         return Function(name, overload)
+    _homes.setdefault(name, set()).add(overload.definition.func.__module__)
     function = _functions.get(name) or _functions.setdefault(name, Function(name, overload))
     if overload is not function.overloads[0]:
         function.overloads.append(overload)
     return function
-
-
-def _finish_loading(name: str) -> None:
-    """Wait for the files that another thread is in the middle of importing."""
-    for module in modules_defining(name):
-        if module in sys.modules:
-            importlib.import_module(module)
 
 
 def _overload_count(name: str) -> int:
@@ -48,12 +43,13 @@ def load_more(name: str) -> bool:
         importlib.import_module(module)  # It waits if another thread is in the middle of that file.
         if before != (_overload_count(name), True):
             return True
-    _finish_loading(name)
     return False
 
 
 def find(name: str) -> Function | None:
     while name not in _functions and load_more(name):
         pass
-    _finish_loading(name)
+    for module in tuple(_homes.get(name, ())):
+        if module in sys.modules:
+            importlib.import_module(module)  # Another thread may be in the middle of it.
     return _functions.get(name)

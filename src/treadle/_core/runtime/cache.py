@@ -190,11 +190,14 @@ def _compiler_fingerprint() -> str:
 
 
 def _sources(folder: str) -> Iterator[tuple[str, int, int]]:
-    with os.scandir(folder) as entries:
-        for entry in entries:
+    folders = [folder]
+    for each in folders:
+        for entry in list(os.scandir(each)):
             if entry.name.endswith(SOURCE_SUFFIXES):
-                with contextlib.suppress(FileNotFoundError):  # an editor's lock file may be a dangling link
+                try:
                     status = entry.stat()
-                    yield entry.name, status.st_size, status.st_mtime_ns
+                except FileNotFoundError:  # an editor's lock file may be a dangling link
+                    continue
+                yield entry.name, status.st_size, status.st_mtime_ns
             elif entry.name != "__pycache__" and entry.is_dir():
-                yield from _sources(entry.path)
+                folders.append(entry.path)

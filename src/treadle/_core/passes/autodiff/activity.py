@@ -1,4 +1,4 @@
-"""Finds the values that need an adjoint: those between something that has a gradient and something that takes one."""
+"""Activity analysis: a value needs an adjoint if it lies between something that has a gradient and what takes one."""
 
 from __future__ import annotations
 

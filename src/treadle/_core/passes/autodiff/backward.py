@@ -1,4 +1,7 @@
-"""Makes the backward pass of a kernel, and the adjoint of a function."""
+"""Reverse-mode differentiation: makes the backward pass of a kernel, and the adjoint of a function.
+
+y[i] = sin(x[i])   ->   dy = y.grad[i]; y.grad[i] = 0; x.grad[i] += dy * cos(x[i])
+"""
 
 from __future__ import annotations
 

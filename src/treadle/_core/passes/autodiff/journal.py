@@ -1,4 +1,6 @@
-"""Recovers values that are in an array neither before a launch nor after it, such as `x[i]` between two updates.
+"""Taping of overwritten values: those that are in an array neither before a launch nor after it.
+
+    x[i] *= a; v = x[i]; x[i] = v * v   ->   recorder: x[i] *= a; journal[0] = x[i]     backward: v = journal[0]
 
 The *recorder* runs the forward pass again, on copies of the arrays that the launch both reads and writes. It notes each
 such value in the journal, a table with a column for each thread. The backward pass then reads the journal instead.

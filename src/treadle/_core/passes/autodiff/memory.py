@@ -1,4 +1,9 @@
-"""Replays and reverses loads, stores and atomics."""
+"""Reverse mode for memory: replays and reverses loads, stores and atomics.
+
+v = x[i]              ->   x.grad[i] += dv
+x[i] = v              ->   dv = x.grad[i]; x.grad[i] = 0
+atomic_add(x, i, v)   ->   dv = x.grad[i]
+"""
 
 from __future__ import annotations
 

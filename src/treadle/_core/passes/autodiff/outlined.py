@@ -1,4 +1,6 @@
-"""Keeps a function with `inline=False`, and its adjoint, out of line in the backward pass.
+"""Interprocedural reverse mode: a function with `inline=False`, and its adjoint, stay out of line.
+
+    y = call f(x)   ->   dx = call f_adjoint(x, dy)
 
 This is the way for functions that work on values alone. `extraction.py` has the one for the others.
 """

@@ -1,4 +1,7 @@
-"""Reverses a parallel loop: another one, whose runs each reverse one run of the first."""
+"""Reverse mode for a parallel loop: another one, whose runs each reverse one run of the first.
+
+s = parallel add i: t[i] * t[i]   ->   parallel i: dt[i] += 2 * t[i] * ds
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,6 @@
-"""Brings a function into the form that is differentiated: normal form, with calls inlined but for `outlined.py`.
+"""Normalisation for differentiation: normal form, with calls inlined but for `outlined.py`.
+
+    y = call f(x)  # f has a func_grad   ->   y = scope(the body of f, its replay, its adjoint)
 
 A call to a function that declares its derivative becomes a `scope` whose attribute is a `Declared`. Its regions are the
 function, its replay and its adjoint, and they use the call's arguments directly. So every analysis sees one function.

@@ -1,4 +1,7 @@
-"""Reverses regions: runs one forward without its side effects, then visits its nodes from last to first."""
+"""Reverse mode by recomputation: runs a region without its side effects, then visits its nodes from last to first.
+
+y = sin(x); z = y * x   ->   y = sin(x); dy = dz * x; dx = dz * y + dy * cos(x)
+"""
 
 from __future__ import annotations
 
