@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -146,7 +145,7 @@ def _standard(processor: Target) -> Target:
     """A processor's name lets LLVM use features that nothing checks for, so the code is for its standard level."""
     levels = {"avx512f": "x86-64-v4", "avx2": "x86-64-v3", "sse4.2": "x86-64-v2"}
     level = next((name for feature, name in levels.items() if processor.has(feature)), processor.cpu)
-    return dataclasses.replace(processor, cpu=level)
+    return processor._replace(cpu=level)
 
 
 def _printing(site: Site) -> str:
