@@ -8,12 +8,11 @@ from treadle._core.aot.c_text import read_part
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 def test_an_exported_kernel_finds_the_tightest_quota(tmp_path):
-    text = read_part("cpu.c")
-    part = text[text.index("static int read_numbers") : text.index("static int count_workers")]
+    part = read_part("cores.c").partition("static int count_cores")[0]
     part = part.replace("/sys/fs/cgroup", "groups").replace("/proc/self/cgroup", "membership")
     headers = "".join(f"#include <{name}.h>\n" for name in ("stdbool", "stdio", "string"))
-    main = "int main(void) { find_quota(); return quota_cores; }"
-    (tmp_path / "quota.c").write_text(f"{headers}enum {{ MOST_WORKERS = 99 }};\n{part}{main}")
+    main = "int main(void) { return quota_cores(99); }"
+    (tmp_path / "quota.c").write_text(f"{headers}{part}{main}")
     subprocess.run(["gcc", "quota.c", "-o", "quota"], cwd=tmp_path, check=True)
     files = {"a/b/cpu.max": "max 100", "a/cpu.max": "250 100", "cpu.max": "800 100"}
     files |= {"cpu,cpuacct/cpu.cfs_quota_us": "200", "cpu,cpuacct/cpu.cfs_period_us": "100"}

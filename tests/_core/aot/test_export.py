@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import pytest
 import treadle as wp
 from treadle._core.cli import main
 
+from _core.aot.exporting import load, run_c
 from _core.cuda import configs
 from generated.programs import generate
 
@@ -127,14 +129,6 @@ def on_cpu(tmp_path_factory):
 
 def tensor(array):
     return tvm_ffi.from_dlpack(array)
-
-
-def run_c(exported, folder, body, **environment):
-    """Builds the exported source into a program of its own."""
-    (folder / "main.c").write_text(f'#include "{exported.header}"\n#include <stdio.h>\n{body}')
-    flags = ["-Wall", "-Wextra", "-Werror", "-pthread", "-ldl", "-lm"]
-    subprocess.run(["cc", folder / "main.c", *exported.sources, "-o", folder / "main", *flags], check=True)
-    return subprocess.run([folder / "main"], env=environment, capture_output=True, text=True, check=True).stdout
 
 
 C_ON_THE_CPU = """
@@ -259,12 +253,12 @@ def test_arguments_arrive_as_from_a_launch(on_cpu, number):
         assert exported.tobytes() == launched.tobytes()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXPORTED_SEEDS", 3))))
 def test_a_generated_kernel_gives_what_its_launch_gives(tmp_path, seed):
     exported, launched = generate(seed, brief=True), generate(seed, brief=True)
     kernel = wp.exec_source(exported.source, {"wp": wp, "__name__": f"exported{seed}"})["kernel"]
     wp.set_module_options({"fuse_fp": False}, kernel.module)
-    library = tvm_ffi.load_module(str(wp.export(kernel, tmp_path, target="cpu").build()))
+    library = load(wp.export(kernel, tmp_path, target="cpu"))
     library(exported.count, *exported.arrays.values(), exported.dim)
     wp.launch(kernel, launched.dim, [launched.count, *launched.arrays.values()], device="cpu")
     for name, expected in launched.arrays.items():
@@ -307,7 +301,7 @@ def test_each_overload_is_exported(tmp_path):
 
     for dtype in (wp.int32, wp.float64):
         wp.overload(negate, [wp.array[dtype]])
-    library = tvm_ffi.load_module(str(wp.export(negate, tmp_path, target="cpu").build()))
+    library = load(wp.export(negate, tmp_path, target="cpu"))
     for values in (np.ones(3, np.int32), np.ones(3)):
         library[f"negate_{values.dtype}"](values)
         assert values.tolist() == [-1] * 3
@@ -321,18 +315,20 @@ def test_a_processor_runs_the_best_code_that_it_can(tmp_path):
 
     def outcome(is_supported, broken):
         """The code for one of the processors is replaced by an illegal instruction."""
-        text = source.replace("__builtin_cpu_supports", "HAS").replace(f'"{broken}:\\n"', f'"{broken}: ud2\\n"')
+        text = re.sub(
+            rf'("treadle_entry\d+_{broken}_kernels:)', r"\1 ud2", source.replace("__builtin_cpu_supports", "HAS")
+        )
         assert "ud2" in text
         exported.sources[0].write_text(f"#define HAS(feature) ({is_supported})\n{text}")
         body = C_ON_THE_CPU.replace("return 1;", "return !puts(kernels_last_error());")
         return run_c(exported, tmp_path, body)
 
-    assert outcome("feature[0] == 's' || feature[0] == 'p'", "treadle_usual0_7kernels_axpy").startswith("12.000000")
-    assert "needs a processor with ssse3, sse4.2" in outcome("0", "treadle_usual1_7kernels_axpy")
+    assert outcome("feature[0] == 's' || feature[0] == 'p'", 0).startswith("12.000000")
+    assert "needs a processor with ssse3, sse4.2" in outcome("0", 1)
 
 
 def test_one_export_serves_several_gpus(double, tmp_path):
-    library = tvm_ffi.load_module(str(wp.export(axpy, tmp_path, arch=[75, 90]).build()))
+    library = load(wp.export(axpy, tmp_path, arch=[75, 90]))
     for device in ("cuda:0", "cuda:2"):
         values = wp.zeros(4, dtype=float, device=device)
         library(tensor(values), 5.0, tensor(values))
@@ -378,7 +374,7 @@ def test_blocks_on_the_cpu(on_cpu):
 
 def test_blocks_on_cuda(device, tmp_path):
     exported = wp.export([rotate, row_sums], tmp_path, arch=device.arch, config=CONFIGS)
-    check_blocks(tvm_ffi.load_module(str(exported.build())), wp.array)
+    check_blocks(load(exported), wp.array)
 
 
 def test_printing_and_snippets(on_cpu, capfd):
@@ -400,7 +396,7 @@ def say(values: wp.array[int]):
     assert values[0] > 0, {text!r}
 """
     exported = wp.export([wp.exec_source(source, {"wp": wp})["say"]], tmp_path, target="cpu")
-    module = tvm_ffi.load_module(str(exported.build()))
+    module = load(exported)
     module.say(tensor(np.ones(1, np.int32)))
     ctypes.CDLL(None).fflush(None)
     assert capfd.readouterr().out == text + "1"
@@ -446,7 +442,7 @@ def test_mismatches_are_errors(on_cpu, kernel, arguments, error, message):
 
 
 def test_devices_are_checked_and_chosen(on_cpu, double, tmp_path):
-    on_cuda = tvm_ffi.load_module(str(wp.export(axpy, tmp_path).build()))["axpy"]
+    on_cuda = load(wp.export(axpy, tmp_path))["axpy"]
     first, second, older = (wp.zeros(4, dtype=float, device=f"cuda:{ordinal}") for ordinal in range(3))
     for function, x, y in [(on_cpu[1]["axpy"], first, first), (on_cuda, FLOATS, FLOATS), (on_cuda, first, second)]:
         with pytest.raises(ValueError, match="device"):
@@ -462,7 +458,7 @@ def test_python_and_the_wrapper_deliver_the_same_bytes(double, tmp_path):
     drawn = {f"mark_{case}": configs.draw(case, handles) for case in [*configs.FIELDS, *range(20)]}
     kernels = [wp.Kernel(mark.func, name, wp.get_module("marks")) for name in drawn]
     exported = wp.export(kernels, tmp_path, config={name: config for name, (config, _) in drawn.items()})
-    library, shared = tvm_ffi.load_module(str(exported.build())), tensor(values)
+    library, shared = load(exported), tensor(values)
     for name, (config, expected) in drawn.items():
         with double.launches() as launches:
             wp.launch(mark, inputs=[values, 1.5], config=config)
@@ -480,7 +476,7 @@ def test_required_blocks_shared_memory_and_old_drivers(double, tmp_path, monkeyp
     config = wp.LaunchConfig(16, 4, cluster=16, dynamic_smem_bytes=100_000)
     newer = wp.LaunchConfig(1, 4, shared_memory_mode="allow_oversized")
     exported = wp.export([fixed, mark], tmp_path, config={"fixed": config, "mark": newer})
-    library, values = tvm_ffi.load_module(str(exported.build())), wp.zeros(70, dtype=float)
+    library, values = load(exported), wp.zeros(70, dtype=float)
     monkeypatch.setenv("DOUBLE_VERSION", "13020")
     with double.launches() as launches:
         library["fixed"](tensor(values), 2.0)
@@ -491,10 +487,6 @@ def test_required_blocks_shared_memory_and_old_drivers(double, tmp_path, monkeyp
 
 
 def test_what_cannot_be_exported(tmp_path, monkeypatch):
-    @wp.kernel
-    def chosen(x: wp.indexedarray[float]):
-        pass
-
     @wp.kernel(launch_bounds=256)
     def bounded(x: wp.array[float]):
         x[wp.tid()] = 1.0
@@ -508,7 +500,12 @@ def test_what_cannot_be_exported(tmp_path, monkeypatch):
         (axpy, {"config": {"other": None}}, "'other'"),
         (axpy, {"config": (1, 1)}, "LaunchConfig"),
         ([axpy, wp.Kernel(mark.func, "axpy", wp.get_module("marks"))], {}, "named 'axpy'"),
-        (chosen, {}, "no form of 'x'"),
+        (axpy, {"backward": {"other": True}}, "'other'"),
+        (axpy, {"backward": {"axpy": ["factor"]}}, "'factor', which is no array of floats"),
+        (histogram, {"backward": {"histogram": True}}, "no array of floats"),
+        (axpy, {"geometry": ["volume"]}, "'volume'"),
+        (axpy, {"target": "cpu", "arch": "riscv"}, "aarch64"),
+        (wp.Kernel(mark.func, "fields", wp.get_module("marks")), {"name": "check"}, "check_fields"),
         (bounded, {"config": wp.LaunchConfig(2, 512)}, "launch_bounds of 256"),
         (bounded, {"config": wp.LaunchConfig(2, 256, cluster=2), "arch": 80}, "needs sm_90"),
         (bounded, {"config": wp.LaunchConfig(2, 256, dynamic_smem_bytes=100 << 10), "arch": 86}, "shared memory"),

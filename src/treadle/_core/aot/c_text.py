@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from treadle._core.settings.cpp_names import KEYWORDS
+
+_LONGEST_LINE = 70
 
 
 def name_in_c(name: str) -> str:
@@ -38,3 +41,40 @@ def read_part(name: str) -> str:
     """A file of c/."""
     with open(os.path.join(os.path.dirname(__file__), "c", name), encoding="utf-8") as file:
         return file.read()
+
+
+class Definitions:
+    """What an export defines for its kernels, in the order in which C needs it."""
+
+    def __init__(self) -> None:
+        self.macros: dict[str, Any] = {}  # They go before all else, and start with TREADLE_.
+        self.texts: list[str] = []
+        self._tables: dict[str, str] = {}
+        self._included: set[str] = set()
+
+    def at_least(self, macro: str, number: int) -> None:
+        self.macros[macro] = max(self.macros.get(macro, 0), number)
+
+    def include(self, part: str) -> None:
+        if part not in self._included:
+            self._included.add(part)
+            self.texts.append(read_part(part))
+
+    def new_name(self, stem: str) -> str:
+        """For the text that is added next."""
+        return f"treadle_{stem.lower()}{len(self.texts)}"
+
+    def table(self, type: str, rows: Iterable[Any]) -> str:
+        """The name of a constant array. Its rows are as for `braces`."""
+        items = [_initialiser(row) for row in rows]
+        body = ", ".join(items) if sum(map(len, items)) < _LONGEST_LINE else "\n    " + ",\n    ".join(items)
+        if (key := f"{type} {body}") not in self._tables:
+            self._tables[key] = name = self.new_name(re.findall(r"\w+", type)[-1])
+            self.texts.append(f"static {type} const {name}[] = {{{body}}};")
+        return self._tables[key]
+
+    def variable(self, type: str, length: int | str = 1, first: int | None = None) -> str:
+        """The name of an array that starts out as zeros, after its `first`."""
+        name = self.new_name(type)
+        self.texts.append(f"static {type} {name}[{length}]{'' if first is None else f' = {{{first}}}'};")
+        return name

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from treadle._core import ir
 from treadle._core.aot import c_config
-from treadle._core.aot.c_text import braces, read_part
-from treadle._core.aot.embedding import Embedded
+from treadle._core.aot.c_text import Definitions, braces, read_part
+from treadle._core.aot.embedding import Embedded, Launches
 from treadle._core.cuda.compiler import compile_kernel
 from treadle._core.cuda.launch import ATTRIBUTE_FIELDS, PORTABLE_CLUSTER_BLOCKS, plan
 from treadle._core.cuda.spellings import string_literal
-from treadle._core.cuda.target import CLUSTER_ARCH, DEFAULT_ARCH, explicit_target
+from treadle._core.cuda.target import CLUSTER_ARCH, DEFAULT_ARCH, Target, explicit_target
 from treadle._core.cuda.translation import Interface
 from treadle._core.errors import ArgumentValueError, WarpDeterminismError
 from treadle._core.runtime.cache import kernel_cache
+from treadle._core.runtime.cuda.helpers import compile_helper
+from treadle._core.runtime.cuda.ordered_launch import CHUNK, FEWEST_RECORDS, RECORD_BYTES
 from treadle._core.settings.launch import LaunchConfig
 
 _BYTES_PER_LINE = 32
+_RECORDS_BYTES = 64  # of `Records` in cuda/prelude/records.cuh
+_HELPERS = ("copy_strided", "ordered_sums")  # in the order of c/cuda_host.c
 # The most shared memory of a block in KiB, from the table of compute capabilities in CUDA's programming guide.
 _MOST_SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 
@@ -28,41 +32,68 @@ _MOST_SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227,
 class CudaEmbedder:
     target, device = "cuda", "a CUDA device"
 
-    def __init__(self, arch: Any) -> None:
-        self.has_fallback = isinstance(arch, list | tuple)
-        archs = arch if self.has_fallback else [DEFAULT_ARCH if arch is None else arch]
-        self.archs = sorted({explicit_target(each, "cubin").arch for each in archs}, reverse=True)
+    def __init__(self, definitions: Definitions, archs: Sequence[Any], has_fallback: bool) -> None:
+        """`has_fallback` adds PTX to the cubins."""
+        self.definitions, self.has_fallback = definitions, has_fallback
+        self.archs = sorted({explicit_target(each, "cubin").arch for each in archs or [DEFAULT_ARCH]}, reverse=True)
+        self.helpers: set[str] = set()  # those of the run time's own kernels that are needed
+        self.outputs: set[str] = set()
 
-    def add(
-        self, name: str, kernel: ir.Kernel, options: Mapping[str, Any], thread_axes: int, config: LaunchConfig | None
-    ) -> Embedded:
-        outputs = dict.fromkeys([options["cuda_output"] or "cubin", *["ptx"] * self.has_fallback])
-        lines, images, shared_bytes = [], [], 0
-        for output, arch in itertools.product(outputs, self.archs):
-            image, interface = compile_kernel(kernel, options, explicit_target(arch, output), None, kernel_cache())
-            _require_launchable(interface, arch, config)
-            rows = (image[start : start + _BYTES_PER_LINE] for start in range(0, len(image), _BYTES_PER_LINE))
-            symbol = f"treadle_{output}{arch}_{name}"
-            lines += [f"__attribute__((aligned(16))) static const unsigned char {symbol}[] = {{"]
-            lines += [*("".join(f"{byte}," for byte in row) for row in rows), "0};"]
-            images.append((symbol, string_literal(interface.entry), arch))
+    def _targets(self, outputs: Collection[str]) -> list[Target]:
+        kinds = [kind for kind in ("cubin", "ptx") if kind in outputs or (kind == "ptx" and self.has_fallback)]
+        return [explicit_target(arch, output) for output, arch in itertools.product(kinds, self.archs)]
+
+    def add(self, kernel: ir.Kernel, options: Mapping[str, Any], launches: Launches) -> Embedded:
+        images, shared_bytes, size = [], 0, kernel.argument_bytes + -kernel.argument_bytes % 8
+        self.outputs.add(output := options["cuda_output"] or "cubin")
+        for target in self._targets([output]):
+            image, interface = compile_kernel(kernel, options, target, None, kernel_cache())
+            _require_launchable(interface, target.arch, launches.config)
+            images.append(self._image(image, interface.entry, target))
             shared_bytes = max(shared_bytes, interface.shared_bytes)
         limits = interface.limits  # Code for an architecture that would lose one is refused.
-        code = (f"treadle_images_{name}", len(images), shared_bytes, limits.most_threads, limits.most_cluster_blocks)
-        more = (limits.cluster or (), limits.block is not None, interface.grid_stride, f"treadle_loaded_{name}")
-        lines += [
-            f"static const Image treadle_images_{name}[] = {braces(images)};",
-            f"static Loaded treadle_loaded_{name}[MOST_DEVICES];",
-            f"static const Code treadle_code_{name}[] = {braces([code + more])};",
-        ]
-        return Embedded("\n".join(lines), kernel.argument_bytes)
+        ordering: tuple[str | None, str | None] = None, None
+        if demand := interface.records:
+            self.definitions.include("cuda_ordered.c")
+            self.helpers.add("ordered_sums")
+            each = demand.once + demand.in_loops * max(options["deterministic_max_records"], 1)
+            row = each, demand.adds_floats, demand.takes_slots, size
+            ordering, size = ("start_in_order", self.definitions.table("RecordDemand", [row])), size + _RECORDS_BYTES
+        sizes = shared_bytes, limits.most_threads, limits.most_cluster_blocks, limits.cluster or ()
+        self.definitions.at_least("MOST_ARGUMENT_BYTES", size)
+        return Embedded(self._code(images, (*sizes, limits.block is not None, interface.grid_stride), ordering), size)
 
-    def runtime(self) -> str:
-        settings = [
-            f"#define TREADLE_MOST_ATTRIBUTES {len(ATTRIBUTE_FIELDS)}",
-            "#define TREADLE_ARCHS " + string_literal(", ".join(f"sm_{arch}" for arch in self.archs)),
-        ]
-        return "\n\n".join(["\n".join(settings), read_part("cuda_host.c"), c_config.encoder()])
+    def allow_strided_copies(self) -> None:
+        self.helpers.add("copy_strided")
+
+    def _image(self, image: bytes, entry: str, target: Target) -> tuple[Any, ...]:
+        symbol = self.definitions.new_name(target.output)
+        rows = (image[start : start + _BYTES_PER_LINE] for start in range(0, len(image), _BYTES_PER_LINE))
+        lines = [f"__attribute__((aligned(16))) static const unsigned char {symbol}[] = {{"]
+        self.definitions.texts.append(
+            "\n".join([*lines, *("".join(f"{byte}," for byte in row) for row in rows), "0};"])
+        )
+        return symbol, string_literal(entry), target.arch
+
+    def _code(self, images: Sequence[Any], limits: Sequence[Any], ordering: Sequence[str | None]) -> str:
+        definitions = self.definitions
+        table, loaded = definitions.table("Image", images), definitions.variable("Loaded", "MOST_DEVICES")
+        return definitions.table("CudaCode", [(table, len(images), *limits, loaded, *ordering)])
+
+    def _helper(self, name: str) -> str:
+        images = [self._image(compile_helper(name, target), name, target) for target in self._targets(self.outputs)]
+        return self._code(images, (0, 0, 0, (), False, True), (None, None))
+
+    def finish(self) -> str:
+        codes = braces(self._helper(name) if name in self.helpers else None for name in _HELPERS)
+        lines = ["static const CudaCode* helper_code(int helper) {", f"    const CudaCode* const codes[] = {codes};"]
+        self.definitions.texts.append("\n".join([*lines, "    return codes[helper];", "}"]))
+        self.definitions.macros |= {
+            "MOST_ATTRIBUTES": len(ATTRIBUTE_FIELDS),
+            "ARCHS": string_literal(", ".join(f"sm_{arch}" for arch in self.archs)),
+            **{"RECORD_BYTES": RECORD_BYTES, "FEWEST_RECORDS": FEWEST_RECORDS, "SUMMED_CHUNK": CHUNK},
+        }
+        return "\n\n".join([read_part("cuda_host.c"), c_config.encoder()])
 
     def other_files(self) -> dict[str, tuple[str, list[str]]]:
         return {}
@@ -70,8 +101,8 @@ class CudaEmbedder:
 
 def _require_launchable(interface: Interface, arch: int, config: LaunchConfig | None) -> None:
     name, shared_bytes = interface.name, interface.shared_bytes
-    if interface.records is not None:
-        raise WarpDeterminismError(f"an exported kernel is one launch, so '{name}' cannot order its atomics on CUDA")
+    if interface.records and config and config.programmatic_event:
+        raise WarpDeterminismError(f"a programmatic_event would fire before the atomics of '{name}' are ordered")
     if config is not None:
         shared_bytes = plan(interface, 1, config.block_threads, 0, config).shared_bytes
         if config.cluster and arch < CLUSTER_ARCH:

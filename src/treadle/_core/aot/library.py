@@ -7,17 +7,18 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from treadle._core.aot import c_config, cmake, files
-from treadle._core.aot.c_text import read_part
-from treadle._core.aot.c_wrappers import Wrapper, tvm_ffi_entry, wrap
+from treadle._core.aot import c_files, cmake, files
+from treadle._core.aot.backward import define_backward, differentiable
+from treadle._core.aot.c_text import Definitions
+from treadle._core.aot.c_wrappers import define_forward
 from treadle._core.aot.embedding import Embedder
 from treadle._core.cuda.spellings import identifier
+from treadle._core.cuda.target import DEFAULT_ARCH
 from treadle._core.errors import ArgumentTypeError, ArgumentValueError
 from treadle._core.ir.building import build_lock
 from treadle._core.runtime.launch.kernels import Kernel
@@ -26,12 +27,9 @@ from treadle._core.settings.launch import LaunchConfig
 from treadle._core.types.annotations import ArrayType, describe_value, type_repr
 from treadle._version import VERSION
 
-_SYSTEM_HEADERS = ("dlfcn", "math", "pthread", "sched", "stdarg", "stddef", "stdio", "stdlib", "string", "unistd")
-_LIBRARY_SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
-_TITLE = "Kernels exported by Treadle"
 # Each file that an export or its build writes holds one of these: the title, a line of the snippets, or a message.
-_SIGNS = (_TITLE.encode(), b'#line 1 "extra_cpu_preamble"', b"cannot launch kernel '%s': ")
-_BEGIN_C, _END_C = '#ifdef __cplusplus\nextern "C" {\n#endif', "#ifdef __cplusplus\n}\n#endif"
+_SIGNS = (c_files.TITLE.encode(), b'#line 1 "extra_cpu_preamble"', b"' of kernel '%s' must be %s, but ")
+_TARGETS = ("cpu", "cuda_host")
 
 
 class Export(NamedTuple):
@@ -59,38 +57,54 @@ class Export(NamedTuple):
 def export(
     kernels: Any,
     directory: str | os.PathLike[str],
-    target: str = "cuda_host",
+    target: str | Sequence[str] = "cuda_host",
     arch: int | str | Sequence[int | str] | None = 90,
     config: LaunchConfig | Mapping[str, LaunchConfig] | None = None,
     *,
     name: str = "kernels",
+    backward: bool | Mapping[str, bool | Sequence[str]] = False,
+    geometry: Sequence[str] = (),
 ) -> Export:
     """Write `name`.c and `name`.h, with the compiled kernels in them. `kernels` is a kernel, several, or a module.
 
-    `target` is "cuda_host" or "cpu", and `arch` one architecture or a list. Each kernel gets the C function
+    `target` is "cuda_host", "cpu" or both, and `arch` one architecture or a list. Each kernel gets the C function
     `name`_KERNEL, and an entry for tvm-ffi. `config`, or that of a dict by the kernel's name, serves every call that
-    gives none. A file that Treadle did not write raises FileExistsError.
+    gives none. `backward` adds `name`_KERNEL_backward, and `geometry` the functions that make a "mesh", a "bvh" or a
+    "hash_grid". A file that Treadle did not write raises FileExistsError.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
         raise ArgumentValueError(f"name must be an identifier in C, got {name!r}")
-    named, embedder = _by_name(kernels), _embedder(target, arch, name)
-    configs = _configs(config, named)
+    named, definitions = _by_name(kernels), Definitions()
+    embedders, configs = _embedders(definitions, target, arch, name), _configs(config, named)
+    gradients, functions = _gradients(backward, named), []
+    if not named and not geometry:
+        raise ArgumentValueError("there are no kernels to export")
     with build_lock:
-        wrappers = {key: wrap(name, key, kernel, configs[key], embedder) for key, kernel in named.items()}
-        source = _source(name, embedder, wrappers)
-    folder, others = Path(directory).absolute(), embedder.other_files()
-    texts = {".h": _header(name, wrappers.values()), ".c": source}
+        if geometry:
+            from treadle._core.aot.geometry import define_geometry
+
+            functions += define_geometry(definitions, name, geometry, embedders)
+        for key, kernel in named.items():
+            forward, builds = define_forward(definitions, name, key, kernel, configs[key], embedders)
+            functions.append(forward)
+            if key in gradients and (backward is not True or differentiable(forward.parameters, builds[0].kernel)):
+                functions.append(define_backward(definitions, name, forward, builds, gradients[key]))
+        _require_distinct(["last_error", *(function.name for function in functions)])
+        source = c_files.source(name, definitions, embedders, functions, forward if len(named) == 1 else None)
+    folder = Path(directory).absolute()
+    others = {ending: file for embedder in embedders for ending, file in embedder.other_files().items()}
+    texts = {".h": c_files.header(name, functions), ".c": source}
     texts |= {ending: text for ending, (text, _) in others.items()}
     header, *sources = [folder / (name + ending) for ending in texts]
     recipe = cmake.library(name, {ending: flags for ending, (_, flags) in others.items()})
-    texts[cmake.ENDING] = f"# {_TITLE} {VERSION}.\n{recipe}"
+    texts[cmake.ENDING] = f"# {c_files.TITLE} {VERSION}.\n{recipe}"
     contents = {folder / (name + ending): text.encode(errors="replace") for ending, text in texts.items()}
     for path in contents:
         files.require_own(path, *_SIGNS)
     if not os.path.lexists(folder / "CMakeLists.txt"):
         contents[folder / "CMakeLists.txt"] = cmake.LISTS.encode()
     files.write_together(contents)
-    library = folder / f"lib{name}{_LIBRARY_SUFFIX}"
+    library = folder / f"lib{name}{c_files.LIBRARY_SUFFIX}"
     command = [*(shlex.split(os.environ.get("CC", "")) or ["cc"]), "-O2", "-shared", "-fPIC", "-pthread"]
     command += ["-fvisibility=hidden"]
     command += [flag for _, flags in others.values() for flag in flags if not flag.startswith("-std=")]
@@ -98,18 +112,32 @@ def export(
     return Export(header, tuple(sources), library, tuple(command))
 
 
-def _embedder(target: str, arch: Any, name: str) -> Embedder:
-    if isinstance(arch, list | tuple) and not arch:
+def _embedders(definitions: Definitions, target: Any, arch: Any, name: str) -> list[Embedder]:
+    targets = list(target) if isinstance(target, list | tuple) else [target]
+    if not targets or any(each not in _TARGETS for each in targets):
+        raise ArgumentValueError(f'target must be "cuda_host" or "cpu", or a list of both; got {target!r}')
+    is_list = isinstance(arch, list | tuple)
+    if is_list and not arch:
         raise ArgumentValueError("arch must name at least one architecture")
-    if target == "cuda_host":
-        from treadle._core.aot.embed_cuda import CudaEmbedder
-
-        return CudaEmbedder(arch)
-    if target == "cpu":
+    archs = list(arch) if is_list else [] if arch in (None, DEFAULT_ARCH) else [arch]
+    # With both targets, text names a processor and a number a GPU.
+    processors = [each for each in archs if "cuda_host" not in targets or ("cpu" in targets and isinstance(each, str))]
+    embedders: list[Embedder] = []
+    if "cpu" in targets:
         from treadle._core.aot.embed_cpu import CpuEmbedder
 
-        return CpuEmbedder(arch, name)
-    raise ArgumentValueError(f'target must be "cuda_host" or "cpu", got {target!r}')
+        embedders.append(CpuEmbedder(definitions, processors, name))
+    if "cuda_host" in targets:
+        from treadle._core.aot.embed_cuda import CudaEmbedder
+
+        embedders.append(CudaEmbedder(definitions, [each for each in archs if each not in processors], is_list))
+    return embedders
+
+
+def _require_distinct(names: Sequence[str]) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise ArgumentValueError(f"two exported functions would be named '{name}'; use @wp.kernel(name=...)")
 
 
 def _by_name(kernels: Any) -> dict[str, Kernel]:
@@ -120,17 +148,14 @@ def _by_name(kernels: Any) -> dict[str, Kernel]:
         if not isinstance(kernel, Kernel):
             raise ArgumentTypeError(f"expected a kernel, got {describe_value(kernel)}")
         concrete += kernel.overloads.values() or [kernel]
-    named: dict[str, Kernel] = {}
+    concrete = list(dict.fromkeys(concrete))
     for kernel in concrete:
         kernel.require_concrete()
-        name = _function_name(kernel, concrete)
-        if named.setdefault(name, kernel) is not kernel or name == "last_error":
-            raise ArgumentValueError(f"two exported functions would be named '{name}'; use @wp.kernel(name=...)")
         if not kernel.can_be_launched:
             raise ArgumentValueError(f"kernel '{kernel.key}' has an external entry_point_abi, so it cannot be launched")
-    if not named:
-        raise ArgumentValueError("there are no kernels to export")
-    return named
+    names = [_function_name(kernel, concrete) for kernel in concrete]
+    _require_distinct(names)
+    return dict(zip(names, concrete, strict=True))
 
 
 def _function_name(kernel: Kernel, exported: Iterable[Kernel]) -> str:
@@ -157,44 +182,22 @@ def _configs(config: Any, names: Iterable[str]) -> dict[str, LaunchConfig | None
     return configs
 
 
-def _header(name: str, wrappers: Iterable[Wrapper]) -> str:
-    parts = [
-        f"/* {_TITLE} {VERSION}. */\n#ifndef TREADLE_EXPORT_{name}\n#define TREADLE_EXPORT_{name}",
-        "#include <stdbool.h>\n#include <stdint.h>",
-        "#ifndef TREADLE_TYPES\n#define TREADLE_TYPES\n",
-        read_part("types.h"),
-        "/* In a configuration, a field whose `has_` flag is false is None, and a y or z of zero is one. */",
-        c_config.declarations(),
-        "#endif",
-        _BEGIN_C,
-        f"/* Why this thread's latest failed launch failed. */\nconst char* {name}_last_error(void);",
-        "/* A NULL tensor is an empty array, and a NULL `config` is the one given at export. Without `dim`, a\n"
-        " * launch has the threads of its configuration, or else those that its arrays imply, or else it fails. */",
-        *(wrapper.declaration for wrapper in wrappers),
-        _END_C,
-        "#endif\n",
-    ]
-    return "\n\n".join(parts)
-
-
-def _source(name: str, embedder: Embedder, wrappers: Mapping[str, Wrapper]) -> str:
-    settings = [
-        f"/* {_TITLE} {VERSION}. */",
-        "#ifndef _GNU_SOURCE\n#define _GNU_SOURCE\n#endif",
-        *(f"#include <{header}.h>" for header in _SYSTEM_HEADERS),
-        "#pragma GCC visibility push(default)",
-        f'#include "{name}.h"',
-        f"#define TREADLE_LAST_ERROR {name}_last_error",
-        f"#define TREADLE_ON_CUDA {int(embedder.target == 'cuda')}",
-        f"#define TREADLE_MOST_PARAMETERS {max(wrapper.parameter_count for wrapper in wrappers.values())}",
-        f"#define TREADLE_MOST_ARGUMENT_BYTES {max(wrapper.argument_bytes for wrapper in wrappers.values())}",
-        f'#define TVM_FFI_LIBRARY "libtvm_ffi{_LIBRARY_SUFFIX}"',
-    ]
-    parts = [read_part("arguments.c"), read_part("dim.c"), c_config.checker()]
-    parts += [read_part("tvm_ffi.c"), c_config.field_tables(), embedder.runtime()]
-    parts += [wrapper.definition for wrapper in wrappers.values()]
-    # tvm-ffi looks for a kernel's own name, and for "main". Only a name with the prefix is sure to be this export's.
-    shared = {key: key for key in wrappers} | ({"main": next(iter(wrappers))} if len(wrappers) == 1 else {})
-    entries = {f"{name}_{key}": key for key in wrappers} | shared
-    parts += [tvm_ffi_entry(symbol, key, is_weak=symbol in shared) for symbol, key in entries.items()]
-    return "\n\n".join(["\n".join(settings), _BEGIN_C, *parts, _END_C, "#pragma GCC visibility pop\n"])
+def _gradients(backward: Any, named: Mapping[str, Kernel]) -> dict[str, Collection[str] | None]:
+    """By the names of functions: the inputs that are to get one, or None for all."""
+    if isinstance(backward, bool):
+        return {name: None for name, kernel in named.items() if backward and kernel.option("enable_backward")}
+    if not isinstance(backward, Mapping):
+        raise ArgumentTypeError(f"backward must be a bool, or a dict by function name; got {describe_value(backward)}")
+    wanted: dict[str, Collection[str] | None] = {}
+    for name, inputs in backward.items():
+        if name not in named:
+            raise ArgumentValueError(f"backward names '{name}', which is not among the exported kernels")
+        if not isinstance(inputs, bool | Collection):
+            raise ArgumentTypeError(
+                f"backward['{name}'] must be a bool or the names of arrays, got {describe_value(inputs)}"
+            )
+        if inputs is not False:
+            if not named[name].option("enable_backward"):
+                raise ArgumentValueError(f"kernel '{name}' has enable_backward=False, so it has no backward pass")
+            wanted[name] = None if inputs is True else [inputs] if isinstance(inputs, str) else inputs
+    return wanted

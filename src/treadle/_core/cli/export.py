@@ -24,8 +24,12 @@ def _extents(text: str) -> tuple[int, ...]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("kernels", nargs="+", metavar="FILE[:KERNEL]", help="a kernel, or a file for all its kernels")
     parser.add_argument("-o", "--output", required=True, metavar="FOLDER", help="where the files go")
-    parser.add_argument("--target", choices=["cuda_host", "cpu"], default="cuda_host", help="the default is cuda_host")
-    parser.add_argument("--arch", help="GPU architectures such as 80,90 (default 90), or processors such as x86-64-v3")
+    parser.add_argument("--target", default="cuda_host", help="cuda_host (the default), cpu, or cpu,cuda_host")
+    parser.add_argument(
+        "--arch", help="GPU architectures such as 80,90 (default 90), and processors such as x86-64-v3,aarch64"
+    )
+    parser.add_argument("--backward", action="store_true", help="also export the backward passes")
+    parser.add_argument("--geometry", metavar="KINDS", help="also export the builders of any of mesh,bvh,hash_grid")
     parser.add_argument("--name", default="kernels", help="of the files, and the start of each function's name")
     for field in ("grid", "block", "cluster"):
         parser.add_argument(f"--{field}", type=_extents, metavar="X[,Y[,Z]]", help=f"the {field} of the launch config")
@@ -43,7 +47,17 @@ def execute(options: argparse.Namespace) -> None:
     arch: Any = archs if len(archs) > 1 else archs[0]
     try:
         config = wp.LaunchConfig(**fields) if options.grid else None
-        exported = wp.export(kernels, options.output, options.target, arch, config, name=options.name)
+        targets, geometry = options.target.split(","), options.geometry.split(",") if options.geometry else ()
+        exported = wp.export(
+            kernels,
+            options.output,
+            targets,
+            arch,
+            config,
+            name=options.name,
+            backward=options.backward,
+            geometry=geometry,
+        )
         print(exported.header, *exported.sources, sep="\n")
         print(exported.build() if options.build else f"Build it with: {shlex.join(exported.command)}")
     except _REFUSALS as error:

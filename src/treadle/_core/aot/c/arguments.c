@@ -1,104 +1,6 @@
-/* Checks the arguments of a launch and packs them, the same way for both targets. */
+/* Checks the arguments of a call and packs them, the same way for both devices. */
 
-enum { MOST_AXES = 4, HEADER_BYTES = 40, SHAPE_OFFSET = 16, STRIDES_OFFSET = 32 };
-
-typedef struct {
-    const char *name, *expected;
-    bool is_array, is_written;
-    DLDataType scalar;
-    int ndim;       /* of an array */
-    int inner_ndim; /* of its element, or of the value */
-    int64_t inner_shape[2];
-    size_t offset;
-} Parameter;
-
-/* As in passes/analysis/thread_range.py. A list of them ends with a scale of zero. */
-typedef struct {
-    int parameter, axis;
-    int64_t scale, shift;
-    bool is_limit, is_needed;
-} Extent;
-
-typedef struct {
-    const char* name;
-    int count;
-    const Parameter* parameters;
-    int axes;                         /* of its launches, or 0 if one thread does it all */
-    const Extent* extents[MOST_AXES]; /* NULL where an axis is unknown */
-    unsigned block_axes;              /* a bit for each */
-    bool lanes_may_repeat, needs_whole_blocks, cooperates, syncs_grid;
-    uint32_t block[3];                              /* that it was compiled for */
-    void (*configure)(TreadleLaunchConfig* config); /* as given at export, or NULL */
-    long config_process; /* the only one in which its streams, events and arrays exist, or 0 */
-    const void* code;    /* the target's own record */
-} Kernel;
-
-typedef struct {
-    const Kernel* kernel;
-    const void* const* values; /* a DLTensor or NULL for each array, and the address of each other value */
-    bool has_config;
-    TreadleLaunchConfig config;
-    int device; /* -1 until a tensor says */
-    int64_t threads;
-    char* block; /* ndim and four extents, and then the arguments */
-} Launch;
-
-static __thread char last_error[1024];
-
-const char* TREADLE_LAST_ERROR(void) { return last_error; }
-
-__attribute__((format(printf, 2, 3))) static TreadleStatus fail(TreadleStatus status, const char* format, ...) {
-    va_list values;
-    va_start(values, format);
-    vsnprintf(last_error, sizeof last_error, format, values);
-    va_end(values);
-    return status;
-}
-
-/* A few words for a message. They last until the next are asked for. */
-__attribute__((format(printf, 1, 2))) static const char* phrase(const char* format, ...) {
-    static __thread char words[80];
-    va_list values;
-    va_start(values, format);
-    vsnprintf(words, sizeof words, format, values);
-    va_end(values);
-    return words;
-}
-
-#define TRY(call)                           \
-    do {                                    \
-        const TreadleStatus status_ = call; \
-        if (status_) return status_;        \
-    } while (0)
-#define REQUIRE(condition, ...) \
-    if (!(condition)) return fail(TREADLE_VALUE_ERROR, __VA_ARGS__)
-#define REQUIRE_OF_LAUNCH(condition, why, ...) \
-    REQUIRE(condition, "cannot launch kernel '%s': " why, kernel->name, ##__VA_ARGS__)
-#define REQUIRE_OF_ARGUMENT(condition, status, why, ...)                                                    \
-    if (!(condition))                                                                                       \
-    return fail(status, "argument '%s' of kernel '%s' must be %s, but " why, parameter->name, kernel->name, \
-                parameter->expected, ##__VA_ARGS__)
-
-static int64_t volume(const uint32_t* dim) { return (int64_t)dim[0] * dim[1] * dim[2]; }
-static bool equal(const uint32_t* a, const uint32_t* b) { return !memcmp(a, b, 3 * sizeof *a); }
-static bool divides(const uint32_t* a, const uint32_t* b) { return !(b[0] % a[0] || b[1] % a[1] || b[2] % a[2]); }
-
-static TreadleStatus check_fields(TreadleLaunchConfig* config);
-static TreadleStatus choose_dim(const Launch* launch, TreadleDim* dim);
-static TreadleStatus pack_dim(Launch* launch, TreadleDim dim);
-static TreadleStatus start(Launch* launch);
-
-static TreadleStatus check_config(TreadleLaunchConfig* config) {
-    const uint32_t *cluster = config->cluster, *preferred = config->preferred_cluster;
-    TRY(check_fields(config));
-    REQUIRE(volume(config->block) <= 1024, "LaunchConfig.block must have at most 1024 threads");
-    REQUIRE(!config->has_cluster || divides(cluster, config->grid), "LaunchConfig.cluster must divide the grid");
-    if (!config->has_preferred_cluster) return TREADLE_OK;
-    REQUIRE(config->has_cluster, "LaunchConfig.preferred_cluster needs a cluster to stand in for");
-    REQUIRE(divides(cluster, preferred) && divides(preferred, config->grid) && preferred[2] == cluster[2],
-            "LaunchConfig.preferred_cluster must be a multiple of the cluster, have its z, and divide the grid");
-    return TREADLE_OK;
-}
+enum { INDICES_OFFSET = 64, INDEXED_SHAPE_OFFSET = 96 }; /* in the descriptor of an indexed array */
 
 static size_t element_bytes(const Parameter* parameter) {
     size_t size = parameter->scalar.bits / 8;
@@ -142,8 +44,8 @@ static TreadleStatus check_layout(const Kernel* kernel, const Parameter* paramet
     const DLDataType dtype = tensor->dtype, wanted = parameter->scalar;
     REQUIRE_OF_ARGUMENT(dtype.code == wanted.code && dtype.bits == wanted.bits && dtype.lanes == 1, TREADLE_TYPE_ERROR,
                         "its dtype is %s", dtype_name(dtype));
-    REQUIRE_OF_ARGUMENT(tensor->ndim == parameter->ndim + parameter->inner_ndim && tensor->shape, TREADLE_VALUE_ERROR,
-                        "its rank is %d", tensor->ndim);
+    REQUIRE_OF_ARGUMENT(tensor->ndim == parameter->ndim + parameter->inner_ndim && (tensor->shape || !tensor->ndim),
+                        TREADLE_VALUE_ERROR, "its rank is %d", tensor->ndim);
     bool is_empty = false; /* Then its strides mean nothing. */
     for (int axis = 0; axis < tensor->ndim; ++axis) is_empty |= !tensor->shape[axis];
     uint64_t dense = 1;
@@ -164,70 +66,69 @@ static TreadleStatus check_layout(const Kernel* kernel, const Parameter* paramet
     return TREADLE_OK;
 }
 
-static TreadleStatus pack_array(Launch* launch, const Parameter* parameter, const DLTensor* tensor, char* descriptor) {
+__attribute__((unused)) static View view_of(const Launch* launch, const Parameter* parameter) {
+    const View view = {*(const Array*)(launch->arguments + parameter->offset), parameter->ndim,
+                       (int64_t)element_bytes(parameter)};
+    return view;
+}
+
+/* The first tensor chooses the device. */
+static TreadleStatus check_device(Launch* launch, const Parameter* parameter, const DLTensor* tensor) {
     const Kernel* kernel = launch->kernel;
-    int64_t* strides = (int64_t*)(descriptor + STRIDES_OFFSET);
-    strides[parameter->ndim - 1] = (int64_t)element_bytes(parameter);
-    if (!tensor) return TREADLE_OK; /* as an empty array */
-    const int device = tensor->device.device_id;
-    REQUIRE_OF_ARGUMENT(TREADLE_ON_CUDA ? is_on_cuda(tensor) && device >= 0 : is_on_host(tensor), TREADLE_VALUE_ERROR,
-                        "its device is %s", device_name(tensor));
-    REQUIRE_OF_ARGUMENT(!TREADLE_ON_CUDA || launch->device < 0 || launch->device == device, TREADLE_VALUE_ERROR,
-                        "its device is cuda:%d, and an earlier argument's is cuda:%d", device, launch->device);
+    Device* device = launch->device;
+    const bool is_cuda = is_on_cuda(tensor) && tensor->device.device_id >= 0;
+    const int ordinal = is_cuda ? tensor->device.device_id : 0;
+    REQUIRE_OF_ARGUMENT((is_cuda || is_on_host(tensor)) && backend_of(is_cuda), TREADLE_VALUE_ERROR, "its device is %s",
+                        device_name(tensor));
+    if (!device->backend) device->backend = backend_of(is_cuda), device->ordinal = ordinal;
+    REQUIRE_OF_ARGUMENT(device->backend->is_cuda || !is_cuda, TREADLE_VALUE_ERROR,
+                        "its device is cuda:%d, and an earlier argument's is the CPU", ordinal);
+    REQUIRE_OF_ARGUMENT(device->backend->is_cuda == is_cuda && device->ordinal == ordinal, TREADLE_VALUE_ERROR,
+                        "its device is %s, and an earlier argument's is cuda:%d", device_name(tensor), device->ordinal);
+    return TREADLE_OK;
+}
+
+/* No tensor makes an empty array. */
+static TreadleStatus describe_array(Launch* launch, const Parameter* parameter, const DLTensor* tensor, Array* array) {
+    memset(array, 0, sizeof *array);
+    array->strides[parameter->ndim - 1] = (int64_t)element_bytes(parameter);
+    if (!tensor) return TREADLE_OK;
+    TRY(check_device(launch, parameter, tensor));
+    TRY(check_layout(launch->kernel, parameter, tensor, array->strides));
+    array->data = (char*)((uintptr_t)tensor->data + tensor->byte_offset);
+    for (int axis = 0; axis < parameter->ndim; ++axis) array->shape[axis] = (int32_t)tensor->shape[axis];
+    return TREADLE_OK;
+}
+
+static TreadleStatus pack_argument(Launch* launch, const Parameter* parameter, const void* value) {
+    const Kernel* kernel = launch->kernel;
+    char* place = launch->arguments + parameter->offset;
+    if (parameter->role == VALUE) {
+        REQUIRE_OF_ARGUMENT(value, TREADLE_TYPE_ERROR, "it is NULL");
+        memcpy(place, value, element_bytes(parameter));
+        return TREADLE_OK;
+    }
+    Array array;
+    TRY(describe_array(launch, parameter, (const DLTensor*)value, &array));
+    if (parameter->role != INDICES) {
+        memcpy(place, &array, sizeof array);
+        if (parameter->role == INDEXED) memcpy(place + INDEXED_SHAPE_OFFSET, array.shape, sizeof array.shape);
+    } else if (value) {
+        REQUIRE_OF_ARGUMENT(array.strides[0] == sizeof(int32_t), TREADLE_VALUE_ERROR, "it is not contiguous");
+        memcpy(place + INDICES_OFFSET + parameter->axis * sizeof array.data, &array.data, sizeof array.data);
+        memcpy(place + INDEXED_SHAPE_OFFSET + parameter->axis * sizeof(int32_t), array.shape, sizeof(int32_t));
+    }
+    return TREADLE_OK;
+}
+
+/* Without a tensor, the device is a GPU if the call has a stream or the export has nothing else. */
+static TreadleStatus pack_arguments(Launch* launch, Device* device, const Kernel* kernel, const void* const* values) {
+    memset(launch, 0, sizeof *launch);
+    launch->kernel = kernel;
+    launch->values = values;
     launch->device = device;
-    TRY(check_layout(kernel, parameter, tensor, strides));
-    *(uintptr_t*)descriptor = (uintptr_t)tensor->data + tensor->byte_offset;
-    for (int axis = 0; axis < parameter->ndim; ++axis) {
-        const int32_t extent = (int32_t)tensor->shape[axis];
-        memcpy(descriptor + SHAPE_OFFSET + axis * sizeof extent, &extent, sizeof extent);
-    }
+    for (int k = 0; k < kernel->count; ++k) TRY(pack_argument(launch, &kernel->parameters[k], values[k]));
+    if (!device->backend) device->backend = backend_of(device->has_stream);
+    if (!device->backend) device->backend = backend_of(!device->has_stream);
     return TREADLE_OK;
-}
-
-static TreadleStatus check_blocks(const Launch* launch) {
-    const Kernel* kernel = launch->kernel;
-    const TreadleLaunchConfig* config = &launch->config;
-    REQUIRE_OF_LAUNCH(!kernel->cooperates || !launch->has_config || equal(config->block, kernel->block),
-                      "it was compiled for blocks of (%u, %u, %u) threads", kernel->block[0], kernel->block[1],
-                      kernel->block[2]);
-    if (!kernel->syncs_grid) return TREADLE_OK;
-    REQUIRE_OF_LAUNCH(config->has_cooperative && config->cooperative,
-                      "it calls wp.grid_sync(), which needs a cooperative launch");
-    REQUIRE_OF_LAUNCH((launch->threads - 1) / volume(config->block) < volume(config->grid),
-                      "it calls wp.grid_sync(), so its grid must hold all its threads");
-    return TREADLE_OK;
-}
-
-static TreadleStatus launch_kernel(const Kernel* kernel, const void* const* values, const TreadleDim* dim,
-                                   const TreadleLaunchConfig* config) {
-    enum { TARGET_WORDS = 2 }; /* in front of the block, for `start` */
-    uint64_t words[TARGET_WORDS + (HEADER_BYTES + TREADLE_MOST_ARGUMENT_BYTES + 7) / 8];
-    Launch launch;
-    memset(words, 0, sizeof words);
-    memset(&launch, 0, sizeof launch);
-    launch.kernel = kernel;
-    launch.values = values;
-    launch.has_config = config || kernel->configure;
-    launch.device = -1;
-    launch.block = (char*)(words + TARGET_WORDS);
-    if (launch.has_config) {
-        REQUIRE_OF_LAUNCH(config || !kernel->config_process || kernel->config_process == getpid(),
-                          "its exported config holds a stream, event or array of the process that exported it; "
-                          "export it without those, or pass a config");
-        if (config) launch.config = *config;
-        else kernel->configure(&launch.config);
-        TRY(check_config(&launch.config));
-    }
-    for (int k = 0; k < kernel->count; ++k) {
-        const Parameter* parameter = &kernel->parameters[k];
-        char* place = launch.block + HEADER_BYTES + parameter->offset;
-        REQUIRE_OF_ARGUMENT(values[k] || parameter->is_array, TREADLE_TYPE_ERROR, "it is NULL");
-        if (parameter->is_array) TRY(pack_array(&launch, parameter, (const DLTensor*)values[k], place));
-        else memcpy(place, values[k], element_bytes(parameter));
-    }
-    TreadleDim chosen = {0, {0}};
-    if (!dim) TRY(choose_dim(&launch, &chosen));
-    TRY(pack_dim(&launch, dim ? *dim : chosen));
-    TRY(check_blocks(&launch));
-    return launch.threads ? start(&launch) : TREADLE_OK;
 }

@@ -1,189 +1,147 @@
-/* Runs a kernel on the calling thread, and on more if the launch is long enough to pay for starting them. */
+/* Launches on the CPU. */
 
-enum { FAULT_VALUES = 8, SCRATCH_ALIGNMENT = 64, POLL_BUDGET = 1 << 17, MOST_WORKERS = 256, CHUNKS_PER_WORKER = 16 };
-enum { WORK_PER_WORKER = 100000 /* ns */, WORKER_STACK_BYTES = 8 << 20, GRAIN = 64, FINISHED = INT32_MAX };
+enum { FINISHED = INT32_MAX }; /* the progress of a thread that waits at no wp.grid_sync() */
 
-/* A place in the kernel that can fault or print. In a message, bytes 1 to 8 stand for values, and 14 for the thread. */
+/* The routines of cpu/pool/transfers.ll, and their block. */
 typedef struct {
-    TreadleStatus status;
-    const char* message;
-    void (*print)(const Scalar* values);
-} Site;
-
-typedef struct Worker Worker;
+    Entry merge, copy_strided;
+} Transfers;
 
 typedef struct {
-    void (*entry)(Worker* worker, const char* block, int64_t begin, int64_t end);
-    size_t scratch_bytes;
-    double time, lock_time; /* of one thread, in ns: alone, and what it adds among other workers */
-    const Site* sites;
-} Variant;
+    char *to, *from;
+    int64_t bytes, shape[MOST_AXES], to_strides[MOST_AXES], from_strides[MOST_AXES];
+    int64_t copies, copy_stride, scalar, nothing;
+} Transfer;
 
-/* A kernel has one for each processor. */
-typedef struct {
-    Variant usual, general; /* `usual` is for contiguous arrays, which overlap only if it has no atomics */
-    int most_workers;
-    size_t grid_offset; /* of the arguments that a kernel which uses its grid gets besides its own */
-    size_t state_bytes; /* for each thread, of a kernel that calls wp.grid_sync() */
-    bool uses_grid, has_atomics;
-} Code;
+static const Transfers* transfers_for(int processor);
+static int best_processor(void); /* -1 if none fits */
 
-typedef struct {
-    const Variant* variant;
-    const char* block;
-    int64_t total, chunk;
-    int64_t next; /* Workers share these two. */
-    bool has_faulted;
-} Job;
+/* Most atomics take no lock, so launches from different threads take turns if theirs may touch the same memory. */
+typedef struct Claim {
+    struct Claim* earlier;
+    const CpuCode* code;
+    const Span* spans;
+} Claim;
 
-struct Worker {
-    /* What the compiled code knows of. */
-    void (*fault)(Worker* worker, int32_t site, int64_t thread, const int64_t* values);
-    int32_t (*poll)(Worker* worker);
-    void (*print)(Worker* worker, int32_t site, const Scalar* values, int64_t count, int64_t thread);
-    void* scratch;
-    int64_t shared, budget;
+static Claim* latest_claim;
+static pthread_cond_t claim_dropped = PTHREAD_COND_INITIALIZER;
 
-    Job* job;
-    pthread_t handle;
-    int32_t site; /* of its first fault, or -1 */
-    int64_t thread, values[FAULT_VALUES];
-};
-
-static void on_fault(Worker* worker, int32_t site, int64_t thread, const int64_t* values) {
-    __atomic_store_n(&worker->job->has_faulted, true, __ATOMIC_RELAXED);
-    if (worker->site >= 0 && worker->thread <= thread) return;
-    worker->site = site;
-    worker->thread = thread;
-    memcpy(worker->values, values, sizeof worker->values);
+static bool claims_meet(const Claim* a, const Claim* b) {
+    for (int k = 0; a->code->slots[k].ndim; ++k)
+        for (int j = 0; a->code->slots[k].is_updated && b->code->slots[j].ndim; ++j)
+            if (b->code->slots[j].is_updated && spans_meet(&a->spans[k], &b->spans[j])) return true;
+    return a->code->is_atomic_indirectly || b->code->is_atomic_indirectly;
 }
 
-/* A skipped access can make a loop endless. */
-static int32_t on_poll(Worker* worker) {
-    worker->budget = POLL_BUDGET;
-    return __atomic_load_n(&worker->job->has_faulted, __ATOMIC_RELAXED);
-}
-
-/* A kernel that prints runs one thread after another here. */
-static void on_print(Worker* worker, int32_t site, const Scalar* values, int64_t count, int64_t thread) {
-    (void)count, (void)thread;
-    worker->job->variant->sites[site].print(values);
-}
-
-__attribute__((unused)) static double from_half(uint16_t bits, int fraction_bits) {
-    const int top = 0x7fff >> fraction_bits, exponent = (bits & 0x7fff) >> fraction_bits;
-    const int fraction = bits & ((1 << fraction_bits) - 1), significand = fraction + ((exponent > 0) << fraction_bits);
-    const double finite = ldexp(significand, (exponent ? exponent : 1) - top / 2 - fraction_bits);
-    return (bits >> 15 ? -1 : 1) * (exponent < top ? finite : fraction ? NAN : INFINITY);
-}
-
-static void* work(void* self) {
-    Worker* worker = (Worker*)self;
-    Job* job = worker->job;
-    while (!__atomic_load_n(&job->has_faulted, __ATOMIC_RELAXED)) {
-        const int64_t begin = __atomic_fetch_add(&job->next, job->chunk, __ATOMIC_RELAXED), end = begin + job->chunk;
-        if (begin >= job->total) break;
-        job->variant->entry(worker, job->block, begin, end < job->total ? end : job->total);
+static void wait_for_turn(Claim* claim) {
+    lock_shared();
+    claim->earlier = latest_claim, latest_claim = claim;
+    for (const Claim* other = claim->earlier; other;) {
+        const bool waits = claims_meet(claim, other);
+        if (waits) pthread_cond_wait(&claim_dropped, &shared_lock);
+        other = waits ? claim->earlier : other->earlier;
     }
-    return NULL;
+    unlock_shared();
 }
 
-static TreadleStatus report(const Worker* worker) {
-    const Site* site = &worker->job->variant->sites[worker->site];
-    char* end = last_error;
-    for (const unsigned char* at = (const unsigned char*)site->message;
-         *at && end + 32 < last_error + sizeof last_error; ++at) {
-        if (*at > FAULT_VALUES && *at != 14) *end++ = (char)*at;
-        else end += snprintf(end, 32, "%lld", (long long)(*at == 14 ? worker->thread : worker->values[*at - 1]));
+static void drop_claim(const Claim* claim) {
+    lock_shared();
+    Claim** link = &latest_claim;
+    while (*link != claim) link = &(*link)->earlier;
+    *link = claim->earlier;
+    if (latest_claim) pthread_cond_broadcast(&claim_dropped);
+    unlock_shared();
+}
+
+static void forget_claims(void) {
+    latest_claim = NULL;
+    pthread_cond_init(&claim_dropped, NULL);
+}
+
+__attribute__((constructor)) static void guard_claims(void) { pthread_atfork(NULL, NULL, forget_claims); }
+
+/* Each helper adds to copies of the arrays. Merging leaves those neutral, so the next such launch finds them ready. */
+static TreadleStatus run_with_copies(const Launch* launch, const CpuCode* code, const Span* spans, const Way* way,
+                                     const Variant* variant, Range* range) {
+    const size_t block_bytes = padded(sizeof *launch - offsetof(Launch, ndim)), stride = copied_bytes(way, code, spans);
+    const int helpers = range->workers - 1;
+    const size_t bytes = range->workers * block_bytes + helpers * stride;
+    uint64_t key = mix((uintptr_t)way, (uint64_t)helpers);
+    for (const Copied* each = way->copied; each->slot; ++each)
+        key = mix(key, spans[each->slot - code->slots].end - spans[each->slot - code->slots].begin);
+    const bool is_ready = pool.arena && pool.arena_key == key;
+    if (!is_ready) {
+        free(pool.arena);
+        pool.arena = NULL, pool.arena_key = key;
+        if (posix_memalign((void**)&pool.arena, APART, bytes)) return out_of_memory(bytes);
     }
-    *end = 0;
-    return site->status;
-}
-
-static int read_numbers(const char* group, const char* name, long numbers[2]) {
-    char path[1200];
-    snprintf(path, sizeof path, "/sys/fs/cgroup%s/%s", group, name);
-    FILE* file = fopen(path, "r");
-    if (!file) return 0;
-    const int count = fscanf(file, "%ld %ld", &numbers[0], &numbers[1]);
-    fclose(file);
-    return count;
-}
-
-static long quota_cores = MOST_WORKERS;
-
-/* The tightest CPU quota of this process's control group and its ancestors, under version 2 or 1. */
-static void find_quota(void) {
-    FILE* membership = fopen("/proc/self/cgroup", "r");
-    if (!membership) return;
-    for (char line[1024], group[1100]; fgets(line, sizeof line, membership);) {
-        char *controllers = strchr(line, ':'), *path = controllers ? strchr(++controllers, ':') : NULL;
-        if (!path) continue;
-        *path++ = 0;
-        path[strcspn(path, "\n")] = 0;
-        const int root = snprintf(group, sizeof group, "/%s", controllers);
-        strcat(group, path);
-        for (char* end = group + strlen(group); end && end >= group + root; end = strrchr(group, '/')) {
-            long quota[3];
-            *end = 0;
-            const bool is_set = read_numbers(group, "cpu.max", quota) == 2 ||
-                                (read_numbers(group, "cpu.cfs_quota_us", quota) == 1 &&
-                                 read_numbers(group, "cpu.cfs_period_us", quota + 1) == 1);
-            if (is_set && quota[0] > 0 && quota[1] > 0 && (quota[0] - 1) / quota[1] < quota_cores)
-                quota_cores = (quota[0] - 1) / quota[1] + 1;
+    char *blocks = pool.arena + helpers * stride, *first = pool.arena;
+    for (int k = 0; k <= helpers; ++k) memcpy(blocks + k * block_bytes, &launch->ndim, sizeof *launch - offsetof(Launch, ndim));
+    for (const Copied* each = way->copied; each->slot; ++each) {
+        const Span* span = &spans[each->slot - code->slots];
+        const size_t pointer = offsetof(Launch, arguments) - offsetof(Launch, ndim) + each->slot->pointer;
+        for (int k = 0; k < helpers; ++k) {
+            char* copy = first + k * stride;
+            memcpy(blocks + (k + 1) * block_bytes + pointer, &copy, sizeof copy);
+            for (size_t at = 0; !is_ready && at < span->end - span->begin; at += 8) memcpy(copy + at, &each->nothing, 8);
         }
+        first += padded(span->end - span->begin);
     }
-    fclose(membership);
+    const TreadleStatus status = run_variant(variant, blocks, block_bytes, range);
+    const Variant merging = {transfers_for(best_processor())->merge, 0, 1, NULL};
+    first = pool.arena;
+    for (const Copied* each = way->copied; each->slot; ++each) {
+        const Span* span = &spans[each->slot - code->slots];
+        const Transfer merge = {(char*)span->begin, first, 1, {0}, {0}, {0}, helpers, (int64_t)stride, each->scalar, each->nothing};
+        Range merged = {(int64_t)(span->end - span->begin), APART, range->workers, 0};
+        merged.time = (double)(merged.total * helpers) * TREADLE_COPIED_BYTE;
+        if (merged.time < 2 * TREADLE_WORK_PER_WORKER) merged.workers = 1;
+        run_variant(&merging, &merge, 0, &merged);
+        first += padded(span->end - span->begin);
+    }
+    return status;
 }
 
-static int count_workers(const Code* code, double nanoseconds) {
-    if (nanoseconds < 2 * WORK_PER_WORKER) return 1;
-    long cores = sysconf(_SC_NPROCESSORS_ONLN);
-#ifdef CPU_COUNT
-    cpu_set_t allowed;
-    if (!sched_getaffinity(0, sizeof allowed, &allowed)) cores = CPU_COUNT(&allowed);
-#endif
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, find_quota);
-    if (cores > quota_cores) cores = quota_cores;
-    const int most = cores < 1 ? 1 : cores < code->most_workers ? (int)cores : code->most_workers;
-    return nanoseconds / WORK_PER_WORKER < most ? (int)(nanoseconds / WORK_PER_WORKER) : most;
+static TreadleStatus run_plan(const Launch* launch, const CpuCode* code, const Plan* plan, const Span* spans, int workers) {
+    const double threads = (double)launch->threads;
+    Range range = {1, 1, 1, 0};
+    for (int axis = 0; axis < MOST_AXES; ++axis) range.total *= plan->counted_axes >> axis & 1 ? launch->extents[axis] : 1;
+    if (plan->counts_blocks) range.total = divide_up(launch->threads, volume(launch->build->block));
+    workers = (int)least(workers, range.total);
+    const Way* way = choose_way(launch, code, plan, spans, &workers);
+    const int64_t measured = PEEK(way->experience->picoseconds);
+    range.time = measured ? 1e-3 * (double)measured * threads : way->time ? way->time * threads : 1e7;
+    range.workers = take_pool((int)fmin(workers, range.time / TREADLE_WORK_PER_WORKER));
+    bool is_trial;
+    const int width = choose_width(way, range.time, &is_trial);
+    const Variant* variant = &way->variants[width];
+    range.grain = way->by_rows ? range.total / launch->extents[plan->outermost] : 1;
+    if (range.grain == 1) range.grain = least(variant->width, divide_up(range.total, range.workers));
+    const TreadleStatus status = way->copied && range.workers > 1 ? run_with_copies(launch, code, spans, way, variant, &range)
+                                                                  : run_variant(variant, &launch->ndim, 0, &range);
+    if (range.workers > 1) return_pool();
+    const int64_t picoseconds = (int64_t)(1e3 * range.time / threads) + 1;
+    /* A brief launch is mostly overhead, which says nothing of a longer one. */
+    if (!measured || range.time > TREADLE_SHORTEST_CHUNK || picoseconds < measured)
+        POKE(way->experience->picoseconds, picoseconds);
+    if (is_trial) record_trial(way, width, picoseconds);
+    return status;
 }
 
-static TreadleStatus run(const Launch* launch, const Code* code, const Variant* variant, int64_t total) {
-    int wanted = count_workers(code, variant->time * total);
-    if (variant->time + variant->lock_time > variant->time * wanted) wanted = 1;
-    const int64_t grain = !launch->kernel->cooperates && total > GRAIN * wanted ? GRAIN : 1;
-    const int64_t chunk = wanted > 1 ? (total / (wanted * CHUNKS_PER_WORKER * grain) + 1) * grain : total;
-    const size_t scratch_bytes = (variant->scratch_bytes / SCRATCH_ALIGNMENT + 1) * SCRATCH_ALIGNMENT;
-    const size_t worker_bytes = (sizeof(Worker) / SCRATCH_ALIGNMENT + 1) * SCRATCH_ALIGNMENT;
-    Job job = {variant, launch->block, total, chunk, 0, false};
-    char* scratch = (char*)aligned_alloc(SCRATCH_ALIGNMENT, wanted * (scratch_bytes + worker_bytes));
-    if (!scratch) return fail(TREADLE_RUNTIME_ERROR, "kernel '%s' is out of memory", launch->kernel->name);
-    Worker *workers = (Worker*)(scratch + wanted * scratch_bytes), *first = NULL;
-    for (int k = 0; k < wanted; ++k) {
-        const Worker fresh = {
-            on_fault, on_poll, on_print, scratch + k * scratch_bytes, wanted > 1, POLL_BUDGET, &job, 0, -1, 0, {0}};
-        workers[k] = fresh;
-    }
-    int started = 1;
-    pthread_attr_t roomy;
-    pthread_attr_init(&roomy);
-    pthread_attr_setstacksize(&roomy, WORKER_STACK_BYTES);
-    while (started < wanted && !pthread_create(&workers[started].handle, &roomy, work, &workers[started])) ++started;
-    pthread_attr_destroy(&roomy);
-    work(&workers[0]);
-    for (int k = 0; k < started; ++k) {
-        if (k) pthread_join(workers[k].handle, NULL);
-        if (workers[k].site >= 0 && (!first || workers[k].thread < first->thread)) first = &workers[k];
-    }
-    const TreadleStatus status = first ? report(first) : TREADLE_OK;
-    free(scratch);
+static TreadleStatus run_once(const Launch* launch, const CpuCode* code) {
+    Span spans[TREADLE_MOST_SLOTS];
+    Hazards hazards;
+    const Plan* plan = choose_plan(launch, code, spans, &hazards);
+    const bool is_alone = plan->order == ORDERED_IF_ALONE && (hazards.depends || launch->threads <= code->most_in_order);
+    Claim claim = {NULL, code, spans};
+    if (code->has_atomics) wait_for_turn(&claim);
+    const TreadleStatus status = run_plan(launch, code, plan, spans, is_alone ? 1 : usable_cores());
+    if (code->has_atomics) drop_claim(&claim);
     return status;
 }
 
 /* Launches again until no thread waits at a wp.grid_sync(). */
-static TreadleStatus run_on_grid(Launch* launch, const Code* code, const Variant* variant, int64_t blocks) {
+static TreadleStatus run_on_grid(Launch* launch, const CpuCode* code, int64_t blocks) {
     struct {
         int32_t* state;
         int64_t capacity;
@@ -191,62 +149,74 @@ static TreadleStatus run_on_grid(Launch* launch, const Code* code, const Variant
     } extra = {NULL, (launch->threads + 7) / 8 * 8, {(uint32_t)blocks, 1, 1}};
     if (launch->has_config) memcpy(extra.grid, launch->config.grid, sizeof extra.grid);
     if (code->state_bytes && !(extra.state = (int32_t*)calloc(extra.capacity, code->state_bytes)))
-        return fail(TREADLE_RUNTIME_ERROR, "kernel '%s' is out of memory", launch->kernel->name);
-    memcpy(launch->block + HEADER_BYTES + code->grid_offset, &extra, sizeof extra);
-    TreadleStatus status = run(launch, code, variant, blocks);
+        return out_of_memory(extra.capacity * code->state_bytes);
+    memcpy(launch->arguments + code->grid_offset, &extra, sizeof extra);
+    TreadleStatus status = run_once(launch, code);
     for (int64_t thread = 0; extra.state && thread < launch->threads; ++thread)
-        while (!status && extra.state[thread] != FINISHED) status = run(launch, code, variant, blocks);
+        while (!status && extra.state[thread] != FINISHED) status = run_once(launch, code);
     free(extra.state);
     return status;
 }
 
-/* The bytes that an array reaches over. */
-typedef struct {
-    uintptr_t begin, end;
-    bool is_contiguous, may_overlap_itself;
-} Span;
-
-static Span span_of(const Launch* launch, int position) {
-    const Parameter* parameter = &launch->kernel->parameters[position];
-    const DLTensor* tensor = (const DLTensor*)launch->values[position];
-    Span span = {0, 0, true, false};
-    if (!parameter->is_array || !tensor) return span;
-    const int64_t* strides = (const int64_t*)(launch->block + HEADER_BYTES + parameter->offset + STRIDES_OFFSET);
-    span.begin = (uintptr_t)tensor->data + tensor->byte_offset;
-    span.end = span.begin + element_bytes(parameter);
-    span.is_contiguous = strides[parameter->ndim - 1] == (int64_t)element_bytes(parameter);
-    for (int axis = parameter->ndim - 1; axis >= 0; --axis) {
-        if (tensor->shape[axis] <= 1) continue;
-        span.may_overlap_itself |= (uintptr_t)llabs(strides[axis]) < span.end - span.begin;
-        *(strides[axis] < 0 ? &span.begin : &span.end) += (uintptr_t)strides[axis] * (tensor->shape[axis] - 1);
-    }
-    return span;
-}
-
-static bool is_usual(const Launch* launch, const Code* code) {
+static TreadleStatus start_on_cpu(Launch* launch, const void* codes) {
     const Kernel* kernel = launch->kernel;
-    for (int k = 0; k < kernel->count; ++k) {
-        const Span span = span_of(launch, k);
-        if (!span.is_contiguous) return false;
-        if (!code->has_atomics || !kernel->parameters[k].is_written) continue;
-        if (span.may_overlap_itself || !span.begin) return false;
-        for (int j = 0; j < kernel->count; ++j) {
-            const Span other = span_of(launch, j);
-            if (j != k && other.begin < span.end && span.begin < other.end) return false;
-        }
-    }
-    return true;
+    const CpuCode* code = (const CpuCode*)codes + best_processor();
+    const int64_t blocks = divide_up(launch->threads, volume(launch->build->block));
+    REQUIRE_OF_LAUNCH(!launch->build->cooperates || blocks <= INT32_MAX, "it has too many blocks");
+    return code->uses_grid ? run_on_grid(launch, code, blocks) : run_once(launch, code);
 }
 
-static TreadleStatus start(Launch* launch) {
-    const Kernel* kernel = launch->kernel;
-    const int processor = TREADLE_BEST_PROCESSOR;
-    if (processor < 0)
-        return fail(TREADLE_RUNTIME_ERROR, "kernel '%s' needs a processor with " TREADLE_LEAST_PROCESSOR, kernel->name);
-    const Code* code = (const Code*)kernel->code + processor;
-    const Variant* variant = is_usual(launch, code) ? &code->usual : &code->general;
-    if (!kernel->cooperates) return run(launch, code, variant, launch->threads);
-    const int64_t blocks = (launch->threads - 1) / volume(kernel->block) + 1;
-    REQUIRE_OF_LAUNCH(blocks <= INT32_MAX, "it has too many blocks");
-    return code->uses_grid ? run_on_grid(launch, code, variant, blocks) : run(launch, code, variant, blocks);
+__attribute__((unused)) static bool depends_on_order(const Launch* launch, const void* codes) {
+    Span spans[TREADLE_MOST_SLOTS];
+    Hazards hazards;
+    choose_plan(launch, (const CpuCode*)codes + best_processor(), spans, &hazards);
+    return hazards.depends;
 }
+
+static TreadleStatus enter_cpu(Device* device) {
+    (void)device;
+    if (best_processor() >= 0) return TREADLE_OK;
+    return fail(TREADLE_RUNTIME_ERROR, "the exported code needs a processor with " TREADLE_LEAST_PROCESSORS);
+}
+
+static void leave_cpu(const Device* device) { (void)device; }
+
+static TreadleStatus allocate_on_cpu(const Device* device, size_t bytes, char** data) {
+    (void)device;
+    return posix_memalign((void**)data, APART, bytes) ? out_of_memory(bytes) : TREADLE_OK;
+}
+
+static void release_on_cpu(const Device* device, char* data) { (void)device, free(data); }
+
+static TreadleStatus clear_on_cpu(const Device* device, char* data, size_t bytes) {
+    (void)device;
+    if (bytes) memset(data, 0, bytes);
+    return TREADLE_OK;
+}
+
+static TreadleStatus copy_on_cpu(const Device* device, void* to, const void* from, size_t bytes) {
+    (void)device;
+    if (bytes) memcpy(to, from, bytes);
+    return TREADLE_OK;
+}
+
+static TreadleStatus rearrange_on_cpu(const Device* device, const View* to, const View* from) {
+    const Variant copying = {transfers_for(best_processor())->copy_strided, 0, 1, NULL};
+    Transfer copy = {to->array.data, from->array.data, to->element_bytes, {1, 1, 1, 1}, {0}, {0}, 0, 0, 0, 0};
+    Range range = {count_elements(to), 1, 1, 0};
+    (void)device;
+    for (int axis = 0, at = MOST_AXES - to->ndim; axis < to->ndim; ++axis, ++at) {
+        copy.shape[at] = to->array.shape[axis];
+        copy.to_strides[at] = to->array.strides[axis], copy.from_strides[at] = from->array.strides[axis];
+    }
+    return run_variant(&copying, &copy, 0, &range);
+}
+
+static TreadleStatus wait_on_cpu(const Device* device, bool for_all_streams) {
+    (void)device, (void)for_all_streams;
+    return TREADLE_OK;
+}
+
+static const Backend cpu_backend = {
+    false, enter_cpu, leave_cpu, start_on_cpu, allocate_on_cpu, release_on_cpu, clear_on_cpu, copy_on_cpu,
+    rearrange_on_cpu, wait_on_cpu};

@@ -1,6 +1,6 @@
 /* Launches through the CUDA driver, which is opened at the first launch. The structs are those of cuda.h. */
 
-enum { MOST_DEVICES = 64, PORTABLE_CLUSTER_BLOCKS = 8, SHARED_BY_DEFAULT = 48 << 10, LAUNCH_PREFIX_BYTES = 16 };
+enum { MOST_DEVICES = 64, PORTABLE_CLUSTER_BLOCKS = 8, SHARED_BY_DEFAULT = 48 << 10 };
 enum { SHARED_SIZE_BYTES = 1, MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14 };
 
 typedef struct {
@@ -33,20 +33,32 @@ typedef struct {
     uint32_t shared_bytes, most_threads, most_cluster_blocks, cluster[3]; /* zeros where the kernel does not say */
     bool requires_block, grid_stride;
     Loaded* loaded; /* on each device */
-} Code;
+    /* Of a kernel whose atomics are deterministic: what launches it, and its `RecordDemand`. */
+    TreadleStatus (*start_in_order)(Launch* launch, const void* code);
+    const void* demand;
+} CudaCode;
 
-#define DRIVER_FUNCTIONS(F)                            \
-    F(cuInit, unsigned)                                \
-    F(cuDriverGetVersion, int*)                        \
-    F(cuGetErrorString, int, const char**)             \
-    F(cuDeviceGet, int*, int)                          \
-    F(cuDevicePrimaryCtxRetain, void**, int)           \
-    F(cuCtxGetCurrent, void**)                         \
-    F(cuCtxSetCurrent, void*)                          \
-    F(cuModuleLoadData, void**, const void*)           \
-    F(cuModuleGetFunction, void**, void*, const char*) \
-    F(cuFuncGetAttribute, int*, int, void*)            \
-    F(cuFuncSetAttribute, void*, int, int)             \
+enum { COPY_STRIDED, ORDERED_SUMS }; /* the kernels of the .cu files in runtime/cuda/ */
+static const CudaCode* helper_code(int helper);
+
+#define DRIVER_FUNCTIONS(F)                                   \
+    F(cuInit, unsigned)                                       \
+    F(cuDriverGetVersion, int*)                               \
+    F(cuGetErrorString, int, const char**)                    \
+    F(cuDeviceGet, int*, int)                                 \
+    F(cuDevicePrimaryCtxRetain, void**, int)                  \
+    F(cuCtxGetCurrent, void**)                                \
+    F(cuCtxSetCurrent, void*)                                 \
+    F(cuCtxSynchronize, void)                                 \
+    F(cuStreamSynchronize, void*)                             \
+    F(cuMemAllocAsync, char**, size_t, void*)                 \
+    F(cuMemFreeAsync, char*, void*)                           \
+    F(cuMemsetD8Async, char*, unsigned char, size_t, void*)   \
+    F(cuMemcpyAsync, void*, const void*, size_t, void*)       \
+    F(cuModuleLoadData, void**, const void*)                  \
+    F(cuModuleGetFunction, void**, void*, const char*)        \
+    F(cuFuncGetAttribute, int*, int, void*)                   \
+    F(cuFuncSetAttribute, void*, int, int)                    \
     F(cuLaunchKernelEx, const DriverConfig*, void*, void**, void**)
 
 static struct {
@@ -90,7 +102,7 @@ static TreadleStatus find_context(int ordinal, void** context) {
     return TREADLE_OK;
 }
 
-static TreadleStatus load(const Code* code, Loaded* loaded) {
+static TreadleStatus load(const CudaCode* code, Loaded* loaded) {
     void *module, *function;
     int static_bytes;
     const Image* image = code->images;
@@ -108,7 +120,7 @@ static TreadleStatus load(const Code* code, Loaded* loaded) {
 }
 
 /* Opts in to what the launch needs, unless its configuration has a rule of its own. */
-static TreadleStatus prepare(const Code* code, Loaded* loaded, const TreadleLaunchConfig* config, int shared_bytes) {
+static TreadleStatus prepare(const CudaCode* code, Loaded* loaded, const TreadleLaunchConfig* config, int shared_bytes) {
     const uint32_t* cluster = config->has_preferred_cluster ? config->preferred_cluster
                               : config->has_cluster         ? config->cluster
                                                             : code->cluster;
@@ -136,15 +148,14 @@ static TreadleStatus require_driver(const char* field, int needed) {
 }
 
 static void choose_grid(Launch* launch) {
-    const Kernel* kernel = launch->kernel;
-    const int64_t blocks = (launch->threads - 1) / volume(kernel->block) + 1;
+    const int64_t blocks = divide_up(launch->threads, volume(launch->build->block));
     launch->config.grid[0] = (uint32_t)(blocks < INT32_MAX ? blocks : INT32_MAX);
     launch->config.grid[1] = launch->config.grid[2] = 1;
-    memcpy(launch->config.block, kernel->block, sizeof kernel->block);
+    memcpy(launch->config.block, launch->build->block, sizeof launch->config.block);
 }
 
-static TreadleStatus check_cluster(const Kernel* kernel, const char* field, const uint32_t* asked) {
-    const Code* code = (const Code*)kernel->code;
+static TreadleStatus check_cluster(const Kernel* kernel, const CudaCode* code, const char* field,
+                                   const uint32_t* asked) {
     REQUIRE_OF_LAUNCH(code->images->arch >= 90, "%s needs sm_90, but it was exported for " TREADLE_ARCHS, field);
     REQUIRE_OF_LAUNCH(!code->cluster[0] || equal(asked, code->cluster),
                       "%s is not the cluster that it was compiled for", field);
@@ -153,13 +164,12 @@ static TreadleStatus check_cluster(const Kernel* kernel, const char* field, cons
     return TREADLE_OK;
 }
 
-static TreadleStatus check_limits(const Launch* launch) {
+static TreadleStatus check_limits(const Launch* launch, const CudaCode* code) {
     const Kernel* kernel = launch->kernel;
-    const Code* code = (const Code*)kernel->code;
     const TreadleLaunchConfig* config = &launch->config;
     REQUIRE_OF_LAUNCH(!code->most_threads || volume(config->block) <= code->most_threads,
                       "the block exceeds its launch_bounds of %u", code->most_threads);
-    REQUIRE_OF_LAUNCH(!code->requires_block || equal(config->block, kernel->block),
+    REQUIRE_OF_LAUNCH(!code->requires_block || equal(config->block, launch->build->block),
                       "the block is not its required one");
     REQUIRE_OF_LAUNCH(code->grid_stride || (launch->threads - 1) / volume(config->block) < volume(config->grid),
                       "it has grid_stride=False, so its grid must hold all its threads");
@@ -167,53 +177,103 @@ static TreadleStatus check_limits(const Launch* launch) {
                       "its tiles need dynamic_smem_bytes=%u", code->shared_bytes);
     REQUIRE_OF_LAUNCH(!code->cluster[0] || divides(code->cluster, config->grid),
                       "the grid must be a multiple of its cluster");
-    if (config->has_cluster) TRY(check_cluster(kernel, "cluster", config->cluster));
-    if (config->has_preferred_cluster) TRY(check_cluster(kernel, "preferred_cluster", config->preferred_cluster));
+    if (config->has_cluster) TRY(check_cluster(kernel, code, "cluster", config->cluster));
+    if (config->has_preferred_cluster)
+        TRY(check_cluster(kernel, code, "preferred_cluster", config->preferred_cluster));
     return TREADLE_OK;
 }
 
-static void* current_stream(int device) {
-    void* (*get_stream)(int32_t, int32_t) = TVM_FFI(TVMFFIEnvGetStream);
-    return get_stream ? get_stream(kDLCUDA, device) : NULL;
-}
-
-static TreadleStatus start_in_context(Launch* launch) {
-    const Code* code = (const Code*)launch->kernel->code;
-    TreadleLaunchConfig* config = &launch->config;
-    Loaded* loaded = &code->loaded[launch->device];
+static TreadleStatus send_kernel(const Device* device, const CudaCode* code, TreadleLaunchConfig config,
+                                 void* arguments) {
+    Loaded* loaded = &code->loaded[device->ordinal];
     Attribute attributes[TREADLE_MOST_ATTRIBUTES];
     memset(attributes, 0, sizeof attributes);
-    DriverConfig encoded = {{0}, {0}, code->shared_bytes, config->stream, attributes, 0};
-    if (config->has_dynamic_smem_bytes) encoded.shared_bytes = config->dynamic_smem_bytes;
-    if (!config->has_stream) encoded.stream = current_stream(launch->device);
+    DriverConfig encoded = {{0}, {0}, code->shared_bytes, device->stream, attributes, 0};
+    if (config.has_dynamic_smem_bytes) encoded.shared_bytes = config.dynamic_smem_bytes;
     pthread_mutex_lock(&driver_lock);
-    const TreadleStatus status = prepare(code, loaded, config, (int)encoded.shared_bytes);
+    const TreadleStatus status = prepare(code, loaded, &config, (int)encoded.shared_bytes);
     pthread_mutex_unlock(&driver_lock);
     TRY(status);
     /* With a required block, the driver wants the number of clusters, and takes the rest from the kernel. */
     for (int axis = 0; axis < 3; ++axis) {
-        encoded.grid[axis] = code->requires_block ? config->grid[axis] / code->cluster[axis] : config->grid[axis];
-        encoded.block[axis] = code->requires_block ? 1 : config->block[axis];
+        encoded.grid[axis] = code->requires_block ? config.grid[axis] / code->cluster[axis] : config.grid[axis];
+        encoded.block[axis] = code->requires_block ? 1 : config.block[axis];
     }
-    if (code->requires_block) config->has_cluster = config->has_preferred_cluster = false;
-    TRY(encode_attributes(config, &encoded));
-    void* arguments = launch->block - LAUNCH_PREFIX_BYTES; /* zeros: a failed check has nowhere to report, and traps */
+    if (code->requires_block) config.has_cluster = config.has_preferred_cluster = false;
+    TRY(encode_attributes(&config, &encoded));
     return CALL(cuLaunchKernelEx, &encoded, loaded->function, &arguments, NULL);
 }
 
-static TreadleStatus start(Launch* launch) {
-    void *context = NULL, *earlier;
+static TreadleStatus send_helper(const Device* device, int helper, int64_t threads, void* arguments) {
+    enum { BLOCK = 256, MOST_BLOCKS = 1 << 16 };
+    TreadleLaunchConfig config;
+    memset(&config, 0, sizeof config);
+    config.grid[0] = (uint32_t)least(divide_up(threads, BLOCK), MOST_BLOCKS);
+    config.block[0] = BLOCK;
+    config.grid[1] = config.grid[2] = config.block[1] = config.block[2] = 1;
+    return send_kernel(device, helper_code(helper), config, arguments);
+}
+
+static TreadleStatus start_on_cuda(Launch* launch, const void* record) {
+    const CudaCode* code = (const CudaCode*)record;
     if (!launch->has_config) choose_grid(launch);
-    TRY(check_limits(launch));
-    if (launch->device < 0) launch->device = 0;
+    TRY(check_limits(launch, code));
+    if (code->start_in_order) return code->start_in_order(launch, code);
+    return send_kernel(launch->device, code, launch->config, launch->fault_record);
+}
+
+static TreadleStatus enter_cuda(Device* device) {
+    void *context = NULL, *(*get_stream)(int32_t, int32_t) = device->has_stream ? NULL : TVM_FFI(TVMFFIEnvGetStream);
     pthread_mutex_lock(&driver_lock);
-    TreadleStatus status = find_context(launch->device, &context);
+    const TreadleStatus status = find_context(device->ordinal, &context);
     pthread_mutex_unlock(&driver_lock);
     TRY(status);
-    TRY(CALL(cuCtxGetCurrent, &earlier));
-    if (earlier == context) return start_in_context(launch);
-    TRY(CALL(cuCtxSetCurrent, context));
-    status = start_in_context(launch);
-    TRY(CALL(cuCtxSetCurrent, earlier));
-    return status;
+    if (!device->has_stream) device->stream = get_stream ? get_stream(kDLCUDA, device->ordinal) : NULL;
+    TRY(CALL(cuCtxGetCurrent, &device->earlier_context));
+    return device->earlier_context == context ? TREADLE_OK : CALL(cuCtxSetCurrent, context);
 }
+
+static void leave_cuda(const Device* device) {
+    if (device->earlier_context != driver.contexts[device->ordinal]) driver.cuCtxSetCurrent(device->earlier_context);
+}
+
+static TreadleStatus allocate_on_cuda(const Device* device, size_t bytes, char** data) {
+    return CALL(cuMemAllocAsync, data, bytes, device->stream);
+}
+
+static void release_on_cuda(const Device* device, char* data) { driver.cuMemFreeAsync(data, device->stream); }
+
+static TreadleStatus clear_on_cuda(const Device* device, char* data, size_t bytes) {
+    return bytes ? CALL(cuMemsetD8Async, data, 0, bytes, device->stream) : TREADLE_OK;
+}
+
+static TreadleStatus copy_on_cuda(const Device* device, void* to, const void* from, size_t bytes) {
+    return bytes ? CALL(cuMemcpyAsync, to, from, bytes, device->stream) : TREADLE_OK;
+}
+
+static TreadleStatus rearrange_on_cuda(const Device* device, const View* to, const View* from) {
+    struct {
+        char *to, *from;
+        int64_t word, shape[5], to_strides[5], from_strides[5], pattern[32];
+    } copy; /* as in copy_strided.cu */
+    memset(&copy, 0, sizeof copy);
+    copy.to = to->array.data, copy.from = from->array.data;
+    int64_t bits = 8 | to->element_bytes | (intptr_t)copy.to | (intptr_t)copy.from;
+    for (int axis = 0; axis < MOST_AXES; ++axis) {
+        copy.shape[axis] = axis < to->ndim ? to->array.shape[axis] : 1;
+        bits |= copy.to_strides[axis] = to->array.strides[axis];
+        bits |= copy.from_strides[axis] = from->array.strides[axis];
+    }
+    copy.word = copy.to_strides[4] = copy.from_strides[4] = bits & -bits;
+    copy.shape[4] = to->element_bytes / copy.word;
+    return send_helper(device, COPY_STRIDED, count_elements(to) * copy.shape[4], &copy);
+}
+
+static TreadleStatus wait_on_cuda(const Device* device, bool for_all_streams) {
+    if (for_all_streams) return checked("cuCtxSynchronize", driver.cuCtxSynchronize());
+    return CALL(cuStreamSynchronize, device->stream);
+}
+
+static const Backend cuda_backend = {
+    true, enter_cuda, leave_cuda, start_on_cuda, allocate_on_cuda, release_on_cuda, clear_on_cuda, copy_on_cuda,
+    rearrange_on_cuda, wait_on_cuda};

@@ -20,15 +20,6 @@ typedef struct {
     int64_t size;
 } Cell;
 
-typedef union {
-    int8_t i8;
-    int16_t i16;
-    int32_t i32;
-    int64_t i64;
-    float f32;
-    double f64;
-} Scalar;
-
 /* A weak reference finds a tvm-ffi that the host is linked to. `find_in_tvm_ffi` finds one that it has opened. */
 __attribute__((weak)) void TVMFFIErrorSetRaisedFromCStr(const char* kind, const char* message);
 __attribute__((weak)) int TVMFFIFunctionGetGlobal(const Cell* name, void** function);
@@ -132,14 +123,14 @@ static TreadleStatus store_value(const Kernel* kernel, const Parameter* paramete
 
 static TreadleStatus unpack(const Kernel* kernel, const Parameter* parameter, const Any* any, char* place,
                             const void** value) {
-    *value = parameter->is_array ? NULL : place;
-    if (!parameter->is_array && !(parameter->inner_ndim && is_tensor(any)))
-        return store_value(kernel, parameter, any, parameter->inner_ndim, place);
+    const bool is_array = parameter->role != VALUE;
+    *value = is_array ? NULL : place;
+    if (!is_array && !is_tensor(any)) return store_value(kernel, parameter, any, parameter->inner_ndim, place);
     if (any->type == ANY_NONE) return TREADLE_OK;
     REQUIRE_OF_ARGUMENT(is_tensor(any) && any->as.pointer, TREADLE_TYPE_ERROR, "it is %s", describe(any));
     const DLTensor* tensor = (const DLTensor*)(any->type == ANY_TENSOR ? contents(any) : any->as.pointer);
     *value = tensor;
-    if (parameter->is_array) return TREADLE_OK;
+    if (is_array) return TREADLE_OK;
     REQUIRE_OF_ARGUMENT(is_on_host(tensor), TREADLE_VALUE_ERROR, "its device is %s", device_name(tensor));
     int64_t strides[MOST_AXES];
     TRY(check_layout(kernel, parameter, tensor, strides));
@@ -262,20 +253,24 @@ static TreadleStatus unpack_record(const char* name, const Field* fields, const 
 }
 
 /* A dim, a config or both may follow the arguments. A stray number is not taken for a dim: it would cut the launch. */
-static TreadleStatus launch_with_any(const Kernel* kernel, const Any* arguments, int32_t count) {
+static TreadleStatus call_with_any(const Kernel* kernel, const Any* arguments, int32_t count, uint64_t* result) {
     const Any *dim_given = NULL, *config_given = NULL;
     int taken = kernel->count;
-    if (taken < count && (length_of(&arguments[taken]) >= 0 || arguments[taken].type == ANY_NONE))
+    while (taken > count && kernel->parameters[taken - 1].usual) --taken;
+    if (kernel->builds && taken < count && (length_of(&arguments[taken]) >= 0 || arguments[taken].type == ANY_NONE))
         dim_given = &arguments[taken++];
-    if (taken < count && (dim_given || is_dict(&arguments[taken]))) config_given = &arguments[taken++];
+    if (kernel->builds && taken < count && (dim_given || is_dict(&arguments[taken]))) config_given = &arguments[taken++];
     if (count != taken)
-        return fail(TREADLE_TYPE_ERROR,
-                    "kernel '%s' takes %d arguments, but got %d; only a dim, as a tuple, and a config may follow them",
-                    kernel->name, kernel->count, count);
-    char storage[TREADLE_MOST_ARGUMENT_BYTES + 1];
+        return fail(TREADLE_TYPE_ERROR, "kernel '%s' takes %d arguments, but got %d%s", kernel->name, kernel->count,
+                    count, kernel->builds ? "; only a dim, as a tuple, and a config may follow them" : "");
+    char storage[TREADLE_MOST_ARGUMENT_BYTES];
     const void* values[TREADLE_MOST_PARAMETERS + 1] = {NULL};
-    for (int k = 0; k < kernel->count; ++k)
-        TRY(unpack(kernel, &kernel->parameters[k], &arguments[k], storage + kernel->parameters[k].offset, &values[k]));
+    for (int k = 0; k < kernel->count; ++k) {
+        const Parameter* parameter = &kernel->parameters[k];
+        if (k < count) TRY(unpack(kernel, parameter, &arguments[k], storage + parameter->offset, &values[k]));
+        else if (parameter->role == VALUE) values[k] = parameter->usual;
+    }
+    if (!kernel->builds) return call_function(kernel, values, NULL, result);
     const bool has_dim = dim_given && dim_given->type != ANY_NONE;
     const bool has_config = config_given && config_given->type != ANY_NONE;
     TreadleDim dim = {0, {0}};
@@ -286,9 +281,11 @@ static TreadleStatus launch_with_any(const Kernel* kernel, const Any* arguments,
     return launch_kernel(kernel, values, has_dim ? &dim : NULL, has_config ? &config : NULL);
 }
 
-static int32_t call_from_tvm_ffi(const Kernel* kernel, const Any* arguments, int32_t count) {
+static int32_t call_from_tvm_ffi(const Kernel* kernel, const Any* arguments, int32_t count, Any* result) {
     static const char* const kinds[] = {"", "TypeError", "ValueError", "IndexError", "RuntimeError"};
-    const TreadleStatus status = launch_with_any(kernel, arguments, count);
+    uint64_t id = 0;
+    const TreadleStatus status = call_with_any(kernel, arguments, count, &id);
+    if (!status && kernel->has_result) *result = any_integer((int64_t)id);
     if (!status) return 0;
     if (TVM_FFI(TVMFFIErrorSetRaisedFromCStr)) TVM_FFI(TVMFFIErrorSetRaisedFromCStr)(kinds[status], last_error);
     return -1;

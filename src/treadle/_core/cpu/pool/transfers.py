@@ -23,6 +23,9 @@ def pack(
 
 
 def pack_merge(dest: int, source: int, size: int, copies: int, copy_stride: int, scalar: str) -> bytes:
-    nothing = np.full(2, -0.0, scalar).view(np.int64)[0]
-    kind = SUMMED.index(scalar.removeprefix("u").upper())
-    return _TRANSFER.pack(dest, source, size, *[0] * 12, copies, copy_stride, kind, nothing)
+    return _TRANSFER.pack(dest, source, size, *[0] * 12, copies, copy_stride, *summing(scalar))
+
+
+def summing(scalar: str) -> tuple[int, int]:
+    """For `merge`: the number of a scalar type, and eight bytes of the value whose addition changes nothing."""
+    return SUMMED.index(scalar.removeprefix("u").upper()), int(np.full(2, -0.0, scalar).view(np.int64)[0])

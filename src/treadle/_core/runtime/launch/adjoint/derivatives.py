@@ -15,7 +15,7 @@ from treadle._core.runtime.launch.compiled import Compiled
 if TYPE_CHECKING:
     from treadle._core.ir import Function, Kernel
 
-_ONE_BY_ONE = {"cpu_threads": 1, "cpu_vectorize": False}
+ONE_BY_ONE = {"cpu_threads": 1, "cpu_vectorize": False}
 
 
 class Derivatives:
@@ -63,7 +63,7 @@ class Derivatives:
     def program(self, kernel: Kernel) -> Program:
         """Of a backward pass or a recorder."""
         if kernel.function not in self._programs:
-            options = {**self.options, **_ONE_BY_ONE} if kernel.function in self._one_by_one else self.options
+            options = {**self.options, **ONE_BY_ONE} if kernel.function in self._one_by_one else self.options
             with build_lock:
                 self._programs[kernel.function] = self.device.build(kernel, options, self._module)
         return self._programs[kernel.function]
