@@ -38,6 +38,7 @@ package: | $(BIN)/python
 
 bench: $(VENV)/.has-bench torch
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/run.py core --on treadle,export
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/examples.py
 	$(BIN)/python benchmarks/simulators.py

@@ -1,7 +1,7 @@
 """Twelve kernels of the kinds that Warp's users write most, each with an answer from NumPy."""
 
 import numpy as np
-from harness import Case, compare, launcher, require_kernels, uniform, workload, wp
+from harness import CONTENDER, Case, compare, launcher, require_kernels, uniform, workload, wp
 
 TILE = 32
 ROW = 256
@@ -286,10 +286,11 @@ def block_compact():
     x = uniform(16, n)
     args = [wp.array(x), wp.zeros(1, dtype=int), wp.zeros(n, dtype=float)]
 
+    launch = launcher(compact_kernel, [n // ROW], args, clear=args[1], block_dim=ROW)
+
     def run():
         wp.config.enable_cpu_blocks = True
-        args[1].zero_()
-        wp.launch_tiled(compact_kernel, dim=[n // ROW], inputs=args, block_dim=ROW)
+        launch()
         wp.config.enable_cpu_blocks = False
 
     return compare(run, lambda: np.sort(args[2].numpy()[: args[1].numpy()[0]]), lambda: np.sort(x[x > 0.5]))
@@ -312,12 +313,27 @@ def backward():
     w = wp.array([1.5, 0.25], dtype=float, requires_grad=True)
     total = wp.zeros(1, dtype=float, requires_grad=True)
 
-    def run():
-        x.grad.zero_()
-        w.grad.zero_()
+    def taped():
         with wp.Tape() as tape:
             wp.launch(fit_kernel, n, [x, w, total])
         tape.backward(total)
+
+    def exported():
+        forward(*tensors[:3])
+        reverse(*tensors)
+
+    if CONTENDER == "export":
+        import with_export
+
+        library = with_export.library_of(fit_kernel, backward=True)
+        forward, reverse = library["fit_kernel"], library["fit_kernel_backward"]
+        tensors = with_export.tensors([x, w, total, x.grad, w.grad, wp.ones(1)])
+    both_passes = exported if CONTENDER == "export" else taped
+
+    def run():
+        x.grad.zero_()
+        w.grad.zero_()
+        both_passes()
 
     def check():
         run()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 CONTENDER = os.environ.get("CONTENDER", "treadle")
-RUNS_KERNELS = CONTENDER in ("treadle", "warp")
+RUNS_KERNELS = CONTENDER in ("treadle", "warp", "export")
 
 # The other contenders have functions of their own, which work on NumPy views of Treadle's arrays.
 wp = importlib.import_module("warp" if CONTENDER == "warp" else "treadle")
@@ -45,7 +45,9 @@ def require_kernels():
 
 def launcher(kernel, dim, args, clear=None, block_dim=None):
     """A call that zeroes the array `clear`, and then launches the kernel or runs the contender's equivalent."""
-    if RUNS_KERNELS:
+    if CONTENDER == "export":
+        (function, args), keywords = importlib.import_module("with_export").call_of(kernel, dim, args, block_dim), {}
+    elif RUNS_KERNELS:
         tiled = {} if block_dim is None else {"block_dim": block_dim}
         function, args, keywords = (
             wp.launch_tiled if tiled else wp.launch,

@@ -2,7 +2,7 @@
 
 Each contender has a process of its own, with default settings. Results are checked before and after timing. The
 first half of a workload's samples is dropped, since a virtual machine may grant its other cores only under sustained
-load. A time is the best of the rounds' medians.
+load. A time is the best of the rounds' medians. The contender "export" runs the group "core" through `wp.export`.
 """
 
 import argparse
@@ -45,7 +45,7 @@ def measure(options):
 
     wp.config.kernel_cache_dir = os.path.join(options.cache, CONTENDER)
     wp.set_device("cpu")
-    if options.threads and CONTENDER == "treadle":
+    if options.threads and CONTENDER in ("treadle", "export"):
         wp.config.cpu_threads = options.threads
     workloads = load_workloads()
     for name in options.names:
@@ -124,7 +124,7 @@ def parse_options():
         workloads = load_workloads()
         for unknown in set(options.names) - {*workloads, *GROUPS}:
             parser.error(f"there is no workload '{unknown}'; choose from {', '.join(workloads)}")
-        for unknown in set(options.on.split(",")) - {*CONTENDERS}:
+        for unknown in set(options.on.split(",")) - {*CONTENDERS, "export"}:
             parser.error(f"there is no contender '{unknown}'")
         chosen = {*(options.names or GROUPS)}
         options.names = [name for name, make in workloads.items() if {name, make.__module__} & chosen]

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import pytest
 import treadle as wp
 from treadle._core.cli import main
 
-from _core.aot.exporting import load, run_c
+from _core.aot.exporting import build, load, run_c
 from _core.cuda import configs
 from generated.programs import generate
 
@@ -344,19 +345,51 @@ def test_a_file_of_the_user_is_never_replaced(tmp_path, name):
     assert (tmp_path / name).read_text() == (tmp_path / "CMakeLists.txt").read_text() == "mine"
 
 
-@pytest.mark.skipif(not (shutil.which("cmake") and shutil.which("make")), reason="needs CMake")
-def test_cmake_links_two_exports_into_one_program(tmp_path):
-    for name in ("one", "one", "two"):
-        wp.export(mark, tmp_path / "exported", target="cpu", name=name)
-    (tmp_path / "main.c").write_text(
-        '#include "one.h"\n#include "two.h"\nint main(void) { return one_mark(0, 1, 0, 0) + two_mark(0, 1, 0, 0); }'
+@pytest.mark.skipif(not all(map(shutil.which, ("cmake", "make", "c++"))), reason="needs CMake")
+def test_cmake_builds_the_example_with_two_exports_and_a_mesh(tmp_path):
+    example = Path(__file__).parents[3] / "examples" / "export_scene"
+    subprocess.run(["cmake", "-S", example, "-B", tmp_path, f"-DPython3_EXECUTABLE={sys.executable}"], check=True)
+    subprocess.run(["cmake", "--build", tmp_path], check=True)
+    lines = subprocess.check_output([tmp_path / "scene"], text=True).splitlines()
+    assert [line.partition("heights ")[2] for line in lines] == ["0.5 and 1.5", "1.5 and 2.5"]
+
+
+def test_an_export_replaces_its_own_files(tmp_path):
+    for kernel in (mark, spread):
+        build(exported := wp.export(kernel, tmp_path, target="cpu"))
+    assert "kernels_spread" in exported.header.read_text() and "kernels_mark" not in exported.header.read_text()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
+def test_code_for_another_architecture(tmp_path):
+    """Clang's assembler checks it. Built for this machine, it has no code to run."""
+    pytest.importorskip("ziglang")
+    exported = wp.export(axpy, tmp_path, target="cpu", arch="aarch64")
+    flags = ["-target", "aarch64-linux-gnu", "-Wall", "-Wextra", "-Werror", "-c", "-o", tmp_path / "kernels.o"]
+    caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(tmp_path / "zig"))
+    subprocess.run(
+        [sys.executable, "-m", "ziglang", "cc", *exported.sources, *flags], env=os.environ | caches, check=True
     )
-    (tmp_path / "CMakeLists.txt").write_text(
-        "cmake_minimum_required(VERSION 3.16)\nproject(both C)\nadd_subdirectory(exported)\n"
-        "add_executable(main main.c)\ntarget_link_libraries(main one two)\n"
-    )
-    for command in (["cmake", "-B", "build"], ["cmake", "--build", "build"], ["build/main"]):
-        subprocess.run(command, cwd=tmp_path, check=True)
+    assert b"treadle_entry0" in (tmp_path / "kernels.o").read_bytes()
+    body = C_ON_THE_CPU.replace("return 1;", "return !puts(kernels_last_error());")
+    assert run_c(exported, tmp_path, body) == "the exported code needs a processor with aarch64\n"
+
+
+def test_deterministic_atomics_on_cuda(device, tmp_path, monkeypatch):
+    @wp.kernel(module="unique", module_options={"deterministic": wp.DeterministicMode.RUN_TO_RUN})
+    def file_away(values: wp.array[float], total: wp.array[float], count: wp.array[int], order: wp.array[int]):
+        i = wp.tid()
+        wp.atomic_add(total, 0, values[i])
+        order[wp.atomic_add(count, 0, 1)] = i
+
+    rng = np.random.default_rng(0)
+    values = (rng.standard_normal(300) * 10.0 ** rng.integers(-6, 6, 300)).astype(np.float32)
+    library = load(wp.export(file_away, tmp_path, arch=device.arch))
+    monkeypatch.setenv("DOUBLE_REVERSED", "1")
+    arrays = wp.array(values), wp.zeros(1), wp.zeros(1, dtype=int), wp.zeros(300, dtype=int)
+    library(*map(tensor, arrays))
+    assert arrays[1].numpy()[0] == np.float32(values.sum(dtype=np.float64))
+    assert arrays[3].numpy().tolist() == list(range(300))
 
 
 def check_blocks(library, array):

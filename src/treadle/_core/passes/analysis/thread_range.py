@@ -76,8 +76,7 @@ def thread_range(kernel: Kernel, bounds: Mapping[int, Bound] | None = None) -> T
     # Without atomics, further threads that read what they write could only race.
     would_race = bounds is not None and "atomic" not in operations
     is_single = not count and (written.isdisjoint(read) or would_race) and operations.isdisjoint((*_PLACES, "native"))
-    arrays = {array.name: array for array in kernel.arrays}
-    outputs = {bound.name for bound in extents.values() if arrays.get(bound.name) in written}
+    outputs = {array.name for array in kernel.arrays if array in written}
     axes = [() if axis in loose else _merged(walk.uses[axis], outputs) for axis in range(count or 1)]
     if bounds is not None and count and not all(axes):
         second = _Walk(kernel, function, bounds, is_lenient=True)
