@@ -253,7 +253,7 @@ int main(int count, char** words) {
         wait(&status);
         printf("%d %d %d ", wrong, threads(), WEXITSTATUS(status));
         dlclose(library);
-        for (int k = 0; k < 60000 && threads() > 1; ++k) usleep(1000); /* Linux lists a joined thread a little longer. */
+        for (int k = 0; k < 60000 && threads() > 1; ++k) usleep(1000); /* Linux lists joined threads briefly. */
         printf("%d\n", threads());
     }
 }

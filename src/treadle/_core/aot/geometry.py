@@ -63,7 +63,7 @@ _FUNCTIONS: dict[str, dict[str, tuple[Mapping[str, Any], str]]] = {
         "free": _FREE,
     },
 }
-_RECORDS = {"mesh": records.MeshRecord, "bvh": records.TreeRecord, "hash_grid": records.GridRecord}
+_RECORDS: dict[str, Any] = {"bvh": records.TreeRecord, "mesh": records.MeshRecord, "hash_grid": records.GridRecord}
 _ELEMENTS = (Node, Triangle, Dipole, tasks.Draft, tasks.Task, tasks.Visit)
 
 
@@ -89,10 +89,8 @@ def define_geometry(
     has_trees, texts = kinds != ["hash_grid"], definitions.texts
     definitions.include("objects.c")
     texts.append(f"enum {braces(f'{t.cls.__name__.upper()}_BYTES = {layout.size_of(t)}' for t in _ELEMENTS)};")
-    texts += [
-        _struct(t.cls.__name__, t.fields)
-        for t in (records.SpreadRecord, records.TreeRecord, records.MeshRecord, records.GridRecord)
-    ]
+    structs: list[Any] = [records.SpreadRecord, *_RECORDS.values()]
+    texts += [_struct(t.cls.__name__, t.fields) for t in structs]
     texts += [_sealing(kind) for kind in dict.fromkeys([*kinds, *["bvh"] * has_trees])]
     for name, kernel in _kernels(kinds):
         texts.append(_launcher(definitions, name, kernel, embedders))
