@@ -53,6 +53,11 @@ int driver_version(void);
 
 /* streams.c */
 
+typedef struct {
+    struct Work** at; /* never changed or freed */
+    size_t count;
+} Nodes;
+
 typedef struct Work {
     void (*run)(struct Work*);
     struct Work* next;
@@ -62,6 +67,8 @@ typedef struct Work {
     unsigned long value;
     void* owned; /* freed once the work has run, unless it is in a graph */
     bool is_cooperative;
+    Nodes before;        /* in a graph */
+    unsigned long visit; /* the last walk of its graph that has reached it */
 } Work;
 
 typedef struct {
@@ -77,6 +84,7 @@ struct CUstream_st {
     bool is_destroyed;
     int running; /* how much of its work has begun and not ended */
     CUgraph capture;
+    Nodes follows; /* in that capture */
 };
 
 struct CUevent_st {
@@ -86,6 +94,7 @@ struct CUevent_st {
     CUstream stream; /* where it was last recorded */
     unsigned long number;
     CUgraph capture;
+    Nodes follows; /* in that capture */
 };
 
 extern CUstream streams;
@@ -110,6 +119,7 @@ struct CUgraph_st {
     CUuserObject objects;
 };
 
+Nodes joined(Nodes nodes, const void* more, size_t count);
 CUresult spoil(CUgraph capture);
 CUresult forbidden_in_captures(void);
 

@@ -1,4 +1,4 @@
-/* Stream capture. A graph is its work in the order of recording, which is one of the orders that CUDA may choose. */
+/* Stream capture. A replay starts from the last node and runs only what that needs first, so a missing edge shows. */
 #include "double.h"
 
 struct CUuserObject_st {
@@ -9,6 +9,33 @@ struct CUuserObject_st {
 };
 
 static _Thread_local CUstreamCaptureMode thread_mode;
+
+Nodes joined(Nodes nodes, const void* more, size_t count) {
+    Nodes all = {malloc((nodes.count + count + 1) * sizeof(Work*)), nodes.count};
+    for (size_t k = 0; k < nodes.count; ++k) all.at[k] = nodes.at[k];
+    for (Work* const* each = more; count--; ++each) {
+        size_t k = 0;
+        while (k < all.count && all.at[k] != *each) ++k;
+        if (k == all.count) all.at[all.count++] = *each;
+    }
+    return all;
+}
+
+static bool has_nodes(CUgraph graph, const CUgraphNode* nodes, size_t count) {
+    size_t found = 0;
+    for (Work* work = graph->queue.first; work; work = work->next)
+        for (size_t k = 0; k < count; ++k) found += nodes[k] == (CUgraphNode)work;
+    return found == count;
+}
+
+static unsigned long walks;
+
+static void visit(Work* work, unsigned long walk, bool runs) {
+    if (work->visit == walk) return;
+    work->visit = walk;
+    for (size_t k = work->before.count; k--;) visit(work->before.at[k], walk, runs);
+    if (runs) work->run(work);
+}
 
 CUresult spoil(CUgraph capture) {
     capture->is_spoilt = true;
@@ -43,6 +70,7 @@ static CUresult begin(CUstream handle, CUgraph graph, CUstreamCaptureMode mode) 
     REQUIRE(stream != current->null_stream, STREAM_CAPTURE_UNSUPPORTED);
     REQUIRE(!stream->capture, ILLEGAL_STATE);
     stream->capture = graph;
+    stream->follows = (Nodes){};
     graph->origin = stream;
     graph->mode = mode;
     return CUDA_SUCCESS;
@@ -70,9 +98,12 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
     REQUIRE(capture, ILLEGAL_STATE);
     REQUIRE(capture->origin == stream, STREAM_CAPTURE_UNMATCHED);
     capture->origin = NULL;
-    for (CUstream joined = streams; joined; joined = joined->next)
-        if (joined->capture == capture) joined->capture = NULL;
+    for (CUstream each = streams; each; each = each->next)
+        if (each->capture == capture) each->capture = NULL;
     REQUIRE(!capture->is_spoilt, STREAM_CAPTURE_INVALIDATED);
+    ++walks;
+    for (size_t k = 0; k < stream->follows.count; ++k) visit(stream->follows.at[k], walks, false);
+    for (Work* work = capture->queue.first; work; work = work->next) REQUIRE(work->visit == walks, STREAM_CAPTURE_UNJOINED);
     *graph = capture;
     return CUDA_SUCCESS;
 }
@@ -92,49 +123,54 @@ CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
 
 CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
                                 const CUgraphNode** before, const CUgraphEdgeData** edges, size_t* count) {
-    static const CUgraphEdgeData plain_edge;
+    static const CUgraphEdgeData plain_edges[4096];
     ON_CAPTURE;
     *status = status_of(capture);
     if (!capture) return CUDA_SUCCESS;
     *id = capture->id;
     *graph = capture;
-    *before = (const CUgraphNode*)&capture->queue.last;
-    *edges = &plain_edge;
-    *count = capture->queue.last != NULL;
+    *before = (const CUgraphNode*)stream->follows.at;
+    *edges = plain_edges;
+    *count = stream->follows.count;
     return CUDA_SUCCESS;
 }
 
-static void run_if(Work* work), run_while(Work* work);
-
-/* Besides the last node, work may follow the one before a last branch or loop. It then runs after that too, unless
- * cuGraphAddDependencies says otherwise. */
 CUresult cuStreamUpdateCaptureDependencies(CUstream handle, CUgraphNode* nodes, const CUgraphEdgeData* edges,
                                            size_t count, unsigned flags) {
     ON_CAPTURE;
     REQUIRE(capture, ILLEGAL_STATE);
-    REQUIRE(count == 1, INVALID_VALUE);
-    const Work *given = (Work*)nodes[0], *last = capture->queue.last;
-    REQUIRE(given == last || (given->next == last && (last->run == run_if || last->run == run_while)), INVALID_VALUE);
+    REQUIRE(has_nodes(capture, nodes, count), INVALID_VALUE);
+    stream->follows = joined(flags == CU_STREAM_SET_CAPTURE_DEPENDENCIES ? (Nodes){} : stream->follows, nodes, count);
     return CUDA_SUCCESS;
 }
 
 CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to,
                                 const CUgraphEdgeData* edges, size_t count) {
     IN_CONTEXT;
-    REQUIRE(count == 1 && from[0] == (CUgraphNode)graph->queue.last, INVALID_VALUE); /* all that the double has */
-    Work **link = &graph->queue.first, *later = (Work*)to[0];
-    while (*link && *link != later) link = &(*link)->next;
-    REQUIRE(*link && later->next, INVALID_VALUE);
-    *link = later->next;
-    later->next = NULL;
-    graph->queue.last->next = later;
-    graph->queue.last = later;
+    REQUIRE(has_nodes(graph, from, count) && has_nodes(graph, to, count), INVALID_VALUE);
+    for (size_t k = 0; k < count; ++k) ((Work*)to[k])->before = joined(((Work*)to[k])->before, &from[k], 1);
     return CUDA_SUCCESS;
 }
 
-static void replay(CUgraph graph) {
-    for (Work* work = graph->queue.first; work; work = work->next) work->run(work);
+/* Not in CUDA: the number of nodes on the longest path. */
+int double_depth(CUgraph graph) {
+    unsigned long deepest = 0;
+    for (Work* work = graph->queue.first; work; work = work->next) {
+        work->number = 1;
+        for (size_t k = 0; k < work->before.count; ++k)
+            if (work->before.at[k]->number >= work->number) work->number = work->before.at[k]->number + 1;
+        if (work->number > deepest) deepest = work->number;
+    }
+    return deepest;
 }
+
+static void replay_from(Work* work, unsigned long walk) {
+    if (!work) return;
+    replay_from(work->next, walk);
+    visit(work, walk, true);
+}
+
+static void replay(CUgraph graph) { replay_from(graph->queue.first, ++walks); }
 
 static void run_graph(Work* work) { replay(work->source); }
 
@@ -148,7 +184,8 @@ static void run_while(Work* work) {
 }
 
 static CUresult add_node(CUgraphNode* node, CUgraph graph, const CUgraphNode* before, size_t count, Work work) {
-    REQUIRE(graph->queue.last ? count == 1 && before[0] == (CUgraphNode)graph->queue.last : !count, INVALID_VALUE);
+    REQUIRE(has_nodes(graph, before, count), INVALID_VALUE);
+    work.before = joined((Nodes){}, before, count);
     append(&graph->queue, work);
     *node = (CUgraphNode)graph->queue.last;
     return CUDA_SUCCESS;

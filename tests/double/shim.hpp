@@ -36,6 +36,7 @@ void double_sync_cluster();
 void double_trap();
 int double_count(bool counts);
 unsigned double_sync_warp(unsigned mask);
+unsigned long long double_exchange(unsigned mask, unsigned long long value, int source);
 unsigned long long* double_warp_values();
 unsigned double_active_lanes();
 void double_copy(void* target, const void* source, unsigned bytes);
@@ -77,12 +78,10 @@ inline unsigned double_lane() { return (threadIdx.x + blockDim.x * (threadIdx.y 
 
 // The value of another lane of the warp, or its own if `is_inside` is false. Junk if that lane does not take part.
 template <class T> T double_shuffle(unsigned mask, T value, unsigned source, bool is_inside) {
-    unsigned long long* values = double_warp_values();
-    memcpy(&values[double_lane()], &value, sizeof value);
-    const unsigned present = double_sync_warp(mask);
-    const unsigned long long junk = 0xcdcdcdcdcdcdcdcd;
-    if (is_inside) memcpy(&value, present >> source & 1 ? &values[source] : &junk, sizeof value);
-    double_sync_warp(mask);
+    unsigned long long bits = 0;
+    memcpy(&bits, &value, sizeof value);
+    bits = double_exchange(mask, bits, is_inside ? source : double_lane());
+    memcpy(&value, &bits, sizeof value);
     return value;
 }
 template <class T> T __shfl_sync(unsigned mask, T value, int source, int width = 32) {
@@ -97,13 +96,7 @@ template <class T> T __shfl_up_sync(unsigned mask, T value, unsigned distance, i
 template <class T> T __shfl_xor_sync(unsigned mask, T value, int flips, int width = 32) {
     return double_shuffle(mask, value, double_lane() ^ flips, (double_lane() ^ flips) / width <= double_lane() / width);
 }
-inline unsigned __ballot_sync(unsigned mask, int condition) {
-    double_warp_values()[double_lane()] = condition != 0;
-    unsigned votes = double_sync_warp(mask);
-    for (unsigned k = 0; k < 32; ++k) votes &= ~(unsigned(!double_warp_values()[k]) << k);
-    double_sync_warp(mask);
-    return votes;
-}
+inline unsigned __ballot_sync(unsigned mask, int condition) { return double_exchange(mask, condition != 0, -1); }
 inline int __any_sync(unsigned mask, int condition) { return __ballot_sync(mask, condition) != 0; }
 inline int __all_sync(unsigned mask, int condition) { return !__any_sync(mask, !condition); }
 inline void __syncwarp(unsigned mask = ~0u) { double_sync_warp(mask); }

@@ -108,7 +108,9 @@ CUresult submit(CUstream handle, Work work) {
     REQUIRE(stream && stream->context == current, INVALID_HANDLE);
     REQUIRE(!stream->capture || !stream->capture->is_spoilt, STREAM_CAPTURE_INVALIDATED);
     if (!stream->capture) TRY(order_with_null_stream(stream));
+    work.before = stream->follows;
     append(stream->capture ? &stream->capture->queue : &stream->queue, work);
+    if (stream->capture) stream->follows = joined((Nodes){}, &stream->capture->queue.last, 1);
     return CUDA_SUCCESS;
 }
 
@@ -167,6 +169,7 @@ CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
         REQUIRE(event->capture->origin, CAPTURED_EVENT);
         REQUIRE(!stream->capture || stream->capture == event->capture, STREAM_CAPTURE_MERGE);
         REQUIRE(stream != stream->context->null_stream, STREAM_CAPTURE_IMPLICIT);
+        stream->follows = joined(stream->capture ? stream->follows : (Nodes){}, event->follows.at, event->follows.count);
         stream->capture = event->capture;
         return CUDA_SUCCESS;
     }
@@ -201,6 +204,7 @@ void record(CUevent event, CUstream stream) {
     event->stream = stream;
     event->number = ++submitted;
     event->capture = stream->capture;
+    event->follows = stream->follows;
 }
 
 CUresult cuEventRecordWithFlags(CUevent event, CUstream handle, unsigned flags) {

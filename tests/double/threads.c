@@ -3,15 +3,19 @@
  * Odd blocks start from their last thread, so that a missing barrier shows whichever way the data flows.
  * DOUBLE_REVERSED turns round the order of the blocks, and of the threads in each.
  */
+#undef _FORTIFY_SOURCE /* It refuses a jump to another stack. */
 #include "double.h"
 
+#include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
 enum { STACK_BYTES = 1 << 20, JUNK = 0xcd, WATCHED_BYTES = 1024, WARP = 32 };
 
 typedef struct Fiber {
-    ucontext_t context;
+    ucontext_t start;
+    jmp_buf context; /* swapcontext would make a system call for each switch */
+    bool has_started;
     struct Fiber* next;
     char* stack;
 } Fiber;
@@ -25,7 +29,9 @@ typedef struct {
     Barrier barriers[WARP]; /* one for each mask that is being waited with */
     unsigned running, active[WARP];
     const void* converging[WARP]; /* where each lane asks which others are with it */
-    unsigned long long values[WARP];
+    unsigned long long values[WARP], results[WARP];
+    int sources[WARP];
+    unsigned exchanging;
 } Warp;
 
 typedef struct Copy {
@@ -62,7 +68,7 @@ struct {
 static const Grid* grid;
 static Block* block;
 static unsigned width, lane;
-static ucontext_t scheduler;
+static jmp_buf scheduler;
 static Fiber *running, *idle;
 static CUresult failure;
 static bool has_progressed, is_reversed;
@@ -101,6 +107,10 @@ static unsigned nth_lane(unsigned n) {
     return (block->index.x + block->index.y + block->index.z + is_reversed) % 2 ? width - 1 - n : n;
 }
 
+static void suspend(void) {
+    if (!_setjmp(running->context)) _longjmp(scheduler, 1);
+}
+
 static void run_threads(void) {
     while (true) {
         while (block->started < width) {
@@ -110,13 +120,16 @@ static void run_threads(void) {
         }
         running->next = idle;
         idle = running;
-        swapcontext(&running->context, &scheduler);
+        suspend();
     }
 }
 
 static void resume(Fiber* fiber) {
     running = fiber;
-    swapcontext(&scheduler, &fiber->context);
+    if (_setjmp(scheduler)) return;
+    if (fiber->has_started) _longjmp(fiber->context, 1);
+    fiber->has_started = true;
+    setcontext(&fiber->start);
 }
 
 static Fiber* idle_fiber(void) {
@@ -124,9 +137,9 @@ static Fiber* idle_fiber(void) {
     if (fiber) return idle = fiber->next, fiber;
     fiber = calloc(1, sizeof *fiber);
     fiber->stack = mmap(NULL, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    getcontext(&fiber->context);
-    fiber->context.uc_stack = (stack_t){.ss_sp = fiber->stack, .ss_size = STACK_BYTES};
-    makecontext(&fiber->context, run_threads, 0);
+    getcontext(&fiber->start);
+    fiber->start.uc_stack = (stack_t){.ss_sp = fiber->stack, .ss_size = STACK_BYTES};
+    makecontext(&fiber->start, run_threads, 0);
     return fiber;
 }
 
@@ -138,7 +151,7 @@ static void wait_at(Barrier* barrier) {
         ++barrier->arrived;
         open_if_full(barrier);
     }
-    swapcontext(&running->context, &scheduler);
+    suspend();
 }
 
 void double_yield(void) { wait_at(NULL); }
@@ -151,7 +164,7 @@ void double_sync_block(void) {
 
 void fail_launch(CUresult status) {
     failure = status;
-    setcontext(&scheduler);
+    _longjmp(scheduler, 1);
 }
 
 void double_trap(void) { fail_launch(CUDA_ERROR_LAUNCH_FAILED); }
@@ -177,13 +190,36 @@ int double_count(bool counts) {
 unsigned double_sync_warp(unsigned mask) {
     Warp* warp = &block->warps[lane / WARP];
     if (!(mask >> lane % WARP & 1)) die("a lane waits for its warp with a mask that leaves it out");
-    Barrier* barrier = NULL;
-    for (Barrier* each = warp->barriers; each < warp->barriers + WARP; ++each)
-        if (each->arrived ? each->mask == mask : !barrier) barrier = each;
+    Barrier* barrier = warp->barriers;
+    if (!barrier->arrived || barrier->mask != mask) {
+        barrier = NULL;
+        for (Barrier* each = warp->barriers; each < warp->barriers + WARP; ++each)
+            if (each->arrived ? each->mask == mask : !barrier) barrier = each;
+    }
     barrier->mask = mask;
     barrier->expected = __builtin_popcount(mask & warp->running);
     wait_at(barrier);
     return mask & warp->running;
+}
+
+/* The value of the lane `source`, or junk if that takes no part. Without a source, a bit for each lane that has a value.
+ * The first lane to go on works out the results of all, before any can give its next value. */
+unsigned long long double_exchange(unsigned mask, unsigned long long value, int source) {
+    Warp* warp = &block->warps[lane / WARP];
+    const unsigned own = lane % WARP;
+    warp->values[own] = value, warp->sources[own] = source, warp->exchanging |= 1u << own;
+    const unsigned present = double_sync_warp(mask);
+    if (warp->exchanging >> own & 1) {
+        unsigned votes = 0;
+        for (unsigned k = 0; k < WARP; ++k) votes |= (unsigned)(warp->values[k] != 0) << k;
+        for (unsigned k = 0; k < WARP; ++k) {
+            const int from = warp->sources[k];
+            if (present >> k & 1)
+                warp->results[k] = from < 0 ? votes & present : present >> from & 1 ? warp->values[from] : ~0ull / 255 * JUNK;
+        }
+        warp->exchanging &= ~present;
+    }
+    return warp->results[own];
 }
 
 unsigned long long* double_warp_values(void) { return block->warps[lane / WARP].values; }

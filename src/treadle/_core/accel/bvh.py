@@ -5,7 +5,7 @@ from typing import Any
 import treadle as wp
 from treadle._core.accel import small_trees
 from treadle._core.accel.arguments import checked_integer, checked_line
-from treadle._core.accel.fitting import fit_boxes
+from treadle._core.accel.fitting import fit_boxes, fit_leaf
 from treadle._core.accel.tasks import Task, Visit
 from treadle._core.accel.tree import BvhConstructor, Tree, checked_constructor
 from treadle._core.library.geometry.nodes import Node, enclose
@@ -51,6 +51,17 @@ def fit_level(
 
 
 @wp.kernel
+def _fit_leaves(
+    nodes: wp.array[Node],
+    links: wp.array[int],
+    lowers: wp.array[wp.vec3],
+    uppers: wp.array[wp.vec3],
+    boxes: wp.array[Node],
+) -> None:
+    fit_leaf(nodes, wp.tid(), links, _take_up_box, (lowers, uppers, boxes))
+
+
+@wp.kernel
 def _build_small(
     workspace: small_trees.Workspace, id: wp.uint64, lowers: wp.array[wp.vec3], uppers: wp.array[wp.vec3]
 ) -> None:
@@ -85,7 +96,7 @@ class Bvh(Tree):
 
     def refit(self) -> None:
         """Take up changes to the contents of `lowers` and `uppers`. The tree keeps its shape."""
-        self.fit(fit_level, *self._corners, self.tables.boxes)
+        self.fit(fit_level, _fit_leaves, *self._corners, self.tables.boxes)
 
     def rebuild(self, constructor: BvhConstructor | str | None = None) -> None:
         """As `refit`, but with a new shape, which makes queries quicker after large changes. The id stays the same."""

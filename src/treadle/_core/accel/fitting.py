@@ -5,7 +5,7 @@ from typing import Any
 
 import treadle as wp
 from treadle._core.accel.tasks import Task, Visit
-from treadle._core.library.geometry.nodes import Node, enclose
+from treadle._core.library.geometry.nodes import Node, enclose, place_after
 from treadle._core.library.geometry.sides import Dipole
 from treadle._core.library.geometry.support import larger
 from treadle._core.library.geometry.triangles import Triangle
@@ -36,7 +36,22 @@ def fit_boxes(
 
 
 @wp.func
-def _joined(one: Dipole, other: Dipole) -> Dipole:
+def count_nodes(nodes: wp.array[Node]) -> int:
+    return place_after(nodes[0], 0)
+
+
+@wp.func
+def fit_leaf(nodes: wp.array[Node], place: int, links: wp.array[int], take_up: Any, source: Any) -> None:
+    """For `flat_trees.py`, if a leaf is there. `take_up` is that of `fit_boxes`."""
+    if place < count_nodes(nodes) and nodes[place].link < 0:
+        lower, upper = wp.vec3(math.inf), wp.vec3(-math.inf)
+        for item in range(~nodes[place].link, nodes[place].end):
+            lower, upper = take_up(source, item, links[item], lower, upper)
+        nodes[place].lower, nodes[place].upper = lower, upper
+
+
+@wp.func
+def joined(one: Dipole, other: Dipole) -> Dipole:
     area = one.area + other.area
     centre = wp.lerp(one.centre, other.centre, wp.where(area > 0.0, other.area / larger(area, 1e-44), 1.0))
     shifts = wp.outer(one.normal, one.centre - centre) + wp.outer(other.normal, other.centre - centre)
@@ -44,9 +59,19 @@ def _joined(one: Dipole, other: Dipole) -> Dipole:
 
 
 @wp.func
-def _with_radius(dipole: Dipole, node: Node) -> Dipole:
+def with_radius(dipole: Dipole, node: Node) -> Dipole:
     dipole.squared_radius = wp.length_sq(wp.max(dipole.centre - node.lower, node.upper - dipole.centre))
     return dipole
+
+
+@wp.func
+def dipole_of_leaf(node: Node, triangles: wp.array[Triangle]) -> Dipole:
+    dipole = Dipole()
+    for item in range(~node.link, node.end):
+        a, b, c = triangles[item].a, triangles[item].b, triangles[item].c
+        normal = 0.5 * wp.cross(b - a, c - a)
+        dipole = joined(dipole, Dipole((a + b + c) / 3.0, 0.0, wp.length(normal), normal, wp.mat33()))
+    return with_radius(dipole, node)
 
 
 @wp.kernel
@@ -60,13 +85,8 @@ def fit_dipoles(
 ) -> None:
     task = tasks[(1 << level) + wp.tid()]
     for position in range(task.first, task.leaves_end):
-        index, dipole = visits[position].place, Dipole()
-        node = nodes[index]
-        for item in range(~node.link, node.end):
-            a, b, c = triangles[item].a, triangles[item].b, triangles[item].c
-            normal = 0.5 * wp.cross(b - a, c - a)
-            dipole = _joined(dipole, Dipole((a + b + c) / 3.0, 0.0, wp.length(normal), normal, wp.mat33()))
-        dipoles[index] = _with_radius(dipole, node)
+        index = visits[position].place
+        dipoles[index] = dipole_of_leaf(nodes[index], triangles)
     for position in range(task.parents_first, task.end):
         index = visits[position].place
-        dipoles[index] = _with_radius(_joined(dipoles[index + 1], dipoles[nodes[index].link]), nodes[index])
+        dipoles[index] = with_radius(joined(dipoles[index + 1], dipoles[nodes[index].link]), nodes[index])

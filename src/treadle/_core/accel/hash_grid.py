@@ -6,6 +6,7 @@ from typing import Any
 import treadle as wp
 from treadle._core.accel.arguments import checked_integer, checked_line
 from treadle._core.accel.identity import Identified, address, pack_record
+from treadle._core.accel.searching import first_at_least
 from treadle._core.errors import ArgumentTypeError, ArgumentValueError
 from treadle._core.library.geometry.hash_grid import cell_of, wrapped
 from treadle._core.library.geometry.records import GridRecord
@@ -19,7 +20,7 @@ from treadle._core.utils.unchecked import unchecked
 wp.set_module_options({"enable_backward": False})
 
 _MOST_CELLS = 2**31 - 1
-CPU_CHUNK, GPU_CHUNK = 4096, 1
+CPU_CHUNK, GPU_CHUNK = 4096, 1  # of `index_rows`, which on a GPU only exported code runs
 _FILLED_AT_ONCE = 8
 
 
@@ -91,6 +92,22 @@ def index_rows(cells: wp.array[int], count: int, chunk: int, lines: wp.array[int
             _fill(own, x, cell, position)
             x, position = cell + 1, position + 1
         _fill(own, x, width, position)
+
+
+@wp.kernel
+def _index_points(cells: wp.array[int], count: int, lines: wp.array[int], starts: wp.array2d[int]) -> None:
+    """As `index_rows`, for a GPU. The thread of a point fills in the cells between the point before and its own."""
+    position, width = wp.tid(), starts.shape[1] - 1
+    row = cells[position] / width
+    x, before = cells[position] - row * width, wp.max(cells[position - 1] - row * width, -1) if position > 0 else -1
+    line = 1 + (row if starts.shape[0] > lines.shape[0] else first_at_least(cells, 0, position, row * width))
+    if before < 0:
+        lines[row] = line
+    for cell in range(before + 1, x + 1):
+        starts[line, cell] = position
+    if position == count - 1 or cells[position + 1] - row * width >= width:
+        for cell in range(x + 1, width + 1):
+            starts[line, cell] = position + 1
 
 
 class HashGrid(Identified):
@@ -177,8 +194,10 @@ class HashGrid(Identified):
             radix.sort_bits(keys, order, count, 0, 32)
         run(find_cells, points, self._dims, inverse_width, groups is not None, keys, order)
         radix.sort_bits(keys, order, count, 0, self._cell_bits)
-        chunk = CPU_CHUNK if self.device.is_cpu else GPU_CHUNK
-        run(index_rows, keys, count, chunk, self._lines, self._starts, dim=operands.divide_up(count, chunk))
+        if self.device.is_cpu:
+            run(index_rows, keys, count, CPU_CHUNK, self._lines, self._starts, dim=operands.divide_up(count, CPU_CHUNK))
+        else:
+            run(_index_points, keys, count, self._lines, self._starts)
         if groups is not None:
             run(gather_groups, groups, order, self._groups)
 

@@ -60,6 +60,13 @@ def fit_level(
     fitting.fit_boxes(nodes, visits, tasks[(1 << level) + wp.tid()], links, _take_up_face, source)
 
 
+@wp.kernel
+def _fit_leaves(
+    nodes: wp.array[Node], links: wp.array[int], id: wp.uint64, indices: wp.array[int], triangles: wp.array[Triangle]
+) -> None:
+    fitting.fit_leaf(nodes, wp.tid(), links, _take_up_face, (wp.mesh_get(id).points, indices, triangles))
+
+
 @wp.func
 def _box_of(source: Any, face: int) -> Node:
     points, indices, _triangles = source
@@ -158,7 +165,7 @@ class Mesh(Identified, metaclass=_AlsoInKernels):
 
     def refit(self) -> None:
         """Take up changes to the contents of `points`. Until then, queries are slower or see the mesh as it was."""
-        self._tree.fit(fit_level, self.id, self._corners, self._tree.tables.triangles)
+        self._tree.fit(fit_level, _fit_leaves, self.id, self._corners, self._tree.tables.triangles)
 
     @property
     def points(self) -> wp.array:

@@ -5,8 +5,10 @@ given, the highest bit that differs among the items' sorted Morton codes.
 """
 
 import math
+from typing import Any
 
 import treadle as wp
+from treadle._core.accel.searching import first_at_least
 from treadle._core.accel.tasks import Draft, Task, Visit
 from treadle._core.library.geometry.nodes import MAX_DEPTH, Node, enclose
 from treadle._core.library.geometry.support import larger, slots, smaller
@@ -20,33 +22,22 @@ _MOST_HALVED = 8  # So few items are split as well by the middle of their centre
 
 
 @wp.func
-def _first_at_least(values: wp.array[int], start: int, end: int, wanted: int) -> int:
-    while start < end:
-        middle = start + ((end - start) >> 1)
-        if values[middle] < wanted:
-            start = middle + 1
-        else:
-            end = middle
-    return start
-
-
-@wp.func
 def _split_groups(groups: wp.array[int], first: int, end: int) -> int:
     """At the boundary nearest to the middle."""
     middle = (first + end) >> 1
-    before = _first_at_least(groups, first, middle, groups[middle])
+    before = first_at_least(groups, first, middle, groups[middle])
     if groups[middle] == groups[end - 1]:
         return before
-    after = _first_at_least(groups, middle, end, groups[middle] + 1)
+    after = first_at_least(groups, middle, end, groups[middle] + 1)
     return wp.where(before > first and middle - before < after - middle, before, after)
 
 
 @wp.func
-def _split_codes(codes: wp.array[int], first: int, end: int) -> int:
+def split_codes(codes: wp.array[int], first: int, end: int) -> int:
     lower_bits = (codes[first] ^ codes[end - 1]) >> 1
     for doubling in range(5):
         lower_bits |= lower_bits >> (1 << doubling)
-    return _first_at_least(codes, first, end, codes[end - 1] & ~lower_bits)
+    return first_at_least(codes, first, end, codes[end - 1] & ~lower_bits)
 
 
 @wp.func
@@ -135,8 +126,17 @@ def _split_by_area(items: wp.array[Node], first: int, end: int) -> int:
 
 
 @wp.func
-def _left_end(draft: Draft, items: wp.array[Node], groups: wp.array[int], codes: wp.array[int], leaf_size: int) -> int:
-    """Where the items of the left child end, or -1 if the draft is fit to be a leaf."""
+def _split_by_codes_or_area(source: Any, first: int, end: int) -> int:
+    items, codes = source
+    return split_codes(codes, first, end) if codes.shape[0] > 0 else _split_by_area(items, first, end)
+
+
+@wp.func
+def left_end(draft: Draft, groups: wp.array[int], leaf_size: int, split: Any, source: Any) -> int:
+    """Where the items of the left child end, or -1 if the draft is fit to be a leaf.
+
+    `split(source, first, end)` proposes that within a group.
+    """
     first, end, middle = draft.first, draft.first + draft.count, draft.first
     if groups.shape[0] > 0 and groups[first] != groups[end - 1]:
         middle = _split_groups(groups, first, end)
@@ -144,7 +144,7 @@ def _left_end(draft: Draft, items: wp.array[Node], groups: wp.array[int], codes:
         return -1
     elif draft.count > 2 and (draft.count >> wp.clamp(MAX_DEPTH - 3 - draft.depth, 0, 31)) == 0:
         # That leaves enough levels to finish by halving.
-        middle = _split_codes(codes, first, end) if codes.shape[0] > 0 else _split_by_area(items, first, end)
+        middle = split(source, first, end)
     return wp.where(first < middle and middle < end, middle, (first + end) >> 1)
 
 
@@ -169,7 +169,7 @@ def split_task(
     slot, size, leaves_end, parents_first = first, int(0), first, end
     while slot < end:
         draft = drafts[slot]
-        middle = _left_end(draft, items, groups, codes, leaf_size)
+        middle = left_end(draft, groups, leaf_size, _split_by_codes_or_area, (items, codes))
         drafts[slot].rank, size = size, size + 1
         if middle < 0:
             visits[leaves_end].place = slot

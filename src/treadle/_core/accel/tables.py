@@ -33,7 +33,9 @@ class Tables:
             if length:
                 offsets[name] = size
                 size += (length * _SIZES[name] + memory.ALIGNMENT - 1) & -memory.ALIGNMENT
-        start, self._owner = device.allocate_array(size)
+        slack = 15 * bool(size and device.custom_allocator)  # Kernels count on 16 bytes, and it promises nothing.
+        start, self._owner = device.allocate_array(size + slack)
+        start += -start % 16
         if tracking.is_on():
             tracking.note(self._owner, size, device.alias, f"tree[{lengths['links']}]")
         self._device, self.lengths = device, lengths

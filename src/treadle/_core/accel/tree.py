@@ -19,7 +19,8 @@ from treadle._core.settings import scopes
 
 MOST_ITEMS = 2**30 - 1
 _IN_RECORD = frozenset(TreeRecord.cls.__annotations__)
-# How many items a thread's subtree should have, and the most levels above those subtrees.
+# How many items a thread's subtree should have, and the most levels above those subtrees. On a GPU only exported code
+# works so; see `flat_trees.py`.
 CPU_TASKS, GPU_TASKS = (1024, 8), (4, 24)
 
 
@@ -74,7 +75,7 @@ class Tree(Identified):
         if count > MOST_ITEMS:
             raise ArgumentValueError(f"a tree holds at most {MOST_ITEMS} boxes or triangles, got {count}")
         self._leaf_size = leaf_size
-        per_task, most_levels = CPU_TASKS if device.is_cpu else GPU_TASKS
+        per_task, most_levels = CPU_TASKS
         self._levels = 1 + min((count // (2 * per_task)).bit_length(), most_levels) if count else 0
         most_nodes = max(2 * count - 1, 0)
         lengths = {
@@ -85,8 +86,8 @@ class Tree(Identified):
             "groups": count if has_groups else 0,
             "first_items": most_nodes,
             "dipoles": most_nodes if has_dipoles else 0,
-            "tasks": 1 << self._levels,
-            "visits": most_nodes,
+            "tasks": device.is_cpu << self._levels,
+            "visits": most_nodes * device.is_cpu,
         }
         self.tables = Tables(device, lengths)
         self._take_id(device, TreeRecord)
@@ -130,6 +131,12 @@ class Tree(Identified):
             sort_items(items, tables.groups, codes)
             if not by_curve:
                 self._run(gather, count, *source, False, items)
+        if not self.device.is_cpu:
+            from treadle._core.accel import flat_trees
+
+            if count:
+                flat_trees.shape(tables, items, codes, self._leaf_size)
+            return
         tables.tasks.zero_()
         shared = wp.empty(tables.nodes.size, dtype=Draft, device=self.device), items, tables.tasks, tables.visits
         for level in range(self._levels):
@@ -138,11 +145,16 @@ class Tree(Identified):
             self._run(packing.add_sizes, 1 << level, tables.tasks, level)
         self._run(packing.pack, tables.tasks.size - 1, *shared, tables.nodes, tables.links, tables.first_items)
 
-    def fit(self, kernel: wp.Kernel, *source: Any) -> None:
-        """Make each node's box that of its items, with a kernel that calls `fitting.fit_boxes`.
+    def fit(self, kernel: wp.Kernel, on_gpu: wp.Kernel, *source: Any) -> None:
+        """Make each node's box that of its items. `kernel` calls `fitting.fit_boxes`; `on_gpu`, `fitting.fit_leaf`.
 
         The arguments are always the same. From the third time on they stay packed, as that is most of a small fit.
         """
+        if not self.device.is_cpu:
+            from treadle._core.accel import flat_trees
+
+            flat_trees.fit(self.tables, on_gpu, *source)
+            return
         is_plain = not (observers.active or recordings.active)
         if is_plain and self._packed_at == scopes.version:
             for launch, block in self._packed:
@@ -158,7 +170,7 @@ class Tree(Identified):
         ]
         for each, dim, args in launches:
             self._run(each, dim, *args)
-        if self._is_fitted and is_plain and self.device.is_cpu and not wp.config.print_launches:
+        if self._is_fitted and is_plain and not wp.config.print_launches:
             builds = [(each.compiled(self.device), dim, args) for each, dim, args in launches]
             self._packed = [(build.program.launch, build.pack((dim,), args)) for build, dim, args in builds]
             self._packed_at = scopes.version

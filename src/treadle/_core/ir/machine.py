@@ -15,6 +15,7 @@ class Machine(NamedTuple):
     clusters: bool  # of several blocks
     overlapping_launches: bool
     texture_units: bool
+    wide_loads: bool  # A thread reads 16 bytes at once, where it can be shown that they are aligned.
     has_inliner: bool  # Its compiler decides for itself which functions to inline.
 
 
@@ -28,6 +29,7 @@ MACHINES = {
         clusters=False,
         overlapping_launches=False,
         texture_units=False,
+        wide_loads=False,
         has_inliner=False,
     ),
     "cuda": Machine(
@@ -39,6 +41,7 @@ MACHINES = {
         clusters=True,
         overlapping_launches=True,
         texture_units=True,
+        wide_loads=True,
         has_inliner=True,
     ),
 }

@@ -24,7 +24,7 @@ _MOST_INSERTED = 24
 _LEAST_SHARED = 1 << 16
 _BATCH = 4
 
-# The shortest chunk and the most chunks.
+# The shortest chunk and the most chunks. On a GPU only exported code runs these kernels; see blockwise/radix.py.
 CPU_CHUNKS, GPU_CHUNKS = (1 << 14, 128), (256, 4096)
 
 
@@ -54,7 +54,7 @@ def _bit_length(bits: ScalarTerm) -> Any:
 
 
 @intrinsic_helper
-def _digit(bits: ScalarTerm, dtype: Constant, shift: ScalarTerm, mask: ScalarTerm) -> Any:
+def digit_of(bits: ScalarTerm, dtype: Constant, shift: ScalarTerm, mask: ScalarTerm) -> Any:
     return (in_order(bits, dtype) >> shift.cast(bits.type)).cast(wp.uint32) & mask.cast(wp.uint32)
 
 
@@ -66,10 +66,10 @@ def _count_digits(keys: wp.array[Any], begin: int, end: int, shift: int, mask: i
     rest = end - (end - begin) % _BATCH
     for i in range(begin, rest, _BATCH):
         for k in range(_BATCH):
-            found = _digit(bits[i + k], keys.dtype, shift, mask)
+            found = digit_of(bits[i + k], keys.dtype, shift, mask)
             tally[found] = tally[found] + 1
     for i in range(rest, end):
-        found = _digit(bits[i], keys.dtype, shift, mask)
+        found = digit_of(bits[i], keys.dtype, shift, mask)
         tally[found] = tally[found] + 1
 
 
@@ -92,11 +92,11 @@ def _move_pairs(
         for k in range(_BATCH):
             batch[k] = bits[i + k]
         for k in range(_BATCH):
-            targets[k] = _take_place(places, _digit(batch[k], keys.dtype, shift, mask), last)
+            targets[k] = _take_place(places, digit_of(batch[k], keys.dtype, shift, mask), last)
         for k in range(_BATCH):
             bits[targets[k]], payload[targets[k]] = batch[k], payload[i + k]
     for i in range(rest, end):
-        target = _take_place(places, _digit(bits[i], keys.dtype, shift, mask), last)
+        target = _take_place(places, digit_of(bits[i], keys.dtype, shift, mask), last)
         bits[target], payload[target] = bits[i], payload[i]
 
 
@@ -226,7 +226,19 @@ def sort_bits(keys: wp.array, values: wp.array, count: int, begin_bit: int, end_
         args = [keys, values, count, begin_bit, end_bit, wp.empty(MOST_DIGITS, dtype=int, device=device)]
         wp.launch(_sort_alone, 1, args, device=device, record_tape=False)
         return
-    shortest, most = CPU_CHUNKS if device.is_cpu else GPU_CHUNKS
+    if device.is_cpu:
+        is_in_room = _sort_chunks(keys, values, count, begin_bit, end_bit)
+    else:
+        from treadle._core.utils.blockwise import radix
+
+        is_in_room = radix.sort_bits(keys, values, count, begin_bit, end_bit)
+    for halves in (keys, values) if is_in_room else ():
+        wp.copy(halves, halves, 0, count, count)
+
+
+def _sort_chunks(keys: wp.array, values: wp.array, count: int, begin_bit: int, end_bit: int) -> bool:
+    """True if the result is in the second `count` pairs."""
+    device, (shortest, most) = keys.device, CPU_CHUNKS
     chunk = max(shortest, operands.divide_up(count, most))
     parts = operands.divide_up(count, chunk)
     counts = wp.empty((parts, _DIGITS), dtype=int, device=device)
@@ -239,6 +251,4 @@ def sort_bits(keys: wp.array, values: wp.array, count: int, begin_bit: int, end_
         wp.launch(accumulate_counts, mask + 1, [counts, totals], device=device, record_tape=False)
         wp.launch(move_chunks, parts, [*common, totals, values], device=device, record_tape=False)
         source = count - source
-    if source:
-        for halves in (keys, values):
-            wp.copy(halves, halves, 0, count, count)
+    return source > 0

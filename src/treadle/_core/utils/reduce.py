@@ -193,6 +193,16 @@ def _split_shape(caller: str, values: wp.array, axis: int | None) -> tuple[Seque
 def _sum_columns(factors: list[wp.array], count: int, columns: int) -> wp.array:
     """Each row of the factors is a flattened table. Sums the products down the first `count` lines of each column."""
     rows = factors[0].shape[0]
+    if not (factors[0].device.is_cpu or any(factor.requires_grad for factor in factors)):
+        from treadle._core.utils.blockwise.sums import TILE, sum_tiles
+
+        # Wide tables, and many short ones, have work enough for a thread to take a column.
+        while columns <= _MOST_COMPONENTS_AT_ONCE and count > _TERMS_PER_THREAD * (1 if rows == 1 else 4):
+            parts = operands.divide_up(count, TILE)
+            sum_tiles(factors, count, columns, sums := _temporary((rows, parts * columns), factors[0].dtype, factors))
+            factors, count = [sums], parts
+            if count == 1:
+                return sums
     while True:
         lines_at_once = _LANES if columns < _LANES and count > _TERMS_PER_THREAD else 1
         terms = min(_TERMS_PER_THREAD, operands.divide_up(count, lines_at_once))

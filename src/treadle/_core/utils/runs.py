@@ -9,7 +9,7 @@ from treadle._core.utils.unchecked import unchecked
 # A thread runs through its own stretch of memory, so the lanes of a vector would have to gather.
 wp.set_module_options({"cpu_vectorize": False, "enable_backward": False})
 
-_CPU_CHUNK, _GPU_CHUNK = 1 << 14, 16
+_CHUNK = 1 << 14
 _LEAST_SHARED = 1 << 17
 _GROUP = 16
 
@@ -139,10 +139,14 @@ def runlength_encode(
     values, runs, lengths, total = map(operands.as_line, (values, run_values, run_lengths, counted))
     if count == 0:
         total[:1].zero_()
+    elif not device.is_cpu:
+        from treadle._core.utils.blockwise.runs import encode_runs
+
+        encode_runs(values, count, runs, lengths, total)
     else:
         chunk, ordinals = count, None
         if not operands.is_for_one_thread(device, count, _LEAST_SHARED):
-            chunk = _CPU_CHUNK if device.is_cpu else _GPU_CHUNK
+            chunk = _CHUNK
             ordinals = wp.empty(operands.divide_up(count, chunk), dtype=int, device=device)
             wp.launch(_count_starts, ordinals.size, [values, count, chunk, ordinals], device=device, record_tape=False)
             array_scan(ordinals, ordinals)

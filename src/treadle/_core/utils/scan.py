@@ -2,6 +2,8 @@
 
 The chunks decide how floats round. So a thread that is alone keeps to them, and finds their totals as it goes. Within
 a chunk the elements are added one by one: any quicker order would lose small ones beside large ones that cancel.
+
+On a GPU, these kernels serve only arrays with gradients. The others go to blockwise/sums.py.
 """
 
 from typing import Any
@@ -140,6 +142,11 @@ def _components(line: wp.array) -> list[wp.array]:
 
 def _scan(values: wp.array, out: wp.array, inclusive: bool, storage: wp.array | None) -> None:
     device = values.device
+    if not (device.is_cpu or values.requires_grad or out.requires_grad):
+        from treadle._core.utils.blockwise.sums import scan
+
+        scan(values, out, inclusive, storage)
+        return
     chunk = _CPU_CHUNK if device.is_cpu else _GPU_CHUNK
     whole = (values.size - 1) // chunk  # every chunk but the last, whose total nobody needs
     # The gradient adds up in the order of the launches, which therefore must not depend on the number of cores.

@@ -116,6 +116,23 @@ def _label_segments(starts: wp.array[int], ends: wp.array[int], wide: wp.array[w
 
 
 @wp.kernel
+def _mark_segments(starts: wp.array[int], ends: wp.array[int], steps: wp.array[int]) -> None:
+    """The running sums of `steps` are then one more than the start of each element's segment, or zero."""
+    segment = wp.tid()
+    start, end = starts[segment], ends[segment]
+    if _is_segment(start, end, steps.shape[0] - 1):
+        wp.atomic_add(steps, start, start + 1)
+        wp.atomic_sub(steps, end, start + 1)
+
+
+@wp.kernel
+def _label_elements(labels: wp.array[int], wide: wp.array[wp.uint64]) -> None:
+    i = wp.tid()
+    if labels[i] > 0:
+        wide[i] = (wp.uint64(labels[i] - 1) << wp.uint64(32)) | wp.uint64(wp.uint32(wide[i]))
+
+
+@wp.kernel
 def _narrow_keys(wide: wp.array[wp.uint64], keys: wp.array[Any]) -> None:
     i = wp.tid()
     unchecked_bits(keys)[i] = radix.out_of_order(wp.uint32(wide[i]), keys.dtype)
@@ -167,7 +184,15 @@ def _sort_each_segment(keys: wp.array, values: wp.array, count: int, starts: wp.
         return
     wide = wp.empty(2 * count, dtype=wp.uint64, device=device)
     wp.launch(_widen_keys, count, [keys, wide], device=device, record_tape=False)
-    wp.launch(_label_segments, starts.size, [starts, ends, wide[:count]], device=device, record_tape=False)
+    if device.is_cpu:
+        wp.launch(_label_segments, starts.size, [starts, ends, wide[:count]], device=device, record_tape=False)
+    else:  # No thread of a GPU should walk a whole segment.
+        from treadle._core.utils.blockwise.sums import scan
+
+        labels = wp.zeros(count + 1, dtype=int, device=device)
+        wp.launch(_mark_segments, starts.size, [starts, ends, labels], device=device, record_tape=False)
+        scan(labels, labels, True, None)
+        wp.launch(_label_elements, count, [labels, wide], device=device, record_tape=False)
     radix.sort_bits(wide, values, count, 0, 32 + (count - 1).bit_length())
     wp.launch(_narrow_keys, count, [wide, keys], device=device, record_tape=False)
 

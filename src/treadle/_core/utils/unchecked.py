@@ -10,11 +10,11 @@ from treadle._core.types import layout, scalars
 from treadle._core.types.annotations import ArrayType
 
 
-class _UncheckedArray(ArrayTerm):
+class UncheckedArray(ArrayTerm):
     __slots__ = ()
 
     def with_parts(self, parts: Sequence[ir.Value]) -> Any:
-        return _UncheckedArray(self.type, super().with_parts(parts).view, self.name)
+        return UncheckedArray(self.type, super().with_parts(parts).view, self.name)
 
     def item(self, indices: tuple[Any, ...]) -> Any:
         place = super().item(indices)
@@ -26,13 +26,13 @@ class _UncheckedArray(ArrayTerm):
 @intrinsic_helper
 def unchecked(values: ArrayTerm) -> Any:
     """The same array, with indices that are neither checked nor counted from the end. It lasts for one function."""
-    return _UncheckedArray(values.type, values.view, values.name)
+    return UncheckedArray(values.type, values.view, values.name)
 
 
 @intrinsic_helper
 def unchecked_bits(values: ArrayTerm) -> Any:
     """As `unchecked`, with elements of 4 or 8 bytes read as unsigned integers."""
-    return _UncheckedArray(ArrayType(unsigned_like(values.dtype), values.ndim), values.view, values.name)
+    return UncheckedArray(ArrayType(unsigned_like(values.dtype), values.ndim), values.view, values.name)
 
 
 def unsigned_like(dtype: Any) -> Any:

@@ -10,7 +10,16 @@ import math
 
 from treadle._core.library.define import wp
 from treadle._core.library.geometry.records import TreeRecord
-from treadle._core.library.geometry.support import Fields, helper, larger, lowest_lane, peek, require, smaller
+from treadle._core.library.geometry.support import (
+    ALIGNED_TABLES,
+    Fields,
+    helper,
+    larger,
+    lowest_lane,
+    peek,
+    require,
+    smaller,
+)
 from treadle._core.library.geometry.triangles import Triangle
 from treadle._core.types.structs import Struct
 
@@ -25,6 +34,9 @@ class Node(Fields):
     upper: wp.vec3
     end: int  # The place after its subtree, or in a leaf, the position after its items.
     link: int  # The right child, or in a leaf, the complement of the first item's position.
+
+
+ALIGNED_TABLES.append(Node)
 
 
 @Struct

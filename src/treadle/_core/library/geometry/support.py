@@ -21,10 +21,13 @@ from treadle._core.frontend import (
     primitive,
     truth,
 )
+from treadle._core.frontend.context import machine
 from treadle._core.library.define import Constant, wp
 from treadle._core.types import layout
 from treadle._core.types.annotations import canonical_type
 from treadle._core.types.composites import vector
+
+ALIGNED_TABLES: list[Any] = []  # The types of element whose tables start at a multiple of 16 bytes.
 
 
 def helper(func: Any, derivative: Any = None) -> Any:
@@ -64,6 +67,8 @@ def table_view(address: Any, element: Any, length: ir.Value | None = None) -> ir
 @intrinsic_helper
 def peek(address: wp.uint64, element: Constant, index: Any) -> Any:
     """An element of the table at `address`."""
+    if machine().wide_loads and element in ALIGNED_TABLES:
+        address = primitive("and", address, 2**64 - 16)  # It changes nothing, but shows the compiler.
     return Memory(
         table_view(address, element), [index_value(index)], canonical_type(element), "geometry", checked=False
     ).read()

@@ -289,14 +289,21 @@ class CudaDevice(Device):
         return self.memory.reaches(get_device(other))
 
     def copy(self, dest: Span, src: Span, stream: Any = None, origin: Any = None) -> None:
-        self.transfers.copy(dest, src, stream)
-        if recordings.active and (capture := self.capture_of((stream or self.stream).cuda_stream)):
-            capture.add(nodes.CopyNode(self, dest, src, origin))
+        chosen = recordings.active and (stream or self.stream)
+        if isinstance(chosen, Stream) and (capture := self.capture_of(chosen.cuda_stream)):
+            with graphs.adding(capture, node := nodes.CopyNode(self, dest, src, origin), chosen):
+                self.transfers.copy(dest, src, stream)
+            capture.add(node)
+        else:
+            self.transfers.copy(dest, src, stream)
 
     def fill(self, dest: Span, element: bytes, origin: Any = None) -> None:
-        self.transfers.fill(dest, element)
         if recordings.active and (capture := self.capture_of(self.stream.cuda_stream)):
-            capture.add(nodes.FillNode(self, dest, element, origin))
+            with graphs.adding(capture, node := nodes.FillNode(self, dest, element, origin), self.stream):
+                self.transfers.fill(dest, element)
+            capture.add(node)
+        else:
+            self.transfers.fill(dest, element)
 
     # Kernels
 
@@ -320,9 +327,12 @@ class CudaDevice(Device):
         return CudaProgram(self, kernel, options)
 
     def launch(self, program: Any, block: bytes, settings: LaunchSettings, arguments: Any) -> None:
-        program.launch(block, settings)
-        if recordings.active and (capture := self.capture_of(program.stream_for(settings).cuda_stream)):
-            capture.add(nodes.launch_node(self, program, block, settings, arguments))
+        if recordings.active and (capture := self.capture_of((stream := program.stream_for(settings)).cuda_stream)):
+            with graphs.adding(capture, node := nodes.launch_node(self, program, block, settings, arguments), stream):
+                program.launch(block, settings)
+            capture.add(node)
+        else:
+            program.launch(block, settings)
 
     # Graphs
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
 import itertools
 import struct
@@ -13,6 +15,7 @@ from treadle._core.cuda import driver
 from treadle._core.cuda.driver import api, plain_edges
 from treadle._core.cuda.errors import CudaError
 from treadle._core.runtime.cuda import releases
+from treadle._core.runtime.cuda.dependencies import REPLACE, Dependencies, update_dependencies
 from treadle._core.runtime.cuda.helpers import run_helper
 from treadle._core.runtime.cuda.mirrors import Mirrors
 from treadle._core.runtime.cuda.streams import ScopedStream, Stream
@@ -20,7 +23,6 @@ from treadle._core.runtime.devices import gpus, recordings
 from treadle._core.runtime.devices import graph_nodes as nodes
 from treadle._core.runtime.devices.device import Body, Span
 
-_REPLACE_DEPENDENCIES = 1
 CONDITIONS_SINCE = (12, 4)
 
 
@@ -35,6 +37,20 @@ class Capture(recordings.Recording):
         self.bodies: list[int] = []  # the graphs of its branches and loops
         self.mirrors: Mirrors | None = None  # while it is in one of those
         self.added_nodes = 0  # that are no work of the program's own
+        self.dependencies: dict[int, Dependencies] = collections.defaultdict(Dependencies)  # by the stream's handle
+
+
+def adding(capture: recordings.Recording, node: nodes.Node, stream: Stream) -> contextlib.AbstractContextManager[None]:
+    """Around the driver's calls for a node. If its footprint is known, it follows only the nodes that it needs."""
+    if isinstance(node, nodes.LaunchNode):
+        program: Any = node.program
+        is_known = not (program.has_unseen_effects or node.goes_indirectly(written=True) or node.settings.config)
+    else:
+        is_known = not isinstance(node, nodes.CopyNode) or node.dest.device is node.src.device is stream.device
+    if not (is_known and isinstance(capture, Capture)) or capture.external:
+        return contextlib.nullcontext()
+    reads_all = isinstance(node, nodes.LaunchNode) and node.goes_indirectly(written=False)
+    return capture.dependencies[stream.cuda_stream].adding(stream, nodes.reads([node]), nodes.writes([node]), reads_all)
 
 
 class CudaGraph:
@@ -187,9 +203,7 @@ def _capture_point(stream: Stream) -> tuple[Any, list[Any]]:
 
 
 def _continue_after(stream: Stream, node: Any) -> None:
-    stream.device.cu.cuStreamUpdateCaptureDependencies(
-        stream.cuda_stream, [node], *plain_edges(1), 1, _REPLACE_DEPENDENCIES
-    )
+    update_dependencies(stream, [node], REPLACE)
 
 
 def _new_test(stream: Stream, condition: Span, when: bool) -> tuple[int, Body]:
