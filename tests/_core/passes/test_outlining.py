@@ -153,3 +153,44 @@ def test_nvrtc_chooses_for_a_large_function_that_is_called_twice(device, inline,
         wp.launch(twice, 1, [wp.array([m], dtype=wp.mat44), y := wp.zeros(1)])
         expected = np.sin(np.trace(np.linalg.matrix_power(m, 16))) + np.sin(m[0, 0])
         np.testing.assert_allclose(y.list(), [expected], atol=1e-3)
+
+
+def test_a_function_whose_snippet_waits_in_a_partly_filled_block(anywhere):
+    wp.config.enable_cpu_blocks = True
+
+    @wp.func_native("seen[i] = i; WP_TILE_SYNC(); return seen[4 - i];")
+    def mirrored(seen: wp.array[int], i: int) -> int: ...
+
+    @wp.func(inline=False)
+    def doubled(seen: wp.array[int], i: int):
+        return 2 * mirrored(seen, i)
+
+    @wp.kernel(enable_backward=False, module="unique")
+    def total(seen: wp.array[int], out: wp.array[int]):
+        value = doubled(seen, wp.tid())
+        out[wp.tid()] = value + 100 * wp.tile_sum(wp.tile(value))[0]
+
+    wp.launch(total, 5, [wp.zeros(5, dtype=int), out := wp.zeros(5, dtype=int)], block_dim=8)
+    assert out.list() == [2008, 2006, 2004, 2002, 2000]
+
+
+def test_debug_code_calls_functions_that_load_store_and_add(device):
+    @wp.func
+    def read(x: wp.array[wp.vec4], i: int):
+        return x[i] * 2.0
+
+    @wp.func
+    def write(y: wp.array[wp.vec4], total: wp.array[float], i: int, value: wp.vec4):
+        y[i] = value
+        wp.atomic_add(total, 0, value[i % 4])
+
+    @wp.kernel(module="unique", module_options={"mode": "debug"})
+    def twice(x: wp.array[wp.vec4], y: wp.array[wp.vec4], total: wp.array[float]):
+        write(y, total, wp.tid(), read(x, wp.tid()))
+
+    x, y = (wp.ones(64, dtype=wp.vec4, requires_grad=True) for _ in range(2))
+    with wp.Tape() as tape:
+        wp.launch(twice, 64, [x, y, total := wp.zeros(1, requires_grad=True)])
+    tape.backward(total)
+    assert total.list() == [128] and np.all(y.numpy() == 2)
+    np.testing.assert_array_equal(x.grad.numpy(), 2 * np.eye(4)[np.arange(64) % 4])

@@ -56,6 +56,11 @@ def uses_blocks(function: Function) -> bool:
     return any(node.op in BLOCK_PRIMITIVES for node in reachable_nodes(function))
 
 
+def cooperates(function: Function) -> bool:
+    """Whether the passes over blocks have to see inside it."""
+    return any(x.op in BLOCK_PRIMITIVES or (x.op == "native" and x.attr.cooperates) for x in reachable_nodes(function))
+
+
 def cooperating_snippets(function: Function) -> set[Node]:
     """The `native` nodes in which lanes may wait for each other. Inside a `parallel` there are no lanes."""
     natives = {node for node in function.body.walk() if node.op == "native" and node.attr.cooperates}

@@ -14,7 +14,7 @@ class InlinedCall:
     def __init__(self, name: str, inline: bool | None, has_tiles: bool, location: Location | None) -> None:
         self.name = name  # for the function that is made of it
         self.inline = inline  # as it was declared: False, or None to leave the choice to the back end
-        self.has_tiles = has_tiles  # of its own, or among its arguments
+        self.has_tiles = has_tiles  # of its own or among its arguments, or its lanes cooperate in another way
         self.location = location
 
 

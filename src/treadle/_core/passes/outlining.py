@@ -15,7 +15,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from treadle._core.ir import BufferType, Function, Node, Region, Value
-from treadle._core.ir.blocks import shared_root, uses_blocks
+from treadle._core.ir.blocks import cooperates, shared_root
 from treadle._core.ir.inlined_calls import Calls, InlinedCall, calls_of, marked
 from treadle._core.ir.nodes import nodes_within
 from treadle._core.passes.rewriter import Rewriter, clone
@@ -46,7 +46,7 @@ class Marker(Rewriter):
         is_undecided = self.marks.undecided and callee.inline is None and any(x.location for x in callee.body.nodes)
         if callee.inline is not False and not is_undecided:
             return calls
-        has_tiles = callee.inline is False and (any(map(shared_root, args)) or uses_blocks(callee))
+        has_tiles = callee.inline is False and (any(map(shared_root, args)) or cooperates(callee))
         return (*calls, InlinedCall(callee.name + self.marks.suffix, callee.inline, has_tiles, self.b.location))
 
 

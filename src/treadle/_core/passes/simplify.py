@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from treadle._core.ir import BOOL, BufferType, Function, Node, Region, Value
-from treadle._core.ir.blocks import uses_blocks
+from treadle._core.ir.blocks import cooperates
 from treadle._core.ir.derivative import Repeated
 from treadle._core.ir.folding import made_by
 from treadle._core.passes.dead_code import remove_dead_code
@@ -69,7 +69,7 @@ class _Simplifier(Marker):
     ) -> None:
         self.keep, self.shared = keep, shared
         self.normalized = functools.cache(normalize_exits)
-        self.cooperates = functools.cache(uses_blocks)
+        self.cooperates = functools.cache(cooperates)
         super().__init__(function)
         self.marks = marks
 
