@@ -59,7 +59,7 @@ def problem_with(job):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="what KEEP_CUDA_SOURCES named in the test run")
-    parser.add_argument("--megabytes", type=float, default=4.0, help="of source to compile")
+    parser.add_argument("--megabytes", type=float, default=6.0, help="of source to compile")
     arguments = parser.parse_args()
     kept = [json.loads(path.read_text()) for path in sorted(arguments.folder.glob("*.json"))]
     if not kept:
