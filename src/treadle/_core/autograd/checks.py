@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 
 import treadle as wp
-from treadle._core.autograd.jacobians import Matrices, by_backward_passes, by_differences
+from treadle._core.autograd.jacobians import (
+    Matrices,
+    by_backward_passes,
+    by_differences,
+    by_tangents,
+    second_derivatives,
+)
 from treadle._core.autograd.plots import jacobian_plot
-from treadle._core.autograd.subjects import FunctionMetadata, Mask, Subject, is_differentiable
+from treadle._core.autograd.subjects import Mask, Subject, is_differentiable
 from treadle._core.errors import ArgumentValueError
 from treadle._core.runtime.tape.launches import RecordedLaunch
-
-_COLUMNS = ("input", "output", "worst at", "backward", "differences", "max abs error", "max rel error", "result")
 
 
 def gradcheck(
@@ -37,8 +41,13 @@ def gradcheck(
     plot_absolute_error: bool = False,
     show_summary: bool = True,
     restore_inputs: bool = True,
+    forward_mode: bool = False,
+    second_order: bool = False,
 ) -> bool:
     """Whether each entry of `jacobian` is within `atol + rtol * abs(d)` of the entry `d` of `jacobian_fd`.
+
+    `forward_mode` checks `Tape.jvp` as well. `second_order` checks `Tape.hvp`, for a weighted sum of the outputs,
+    against differences of its gradient.
 
     A NaN fails. With `raise_exception`, a failure is a `ValueError` that names the worst entry.
     """
@@ -48,43 +57,66 @@ def gradcheck(
     rough, _ = by_differences(subject, input_output_mask, max_inputs_per_var, eps)
     if not exact:
         raise ArgumentValueError(f"nothing of '{names.key}' can be checked: no selected output has requires_grad=True")
-    computed = tuple(slice(limit if limit > 0 else None) for limit in (max_outputs_per_var, max_inputs_per_var))
-    absolute: Matrices = {}
-    relative: Matrices = {}
-    rows, failures = [], []
-    for pair in (pair for pair, matrix in exact.items() if matrix.size):
-        ours, theirs = exact[pair][computed], rough[pair][computed]
-        with np.errstate(invalid="ignore"):
-            error = absolute[pair] = np.abs(ours - theirs)
-            relative[pair] = error / np.maximum(np.abs(theirs), np.finfo(np.float32).eps)
-            excess = np.nan_to_num(error - atol - rtol * np.abs(theirs), nan=np.inf)
-        worst = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
-        given, result = names.input_labels[pair[0]], names.output_labels[pair[1]]
-        figures = [f"{x:.6g}" for x in (ours[worst], theirs[worst], error.max(), relative[pair].max())]
-        rows.append((given, result, str(worst), *figures, "FAIL" if excess[worst] > 0 else "pass"))
-        if excess[worst] > 0:
-            failures.append(
-                f"the derivative of scalar {worst[0]} of '{result}' by scalar {worst[1]} of '{given}' is "
-                f"{figures[0]}, but finite differences give {figures[1]}"
-            )
+    rows, columns = (slice(limit if limit > 0 else None) for limit in (max_outputs_per_var, max_inputs_per_var))
+    first = _Comparison("backward", names.input_labels, names.output_labels, atol, rtol)
+    first.compare(exact, rough, (rows, columns))
+    comparisons = [first]
+    if forward_mode:
+        comparisons.append(_Comparison("forward", names.input_labels, names.output_labels, atol, rtol))
+        comparisons[-1].compare(by_tangents(subject, input_output_mask, max_inputs_per_var), rough, (rows, columns))
+    if second_order:
+        gradients = [f"{label}.grad" for label in names.input_labels]
+        comparisons.append(_Comparison("hvp", names.input_labels, gradients, atol, rtol))
+        hessians = second_derivatives(subject, input_output_mask, max_inputs_per_var, eps)
+        comparisons[-1].compare(*hessians, (slice(None), columns))
     if show_summary:
-        _print_table(names, rows)
+        print(f"Gradient check of '{names.key}'")
+        for comparison in comparisons:
+            comparison.print()
     for is_wanted, errors, kind in (
-        (plot_relative_error, relative, "relative"),
-        (plot_absolute_error, absolute, "absolute"),
+        (plot_relative_error, first.relative, "relative"),
+        (plot_absolute_error, first.absolute, "absolute"),
     ):
         if is_wanted:
             jacobian_plot(errors, names, title=f"{names.key} kernel Jacobian {kind} error")
+    failures = [failure for comparison in comparisons for failure in comparison.failures]
     if failures and raise_exception:
         raise ValueError(f"the gradient of '{names.key}' fails its check: " + "; ".join(failures))
     return not failures
 
 
-def _print_table(names: FunctionMetadata, rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(_COLUMNS, *rows, strict=True)]
-    print(f"Gradient check of '{names.key}'")
-    for row in (_COLUMNS, *rows):
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+class _Comparison:
+    """Of the matrices that one method gives with those from finite differences."""
+
+    def __init__(self, method: str, inputs: Sequence[str], outputs: Sequence[str], atol: float, rtol: float) -> None:
+        self.method, self.inputs, self.outputs, self.atol, self.rtol = method, inputs, outputs, atol, rtol
+        self.absolute: Matrices = {}
+        self.relative: Matrices = {}
+        self.failures: list[str] = []
+        self.rows = [("input", "output", "worst at", method, "differences", "max abs error", "max rel error", "result")]
+
+    def compare(self, exact: Matrices, rough: Matrices, computed: tuple[slice, slice]) -> None:
+        for pair in (pair for pair, matrix in exact.items() if matrix.size):
+            ours, theirs = exact[pair][computed], rough[pair][computed]
+            with np.errstate(invalid="ignore"):
+                error = self.absolute[pair] = np.abs(ours - theirs)
+                relative = self.relative[pair] = error / np.maximum(np.abs(theirs), np.finfo(np.float32).eps)
+                excess = np.nan_to_num(error - self.atol - self.rtol * np.abs(theirs), nan=np.inf)
+            worst = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
+            given, result = self.inputs[pair[0]], self.outputs[pair[1]]
+            own, expected, *errors = (f"{x:.6g}" for x in (ours[worst], theirs[worst], error.max(), relative.max()))
+            verdict = "FAIL" if excess[worst] > 0 else "pass"
+            self.rows.append((given, result, str(worst), own, expected, errors[0], errors[1], verdict))
+            if excess[worst] > 0:
+                self.failures.append(
+                    f"the derivative of scalar {worst[0]} of '{result}' by scalar {worst[1]} of '{given}' is {own}"
+                    f"{' in forward mode' * (self.method == 'forward')}, but finite differences give {expected}"
+                )
+
+    def print(self) -> None:
+        widths = [max(map(len, column)) for column in zip(*self.rows, strict=True)]
+        for row in self.rows:
+            print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def gradcheck_tape(
@@ -104,6 +136,8 @@ def gradcheck_tape(
     show_summary: bool = True,
     reverse_launches: bool = False,
     skip_to_launch_index: int = 0,
+    forward_mode: bool = False,
+    second_order: bool = False,
 ) -> bool:
     """`gradcheck` of each launch on a tape that passes a gradient, at the values that its arrays hold now.
 
@@ -139,6 +173,8 @@ def gradcheck_tape(
                 plot_relative_error=plot_relative_error,
                 plot_absolute_error=plot_absolute_error,
                 show_summary=show_summary,
+                forward_mode=forward_mode,
+                second_order=second_order,
             )
     return passed
 

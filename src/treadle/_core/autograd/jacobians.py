@@ -50,34 +50,99 @@ def by_backward_passes(subject: Subject, mask: Mask, most_rows: int) -> tuple[Ma
     return matrices, subject.metadata(len(outputs))
 
 
-def by_differences(subject: Subject, mask: Mask, most_columns: int, eps: float) -> tuple[Matrices, FunctionMetadata]:
+def by_tangents(subject: Subject, mask: Mask, most_columns: int) -> Matrices:
+    with subject.preserved():
+        with wp.Tape() as tape:
+            outputs = subject.run()
+        matrices = _blank(subject, outputs, mask)
+        for (i, o), matrix in matrices.items():
+            for column in range(_count(matrix.shape[1], most_columns)):
+                tangents = tape.jvp({subject.inputs[i]: _unit(subject.inputs[i], column)})
+                matrix[:, column] = numbers(tangents[outputs[o]]) if outputs[o] in tangents else 0
+    return matrices
+
+
+def _unit(like: Any, position: int) -> Any:
+    unit = wp.empty(like.shape, like.dtype, like.device)
+    set_numbers(unit, np.eye(1, numbers(like).size, position))
+    return unit
+
+
+def second_derivatives(subject: Subject, mask: Mask, most_columns: int, eps: float) -> tuple[Matrices, Matrices]:
+    """By pairs of inputs, the Hessian of a weighted sum of the outputs: from `hvp`, and from differences."""
+
+    def record() -> tuple[wp.Tape, dict[Any, Any]]:
+        with wp.Tape() as tape:
+            outputs = subject.run()
+        random, weights = np.random.default_rng(0), {}
+        for o in dict.fromkeys(o for _, o in subject.pairs(outputs, mask)):
+            weights[outputs[o]] = wp.empty(outputs[o].shape, outputs[o].dtype, outputs[o].device)
+            set_numbers(weights[outputs[o]], random.uniform(0.5, 1.5, numbers(outputs[o]).size))
+        return tape, weights
+
+    def gradients() -> dict[int, np.ndarray]:
+        tape, weights = record()
+        tape.backward()  # As in `by_backward_passes`.
+        tape.zero()
+        tape.backward(grads=weights)
+        return {i: numbers(subject.inputs[i].grad) for i in chosen}
+
+    with subject.preserved():
+        chosen = dict.fromkeys(i for i, _ in subject.pairs(subject.run(), mask))
+        sizes = {i: numbers(subject.inputs[i]).size for i in chosen}
+        exact, rough = ({(i, k): np.full((sizes[k], sizes[i]), np.nan) for i in chosen for k in chosen} for _ in "ab")
+        columns = [(i, column) for i in chosen for column in range(_count(sizes[i], most_columns))]
+        subject.reset()
+        tape, weights = record()
+        for i, column in columns:
+            products = tape.hvp(weights, {subject.inputs[i]: _unit(subject.inputs[i], column)})
+            for k in chosen:
+                exact[i, k][:, column] = numbers(products[subject.inputs[k]])
+        for i, column in columns:
+            for k, slopes in _difference(subject, subject.inputs[i], column, eps, gradients).items():
+                rough[i, k][:, column] = slopes
+    return exact, rough
+
+
+def _difference(
+    subject: Subject, given: Any, column: int, eps: float, measure: Callable[[], dict[int, np.ndarray]]
+) -> dict[int, np.ndarray]:
+    """The central difference quotient of what `measure` runs the subject for, by one scalar of an input."""
     if not eps > 0:
         raise ArgumentValueError(f"eps must be positive, got {eps}")
 
-    def probe(given: Any, column: int, step: float) -> tuple[float, dict[int, np.ndarray]]:
-        """The input as it is after rounding, and the outputs."""
+    def probe(step: float) -> tuple[float, dict[int, np.ndarray]]:
+        """The input as it is after rounding, and the measurements."""
         subject.reset()
         flat = numbers(given)
         original = flat[column]
         flat[column] += step
         set_numbers(given, flat)
-        moved, results = numbers(given)[column], subject.run()
-        values = {o: numbers(results[o]) for _, o in matrices}
+        moved, values = numbers(given)[column], measure()
         flat = numbers(given)
         flat[column] += original - moved
         set_numbers(given, flat)
         return moved, values
+
+    (low, below), (high, above) = probe(-eps), probe(eps)
+    if high == low:
+        raise ArgumentValueError(f"eps={eps} is lost in rounding when it is added to the input {low}")
+    return {key: (above[key] - below[key]) / (high - low) for key in above}
+
+
+def by_differences(subject: Subject, mask: Mask, most_columns: int, eps: float) -> tuple[Matrices, FunctionMetadata]:
+    def values() -> dict[int, np.ndarray]:
+        results = subject.run()
+        return {o: numbers(results[o]) for _, o in matrices}
 
     with subject.preserved():
         outputs = subject.run()
         matrices = _blank(subject, outputs, mask)
         for i in dict.fromkeys(i for i, _ in matrices):
             for column in range(_count(numbers(subject.inputs[i]).size, most_columns)):
-                (low, below), (high, above) = (probe(subject.inputs[i], column, step) for step in (-eps, eps))
-                if high == low:
-                    raise ArgumentValueError(f"eps={eps} is lost in rounding when it is added to the input {low}")
+                slopes = _difference(subject, subject.inputs[i], column, eps, values)
                 for o in (o for given, o in matrices if given == i):
-                    matrices[i, o][:, column] = (above[o] - below[o]) / (high - low)
+                    matrices[i, o][:, column] = slopes[o]
     return matrices, subject.metadata(len(outputs))
 
 

@@ -41,12 +41,12 @@ def test_without_differentiable_inputs_such_a_kernel_is_like_a_fill():
     assert_matches_differences(work, [X], directions=1)
 
 
-def test_a_backward_pass_on_a_recording_tape_needs_second_derivatives():
+def test_a_tape_refuses_to_record_what_has_no_second_derivatives():
     inner, x, y = recorded()
     with wp.Tape():
-        with pytest.raises(RuntimeError, match=r"backward\(\) while .* second derivatives"):
-            inner.backward(grads=seed(y))
-        with pytest.raises(RuntimeError, match=r"adjoint=True while .* second derivatives"):
+        with pytest.raises(RuntimeError, match=r"jvp\(\), .* second derivatives"):
+            inner.jvp(seed(x))
+        with pytest.raises(RuntimeError, match=r"adjoint=True, .* second derivatives"):
             wp.launch(sine, 8, [x, y], adjoint=True)
         wp.launch(sine, 8, [x, y], adjoint=True, record_tape=False)
     with inner:

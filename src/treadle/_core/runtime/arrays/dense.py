@@ -74,6 +74,7 @@ class array(ArrayOperators, Generic[Element, Rank]):
     _is_annotation = False
     _shows_ptr = True
     _grad: array | None = None
+    _whole: array | None = None  # of the gradient of a view: the gradient that it is a part of
     _retain_grad = False
     _owner: Any = None
     _is_foreign = True  # Whether its memory may be written in ways that no observer hears of.
@@ -189,7 +190,8 @@ class array(ArrayOperators, Generic[Element, Rank]):
         view = array._over(region, dtype or self.dtype, self.device, self.pinned)
         view._referenced, view._is_foreign = self._referenced, self._is_foreign
         if self._grad is not None:
-            view._set_grad(self._grad._view(offset, shape, strides, dtype))
+            view._set_grad(part := self._grad._view(offset, shape, strides, dtype))
+            part._whole = self._grad if self._grad._whole is None else self._grad._whole
             view._retain_grad = self._retain_grad
         return view
 

@@ -65,6 +65,7 @@ class History:
         self.has_conditions = False  # so that `work` is not in the order in which it runs
         self.is_reversed = False  # since its last step was recorded
         self.replaced: dict[int, dict[Area, Any]] = {}  # by allocation; see `unrecorded.py`
+        self.replaced_at: dict[int, int] = {}  # by allocation without a gradient: `count` at its last fill or copy
         self.postponed: list[PutBack] | None = None  # to the end of the backward pass that is running
         self.count = 0  # of the steps so far, which gives each its number
         self.work: list[Any] = []  # in order: the `Inputs` of each launch, and `Copied` for each copy

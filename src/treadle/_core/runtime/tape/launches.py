@@ -21,6 +21,10 @@ from treadle._core.runtime.tape.watch import save_for_launch
 from treadle._core.settings.scopes import global_values
 
 
+class LostValuesError(RuntimeError):
+    """A pass needs values that the tape did not save."""
+
+
 class Inputs(Saved):
     """The fate of the memory that a recorded launch read. Make it just before the launch runs, and then `finish` it."""
 
@@ -125,9 +129,15 @@ class Inputs(Saved):
             )
 
     def _lost(self, name: str) -> RuntimeError:
-        return RuntimeError(
+        return LostValuesError(
             f"the gradient needs {self.describe(name)}, which was overwritten and not saved, since no gradient "
             "needed it at the time. Set requires_grad=True and enable_backward=True before recording"
+        )
+
+    def without_backward_pass(self) -> str:
+        return (
+            f"the gradient has reached kernel '{self.key}' (launch {self.number} on the tape), which has "
+            "enable_backward=False. Enable it, or to end the gradient there, launch it with record_tape=False"
         )
 
     def describe(self, name: str) -> str:
@@ -200,8 +210,7 @@ class RecordedLaunch(list[Any]):
             refuse_if_reached(
                 [area for name in self.outputs for area in traffic.gradient_areas(name)],
                 self.inputs.device,
-                f"the gradient has reached kernel '{self.inputs.key}' (launch {self.inputs.number} on the tape), which "
-                "has enable_backward=False. Enable it, or to end the gradient there, launch it with record_tape=False",
+                self.inputs.without_backward_pass(),
             )
         elif self.replaces(self.outputs, history):  # Like a fill, it only ends the flow of a gradient.
             Launch.reversing(self.inputs).launch()

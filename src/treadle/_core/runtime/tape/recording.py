@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from treadle._core.errors import ArgumentTypeError, ArgumentValueError
 from treadle._core.runtime import observers
-from treadle._core.runtime.arrays import copying
 from treadle._core.runtime.arrays.dense import array
 from treadle._core.runtime.devices import recordings
 from treadle._core.runtime.devices.cpu_device import CPU
 from treadle._core.runtime.devices.lookup import DeviceLike
 from treadle._core.runtime.launch.adjoint.areas import Area
-from treadle._core.runtime.launch.adjoint.reachable import named_arrays, plain
+from treadle._core.runtime.launch.adjoint.reachable import allocation, named_arrays, plain
 from treadle._core.runtime.launch.adjoint.traffic import Traffic, traffic_of
 from treadle._core.runtime.launch.kernels import Kernel
 from treadle._core.runtime.launch.launches import Launch, launch
@@ -26,13 +27,18 @@ from treadle._core.runtime.tape.history import Copied, History, Use
 from treadle._core.runtime.tape.launches import HeldInputs, Inputs, RecordedLaunch
 from treadle._core.runtime.tape.reruns import Rerun
 from treadle._core.runtime.tape.reversal import Reversal
+from treadle._core.runtime.tape.seeds import check_seeds, seed_gradients
 from treadle._core.runtime.tape.versions import Captured
 from treadle._core.runtime.tape.watch import save_for_write, watch
 from treadle._core.types import layout
 from treadle._core.types.annotations import ArrayBase, describe_value
 from treadle._core.types.structs import StructInstance, owned_copy
 
-_SECOND_ORDER = "{} while a tape is recording would need second derivatives, and there are none. {}"
+if TYPE_CHECKING:
+    from treadle._core.runtime.tape.forward.steps import Steps
+
+_SECOND_ORDER = "a tape cannot record {}, which has no second derivatives; another tape's backward() has them. {}"
+_clock = itertools.count()  # ticks when any tape begins to record
 
 
 class Tape(observers.Observer):
@@ -52,11 +58,16 @@ class Tape(observers.Observer):
         self._conditions: list[RecordedCondition] = []  # whose bodies are being recorded
         self._captured: dict[Captured, list[Any]] = {}  # the steps from each capture
         self._thread = 0
+        self._stretches: list[
+            tuple[int, int]
+        ] = []  # for each `with` block, the clock and the number of steps before it
+        self._with_products: Callable[[Sequence[Any]], list[Any]] | None = None  # once it has recorded a backward pass
 
     def __enter__(self) -> Self:
         if any(isinstance(observer, Tape) for observer in observers.active):
             raise RuntimeError("a tape is already recording, and tapes cannot be nested")
         self._thread = threading.get_ident()
+        self._stretches.append((next(_clock), len(self.launches)))
         observers.active.append(self)
         replaced, self._history.replaced = self._history.replaced, {}
         for by_area in replaced.values():
@@ -140,6 +151,7 @@ class Tape(observers.Observer):
         target, source = window(dest, dest_offset, count), window(src, src_offset, count)
         history, capture = self._history, Captured.now(dest.device)
         history.note_overwriting(save_for_write(target))
+        self._note_replacement(dest)
         step = RecordedCopy(dest, src, dest_offset, src_offset, count, history.count)
         if dest.requires_grad and (src.requires_grad or step.replaces(history)):
             used = [Area.of_array(target), Area.of_array(source)]
@@ -159,10 +171,15 @@ class Tape(observers.Observer):
         if self.is_recording:
             history, capture = self._history, Captured.now(dest.device)
             history.note_overwriting(save_for_write(dest))
+            self._note_replacement(dest)
             if dest.requires_grad and (step := RecordedFill(dest, 0, dest.size, history.count)).replaces(history):
                 self._append(step, Use(), capture)
             else:
                 unrecorded.note_replacement(dest, is_copy=False, recording=history)
+
+    def _note_replacement(self, dest: array) -> None:
+        if not dest.requires_grad:
+            self._history.replaced_at[allocation(dest)] = self._history.count
 
     def before_graph(self, graph: Any, stream: Any) -> bool:
         if not self.is_recording:
@@ -259,32 +276,97 @@ class Tape(observers.Observer):
 
         `loss` holds one number, whose gradient is set to 1. `grads` gives the gradients of other outputs: each is
         copied to its array's `grad`, or becomes that if there is none. With neither, gradients are taken as they are.
+
+        Inside another tape it is recorded: each `x.grad` gets a gradient of its own, for second derivatives.
         """
-        _check_seeds(loss, grads or {})
-        other, history = observers.recording_tape(), self._history
-        if other is not None and other is not self and other._thread == threading.get_ident():
-            raise RuntimeError(_SECOND_ORDER.format("backward()", "Call it outside the other tape's `with` block"))
+        grads, history = grads or {}, self._history
+        check_seeds(loss, grads)
+        outer = self._outer()
         if self._rerun is not None:
             self._rerun.check()
         for recording in recordings.of_this_thread() if recordings.active else ():
             Captured.of(recording.notes).has_backward = True
-        was_recording, self.is_recording = self.is_recording, False
-        try:
-            if loss is not None:
-                loss.grad.fill_(1.0)  # type: ignore[union-attr]
-            for output, seed in (grads or {}).items():
-                _seed(output, seed)
-            if history.has_gap and not (history.has_functions or history.has_conditions):
-                seeded = [plain(held) for held in (loss, *(grads or ())) if held is not None]
-                check_gaps(history.work, seeded)
-            Reversal(history, self.gradients, self.get_adjoint).run(self.launches)
-        finally:
-            self.is_recording = was_recording
-            history.scratch.release()
+        with self._paused():
+            if outer is None:
+                seed_gradients(loss, grads)
+            else:
+                outer._record_backward(self, loss, grads)
+            if history.has_gap and not (history.has_functions or history.has_conditions or self._with_products):
+                check_gaps(history.work, [plain(held) for held in (loss, *grads) if held is not None])
+            steps = self._with_products(self.launches) if self._with_products else self.launches
+            with outer._paused() if outer else contextlib.nullcontext():
+                Reversal(history, self.gradients, self.get_adjoint).run(steps)
         history.is_reversed = True
         if self._rerun is None and not history.has_overwritten:
             steps = [step for step in self.launches if isinstance(step, RecordedLaunch)]
             self._rerun = Rerun(steps, history) if steps else None
+
+    def jvp(self, tangents: Mapping[array, Any]) -> Mapping[array, array]:
+        """How fast each array that the tape wrote changes, as each input `x` moves along `tangents[x]`.
+
+        It leaves all arrays and their gradients as they are.
+        """
+        from treadle._core.runtime.tape.forward import products
+
+        with self._forward_mode("jvp()") as steps:
+            return products.jvp(steps, tangents)
+
+    def hvp(self, loss: array | Mapping[array, Any], tangents: Mapping[array, Any]) -> Mapping[array, array]:
+        """For each input, its part of the Hessian of `loss` times `tangents`: how fast its gradient changes along them.
+
+        `loss` is an array of one number, or a mapping like the `grads` of `backward`. It leaves all arrays and their
+        gradients as they are.
+        """
+        from treadle._core.runtime.tape.forward import products
+
+        with self._forward_mode("hvp()") as steps:
+            return products.hvp(steps, loss, tangents)
+
+    def _outer(self) -> Tape | None:
+        """Another tape that is recording this thread's work."""
+        other = observers.recording_tape()
+        return other if other is not None and other is not self and other._thread == threading.get_ident() else None
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        was_recording, self.is_recording = self.is_recording, False
+        try:
+            yield
+        finally:
+            self.is_recording = was_recording
+            self._history.scratch.release()
+
+    def _steps(self, what: str) -> Steps:
+        from treadle._core.runtime.tape.forward.steps import Steps
+
+        if recordings.active and recordings.of_this_thread():
+            raise RuntimeError(f"{what} cannot be captured in a graph. Call it outside the capture")
+        if self._rerun is not None:
+            self._rerun.check()
+        return Steps(self.launches, self._history)
+
+    @contextlib.contextmanager
+    def _forward_mode(self, what: str) -> Iterator[Steps]:
+        if self._outer() is not None:
+            raise RuntimeError(
+                _SECOND_ORDER.format(what, "Call it outside the `with` block, or use wp.jvp in a kernel")
+            )
+        with self._paused():
+            yield self._steps(what)
+
+    def _record_backward(self, inner: Tape, loss: array | None, grads: Mapping[array, array]) -> None:
+        """Seed the other tape's gradients, as work on this one, and note that its backward pass is about to run."""
+        from treadle._core.runtime.tape.forward import nested
+
+        position = nested.position_of(inner._stretches, self._stretches, len(self.launches))
+        seed_gradients(None, {output: seed for output, seed in grads.items() if output.grad is None})
+        steps = inner._steps("backward() inside another tape")
+        self.gradients.update(nested.give_gradients(steps.arrays))
+        seed_gradients(loss, grads)
+        step = nested.RecordedBackward(steps, position)
+        self._append(step, Use(step.areas, step.areas), None)
+        self._with_products, self._history.has_overwritten = nested.with_products, True
+        watch.serve(self._history)
 
     def get_adjoint(self, a: Any) -> Any:
         """The gradient of an array, or for a struct, one that holds the gradients of its arrays. Otherwise None."""
@@ -300,18 +382,16 @@ class Tape(observers.Observer):
 
     def zero(self) -> None:
         """Set to zero every gradient that `backward` has met."""
-        was_recording, self.is_recording = self.is_recording, False
-        try:
+        with self._paused():
             for gradient in self.gradients.values():
                 if not isinstance(gradient, StructInstance):
                     getattr(gradient, "data", gradient).zero_()
-        finally:
-            self.is_recording = was_recording
 
     def reset(self) -> None:
         """Forget what was recorded, and set the gradients to zero."""
         self.launches, self.scopes, self._history, self._rerun = [], [], History(), None
         self._captured.clear()
+        self._stretches, self._with_products = [(next(_clock), 0)] * (self in observers.active), None
         self.zero()
 
     def visualize(
@@ -345,28 +425,3 @@ class Tape(observers.Observer):
             with open(filename, "w", encoding="utf-8") as file:
                 file.write(text)
         return text
-
-
-def _check_seeds(loss: Any, grads: Mapping[Any, Any]) -> None:
-    if not isinstance(grads, Mapping):
-        raise ArgumentTypeError(f"grads must be a dict from arrays to their gradients, got {describe_value(grads)}")
-    for output in grads:
-        copying.require_array(output, "each key of grads")
-    if loss is None:
-        return
-    copying.require_array(loss, "the loss")
-    if loss.size != 1 or getattr(loss.dtype, "_length_", 1) != 1:
-        raise ArgumentValueError(f"the loss must be one number, got {loss!r}; seed other outputs with grads={{...}}")
-    if loss.grad is None:
-        raise ArgumentValueError("the loss has no gradient; make it with requires_grad=True")
-
-
-def _seed(output: Any, seed: Any) -> None:
-    if output.grad is None:
-        output.grad = seed
-        return
-    if not isinstance(seed, ArrayBase):
-        seed = array(seed, output.dtype, device=output.device)
-    if seed.size != output.size or layout.scalar_type_of(seed._element) is not layout.scalar_type_of(output._element):
-        raise ArgumentValueError(f"the gradient of {output!r} must have its type and size, got {seed!r}")
-    output.grad.assign(seed)

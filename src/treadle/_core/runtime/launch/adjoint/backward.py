@@ -14,7 +14,7 @@ from treadle._core.runtime.devices import memory
 from treadle._core.runtime.launch import arguments
 from treadle._core.runtime.launch.adjoint import doubts
 from treadle._core.runtime.launch.adjoint.journal import write_journal
-from treadle._core.runtime.launch.adjoint.packing import Block, Saved, Snapshots
+from treadle._core.runtime.launch.adjoint.packing import Block, Complete, Saved, Snapshots
 from treadle._core.runtime.launch.adjoint.reachable import named_arrays, plain, update_gradients
 from treadle._core.runtime.launch.adjoint.retention import retain
 from treadle._core.runtime.launch.adjoint.snapshots import Scratch, Snapshot
@@ -53,7 +53,7 @@ def _run(launch: Launch, traffic: Traffic, saved: Saved, keep: list[Any]) -> Non
     elif backward.doubts:
         doubts.settle(backward.doubts, traffic, saved.probe)
     if backward.kernel.function.body.nodes:
-        _launch(launch, traffic, backward, saved, after, keep)
+        launch_pass(launch, traffic, backward, saved, after, keep)
     for put_back in kept:
         saved.postpone(put_back)
     if probe is not None:
@@ -61,17 +61,23 @@ def _run(launch: Launch, traffic: Traffic, saved: Saved, keep: list[Any]) -> Non
         doubts.settle([doubt for doubt in backward.doubts if not doubt.if_reached], traffic, probe)
 
 
-def _launch(
-    launch: Launch, traffic: Traffic, backward: Backward, saved: Saved, after: Snapshots, keep: list[Any]
+def launch_pass(
+    launch: Launch,
+    traffic: Traffic,
+    backward: Backward,
+    saved: Saved,
+    after: Snapshots,
+    keep: list[Any],
+    complete: Complete | None = None,
 ) -> None:
     saved.scratch.clear()
-    block = Block(launch, traffic, backward.kernel, saved.scratch, keep)
+    block = Block(launch, traffic, backward.kernel, saved.scratch, keep, complete)
     if traffic.held:
         for holder in (*map(plain, saved.arrays.values()), *traffic.held):
             update_gradients(holder)
         keep.append(traffic.held)
     if backward.recorder is not None:
-        block.set_array(JOURNAL, write_journal(launch, traffic, backward.recorder, saved, after))
+        block.set_array(JOURNAL, write_journal(launch, traffic, backward.recorder, saved, after, complete))
     old = after if INDIRECT in backward.reads_after else {}
     if INDIRECT in backward.reads_before:  # Turning it back may undo what the launch wrote to an argument too.
         names = {read for read, _ in traffic.overlaps} & backward.reads_after - {INDIRECT}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 from treadle._core.ir.building import build_lock
@@ -29,7 +30,7 @@ class Derivatives:
         self.journal_rows: dict[Function, int] = {}  # for each recorder, the most that it has needed
         self.traffic: dict[Any, Any] = {}  # of recent launches
         self.natures: dict[Any, Any] = {}  # that launches share
-        self._passes: dict[Request, Backward] = {}
+        self._passes: dict[Hashable, Backward] = {}
         self._forecasts: dict[tuple[Request, ...], Forecast] = {}
         self._programs: dict[Function, Program] = {}
         self._forward, self._module = compiled.program, compiled.module_name
@@ -49,13 +50,17 @@ class Derivatives:
 
     def backward(self, request: Request) -> Backward:
         """The IR only, which is enough to tell what the pass reads."""
-        if request not in self._passes:
+        return self._passes.get(request) or self._passes.setdefault(request, self.derived(differentiate, request))
+
+    def derived(self, make: Callable[..., Backward], request: Request, *more: Hashable) -> Backward:
+        """What `differentiate`, or one of forward mode's kin of it, makes of the kernel."""
+        if (key := (make, request, *more)) not in self._passes:
             with build_lock:
-                made = differentiate(self.kernel, request, self.options["block_dim"], self.device.target)
+                made = make(self.kernel, request, self.options["block_dim"], self.device.target, *more)
                 if request.ordered:
                     self._one_by_one.update(each.kernel.function for each in (made, made.recorder) if each)
-                self._passes[request] = made
-        return self._passes[request]
+                self._passes[key] = made
+        return self._passes[key]
 
     def forecast(self, *requests: Request) -> Forecast:
         return self._forecasts.get(requests) or self._forecasts.setdefault(requests, Forecast(self, requests))

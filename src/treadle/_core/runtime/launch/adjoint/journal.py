@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from treadle._core.passes.autodiff import INDIRECT, JOURNAL, ROWS, Recorder
 from treadle._core.runtime.arrays.dense import array
 from treadle._core.runtime.launch.adjoint.areas import Area, neighbourhoods
-from treadle._core.runtime.launch.adjoint.packing import Block, Saved, Snapshots
+from treadle._core.runtime.launch.adjoint.packing import Block, Complete, Saved, Snapshots
 from treadle._core.runtime.launch.adjoint.snapshots import WORDS
 from treadle._core.runtime.launch.adjoint.traffic import Traffic
 from treadle._core.types import scalars
@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 _ROWS_IN_A_GRAPH = 64  # when no earlier pass has shown how many are needed
 
 
-def write_journal(launch: Launch, traffic: Traffic, recorder: Recorder, saved: Saved, after: Snapshots) -> array:
+def write_journal(
+    launch: Launch, traffic: Traffic, recorder: Recorder, saved: Saved, after: Snapshots, complete: Complete | None
+) -> array:
     """It starts with the rows that the last pass needed, and runs again if they are too few."""
     device, known = launch.device, traffic.derivatives.journal_rows
     rows = known.get(recorder.kernel.function, _ROWS_IN_A_GRAPH if device.is_capturing else 1)
@@ -27,7 +29,7 @@ def write_journal(launch: Launch, traffic: Traffic, recorder: Recorder, saved: S
         journal = array(None, WORDS[recorder.cell_size], (rows, math.prod(launch.dim)), device=device)
         needed = array(None, scalars.int32, 1, device=device)
         device.fill(needed.span(), bytes(4))
-        block = Block(launch, traffic, recorder.kernel, saved.scratch, keep=[])
+        block = Block(launch, traffic, recorder.kernel, saved.scratch, [], complete)
         block.set_array(JOURNAL, journal)
         block.set_array(ROWS, needed)
         _record(block, traffic, recorder, saved, after)

@@ -81,20 +81,34 @@ def needed_from_before(backward: Backward) -> frozenset[str]:
     return backward.reads_before | backward.recorder.copied if backward.recorder else backward.reads_before
 
 
+Complete = Callable[["Block"], None]
+"""Sets the arguments that forward mode has added, just before the launch."""
+
+
 class Block:
     """The launch block of `kernel`, which starts with the arguments of the forward launch."""
 
-    def __init__(self, forward: Launch, traffic: Traffic, kernel: ir.Kernel, scratch: Scratch, keep: list[Any]) -> None:
+    def __init__(
+        self,
+        forward: Launch,
+        traffic: Traffic,
+        kernel: ir.Kernel,
+        scratch: Scratch,
+        keep: list[Any],
+        complete: Complete | None = None,
+    ) -> None:
         """`keep` is what a graph that captures the launch must keep alive, besides the arguments."""
-        self._forward, self._traffic, self._kernel, self._scratch, self._keep = forward, traffic, kernel, scratch, keep
+        self._forward, self._traffic, self.kernel, self._scratch, self._keep = forward, traffic, kernel, scratch, keep
+        self._complete = complete
+        self.arrays: dict[str, array] = {}  # that were set
         self._packed = bytearray(traffic.packed)
         if len(kernel.offsets) > len(traffic.derivatives.kernel.offsets):
             self._packed = self._packed.ljust(kernel.argument_bytes, b"\0")
 
     def _offset(self, name: str) -> int:
-        for parameter in self._kernel.arrays:
+        for parameter in self.kernel.arrays:
             if parameter.name == name:
-                return self._kernel.offsets[parameter.data]
+                return self.kernel.offsets[parameter.data]
         raise KeyError(name)
 
     def redirect(self, name: str, original: str, snapshots: Snapshots) -> None:
@@ -110,16 +124,22 @@ class Block:
 
     def move(self, name: str, original: str, shift: int, owner: Any) -> None:
         (pointer,) = POINTER.unpack_from(self._traffic.packed, self._offset(original))
-        POINTER.pack_into(self._packed, self._offset(name), (pointer + shift) % 2**64)
+        self.set_address(name, pointer + shift, owner)
+
+    def set_address(self, name: str, address: int, owner: Any = None) -> None:
+        POINTER.pack_into(self._packed, self._offset(name), address % 2**64)
         self._keep.append(owner)
 
     def set_array(self, name: str, value: array) -> None:
         self._packed[self._offset(name) : self._offset(name) + len(value.descriptor)] = value.descriptor
         self._keep.append(value)
+        self.arrays[name] = value
 
     def launch(self) -> None:
+        if self._complete is not None:
+            self._complete(self)
         forward, settings = self._forward, self._forward.settings
         if settings.config is not None:
             settings = settings._replace(config=settings.config.for_backward_pass())
-        program, block = self._traffic.derivatives.program(self._kernel), arguments.pack_dim(*forward.dim)
+        program, block = self._traffic.derivatives.program(self.kernel), arguments.pack_dim(*forward.dim)
         forward.device.launch(program, block + self._packed, settings, (forward.args, self._keep))
