@@ -1551,7 +1551,7 @@ def tile_map(op: Any, a: Any, b: Any) -> Any:
 def tile_matmul(a: Any, b: Any, alpha: float = 1.0, precision: Any = "default") -> Any:
     """The tile `alpha * a @ b`, with the element type of `a`.
 
-    `precision="tf32"` is accepted, and computes in float32.
+    `precision="tf32"` lets a GPU round float32 factors to 11 bits for its tensor cores, also in the gradient.
     """
 
 @typing.overload

@@ -128,7 +128,8 @@ class Double:
         arch = min((entry.arch for entry in entries.values()), default=ARCHS[0])
         stem.with_suffix(".cpp").write_text(_ENTRY.sub(_RUNNER, snippets.as_device_code(source, arch)))
         command = ["g++", "-std=c++17", "-shared", "-fPIC", "-w", "-pipe", "-fno-strict-aliasing", "-nodefaultlibs"]
-        command += ["-fno-exceptions", "-fno-gnu-unique", "-include", HERE / "shim.hpp", stem.with_suffix(".cpp")]
+        command += ["-fno-exceptions", "-fno-gnu-unique", "-include", HERE / "shim.hpp"]
+        command += ["-include", HERE / "matrices.hpp", stem.with_suffix(".cpp")]
         command += [
             flag.replace("--include-path=", "-I") for flag in flags if flag.startswith(("--include-path=", "-D"))
         ]

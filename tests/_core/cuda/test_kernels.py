@@ -122,7 +122,7 @@ def test_elementwise_tiles_stay_in_registers_and_reductions_shuffle():
     assert "shfl.sync" in ptx
     assert ".local" not in ptx
     assert "shared_memory + 4096" not in wp.inspect(centre, "cuda")
-    assert "[slot]" in wp.inspect(centre, "cuda")
+    assert "tile of 1024 in registers" in wp.explain(centre, arch=90)
 
 
 @wp.kernel

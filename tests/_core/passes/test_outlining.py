@@ -98,9 +98,9 @@ def called(text):
 
 
 def test_calls_share_their_code():
-    assert len(re.findall(r"void row_total_\d", cuda_text(KEPT["reduces"], False))) == 1
-    calls = called(wp.inspect(KEPT["reduces"], "llvm"))
-    assert len(calls) == 2 * len(set(calls))
+    on_cuda = re.findall(r"  (row_total_\d)\(", cuda_text(KEPT["reduces"], False))
+    for calls in (on_cuda, called(wp.inspect(KEPT["reduces"], "llvm"))):
+        assert len(calls) == 2 * len(set(calls)) > 0
 
 
 @pytest.mark.parametrize("name", KEPT)

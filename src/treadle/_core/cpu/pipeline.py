@@ -81,22 +81,17 @@ KERNEL_PASSES: list[Pass[Job]] = [
 # Once for a block layout, if threads cooperate
 
 
-def _forward_tiles(function: Function) -> Function:
-    """Without its fills and copies, more loops are neighbours, and fusing those shows more copies."""
-    from treadle._core.passes.blocks import fuse_parallel_loops, propagate_tiles, remove_dead_stores
-
-    for _ in range(2):
-        if (propagated := propagate_tiles(function)) is function:
-            break
-        function = fuse_parallel_loops(remove_dead_stores(propagated))
-    return remove_dead_stores(function)
-
-
 def block_passes(layout: BlockLayout) -> list[Pass[Job]]:
     """They give a kernel whose `tid(0)` is the block, and whose `parallel` loops go over its lanes."""
     from treadle._core.cpu.blocks.row_sums import sum_rows_in_registers
     from treadle._core.cpu.blocks.splitting import split_lanes
-    from treadle._core.passes.blocks import coalesce_tiles, fuse_parallel_loops, lockstep, reuse_shared_memory
+    from treadle._core.passes.blocks import (
+        coalesce_tiles,
+        forward_tiles,
+        fuse_parallel_loops,
+        lockstep,
+        reuse_shared_memory,
+    )
 
     return [
         _SIMPLIFY,
@@ -105,7 +100,7 @@ def block_passes(layout: BlockLayout) -> list[Pass[Job]]:
         _SIMPLIFY,
         Pass("coalesce_tiles", lambda f, job: coalesce_tiles(f), optional=True),
         Pass("fuse_parallel_loops", lambda f, job: fuse_parallel_loops(f), optional=True),
-        Pass("forward_tiles", lambda f, job: _forward_tiles(f), optional=True),
+        Pass("forward_tiles", lambda f, job: forward_tiles(f), optional=True),
         Pass("sum_rows_in_registers", lambda f, job: sum_rows_in_registers(f), optional=True),
         Pass("reuse_shared_memory", lambda f, job: reuse_shared_memory(f)),
     ]

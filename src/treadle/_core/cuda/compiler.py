@@ -12,8 +12,10 @@ from treadle._core.cuda.explanation import explanation
 from treadle._core.cuda.fact_finder import FactFinder
 from treadle._core.cuda.facts import NO_FACTS, LaunchFacts
 from treadle._core.cuda.target import DEFAULT_ARCH, Target, compiler_flags, explicit_target
+from treadle._core.cuda.tiles import tiled_layout
 from treadle._core.cuda.translation import Interface, Translation, translate, whole_source
 from treadle._core.ir import Kernel
+from treadle._core.ir.blocks import uses_blocks
 from treadle._core.passes.blocks import BlockLayout
 from treadle._core.passes.simplify import simplify
 from treadle._core.settings import log
@@ -104,7 +106,8 @@ def compile_source(
 def inspect(kernel: Kernel, options: Mapping[str, Any], stage: str, arch: int | None) -> str:
     """The "cuda" or "ptx" text of the variant for a typical launch, or its "explanation"."""
     arch, facts = arch or options["ptx_target_arch"] or DEFAULT_ARCH, typical_facts(kernel, options)
+    layout = tiled_layout(simplify(kernel.function), options["block_dim"]) if uses_blocks(kernel.function) else None
     if stage == "ptx":
-        return compile_kernel(kernel, options, explicit_target(arch, "ptx"), facts=facts).image.decode()
-    translation = translate(kernel, options, target := Target(arch, "ptx"), None, facts)
+        return compile_kernel(kernel, options, explicit_target(arch, "ptx"), layout, facts=facts).image.decode()
+    translation = translate(kernel, options, target := Target(arch, "ptx"), layout, facts)
     return whole_source([translation]) if stage == "cuda" else explanation(kernel, options, target, facts, translation)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -16,7 +15,7 @@ from treadle._core.cuda.ordering import OTHER_SLOTS, TOO_MANY_RECORDS, Ordering
 from treadle._core.cuda.snippets import AFTER_SNIPPET
 from treadle._core.cuda.specialise import is_never_negative
 from treadle._core.cuda.spellings import literal, type_name
-from treadle._core.cuda.tiles import in_registers
+from treadle._core.cuda.tiles.nodes import Matrices, Trips, in_registers
 from treadle._core.cuda.wide import Wide
 from treadle._core.ir import (
     F32,
@@ -37,7 +36,6 @@ from treadle._core.ir.grid import is_grid_sync, syncs_grid
 from treadle._core.passes.buffers import assign_storage
 
 _INDENT = "    "
-_MOST_UNROLLED_SLOTS = 128
 
 
 class KernelCode:
@@ -106,7 +104,7 @@ def _variables(value: Value, name: str) -> dict[str, str]:
     if not in_registers(value):
         return {name: f"{type_name(value.type)} {name}"}
     assert value.node is not None
-    slots, components = value.node.attr.slots, value.node.attr.components
+    slots, components = value.node.attr.layout.slot_count, value.node.attr.components
     return {f"{name}_{at}": f"{type_name(type)} (&{name}_{at})[{slots}]" for at, type in components.items()}
 
 
@@ -253,7 +251,7 @@ class BodyEmitter:
         array = operands.array
         if in_registers(array.data):
             offsets = (operands.offset.const + k * access.type.size for k in range(access.count))
-            yield [f"{self.name(array.data)}_{offset}[slot]" for offset in offsets]
+            yield [f"{self.name(array.data)}_{offset}[{self.name(operands.indices[0])}]" for offset in offsets]
             return
         indices, extents = self.read(operands.indices), self.read(array.shape)
         if access.checked and self.code.check_bounds and indices:
@@ -298,6 +296,10 @@ class BodyEmitter:
             elif isinstance(node.attr, Wide) and not in_registers(node.args[0]):
                 self.line(f"const auto {(loaded := self.fresh('wide'))} = {self.wide('load', node)}(&{places[0]});")
                 places = [f"{loaded}.at[{k}]" for k in range(len(places))]
+            elif isinstance(node.attr, Matrices):
+                self.line(f"uint32 {(loaded := self.fresh('words'))}[{len(places)}];")
+                self.line(f"{self.instruction(node.attr.instruction)}({loaded}, &{places[0]});")
+                places = [f"{loaded}[{k}]" for k in range(len(places))]
             self.set_results(node, places)
 
     def wide(self, verb: str, node: Node) -> str:
@@ -450,6 +452,7 @@ class BodyEmitter:
         self.assign(body.params, node.args)
         self.loops.append(node)
         self.lines += ["#pragma unroll 1"] * (node.attr == ROLLED)
+        self.lines += ["#pragma unroll"] * (isinstance(node.attr, Trips) and node.attr.is_unrolled)
         with self.block("while (true)"):
             self.region(body)
             self.assign(body.params, body.yields)
@@ -478,7 +481,7 @@ class BodyEmitter:
     def emit_registers(self, node: Node) -> None:
         self.names[node.results[0]] = name = self.fresh("tile")
         for offset, type in node.attr.components.items():
-            self.line(f"{type_name(type)} {name}_{offset}[{node.attr.slots}];")
+            self.line(f"{type_name(type)} {name}_{offset}[{node.attr.layout.slot_count}];")
 
     def emit_barrier(self, node: Node) -> None:
         if node.attr == AFTER_SNIPPET:
@@ -496,46 +499,61 @@ class BodyEmitter:
         self.define(node.results[0], spellings.PLACES[node.attr])
 
     def emit_parallel(self, node: Node) -> None:
+        """Its results are of this lane's runs alone."""
         body = node.regions[0]
         for result, operation in zip(node.results, node.attr.reductions, strict=True):
             self.define(result, literal(result.type, reduction_identity(operation, result.type)))
-        with self.share_of_runs(node):
+        with self.block(self.share_of_runs(node)):
             self.split_run(body.params, node.args)
             self.region(body)
             for result, operation, value in zip(node.results, node.attr.reductions, body.yields, strict=True):
                 combined = spellings.elementwise(operation, result.type, self.read((result, value)))
                 self.line(f"{self.name(result)} = {combined};")
-        for result, operation in zip(node.results, node.attr.reductions, strict=True):
-            type, name = type_name(result.type), self.name(result)
-            combined = spellings.elementwise(operation, result.type, ("a", "b"))
-            combine = f"[]({type} a, {type} b) -> {type} {{ return {combined}; }}"
-            self.code.needs.update(("reductions", "shared_memory"))
-            self.line(f"{name} = block_reduce<{self.code.width}>(shared_memory, {name}, {combine});")
 
-    @contextmanager
-    def share_of_runs(self, node: Node) -> Iterator[None]:
-        """A loop of `run` over this lane's share. Registers are indexed by `slot`, so their loops are unrolled."""
-        width = self.code.width
-        if any(inner.args and in_registers(inner.args[0]) for inner in node.regions[0].walk()):
-            runs = math.prod(count.const for count in node.args)
-            self.lines += ["#pragma unroll"] * (runs <= width * _MOST_UNROLLED_SLOTS)
-            with self.block(f"for (int32 slot = 0; slot < {-(-runs // width)}; ++slot)"):
-                self.line(f"int32 run = hardware_lane() + slot * {width};")
-                if runs % width:
-                    self.line(f"if (run >= {runs}) break;")
-                yield
-        else:
-            counts = [
-                f"({self.name(n)} > 0 ? {self.name(n)} : 0)" if n.const is None else str(max(n.const, 0))
-                for n in node.args
-            ]
-            with self.block(f"for (int32 run = hardware_lane(); run < {' * '.join(counts) or 1}; run += {width})"):
-                yield
+    def share_of_runs(self, node: Node) -> str:
+        """The opening of a loop of `run`."""
+        width, runs = self.code.width, node.args[0].const if len(node.args) == 1 else None
+        if runs is not None and runs <= width:
+            return f"if (const int32 run = hardware_lane(); {'true' if runs == width else f'run < {runs}'})"
+        counts = [
+            f"({self.name(n)} > 0 ? {self.name(n)} : 0)" if n.const is None else str(max(n.const, 0)) for n in node.args
+        ]
+        return f"for (int32 run = hardware_lane(); run < {' * '.join(counts) or 1}; run += {width})"
 
     def split_run(self, indices: Sequence[Value], counts: Sequence[Value]) -> None:
         for axis, index in enumerate(indices):
             divisors = "".join(f" / uint32({count})" for count in self.read(counts[:axis:-1]))
             self.define(index, f"run{divisors}" + f" % uint32({self.name(counts[axis])})" * (axis > 0))
+
+    def emit_warp_reduce(self, node: Node) -> None:
+        self.code.needs.add("reductions")
+        type, combined = type_name(node.args[0].type), spellings.elementwise(node.attr, node.args[0].type, ("a", "b"))
+        combine = f"[]({type} a, {type} b) -> {type} {{ return {combined}; }}"
+        self.define(node.results[0], f"warp_reduce<{self.code.width}>({self.name(node.args[0])}, {combine})")
+
+    # Tensor cores and asynchronous copies
+
+    def instruction(self, name: str) -> str:
+        self.code.needs.add("matrices")
+        return f"ptx::{name}"
+
+    def emit_mma(self, node: Node) -> None:
+        sums, operands = self.fresh("sums"), self.read(node.args)
+        self.line(f"float {sums}[] = {{{', '.join(operands[:4])}}};")
+        self.line(f"{self.instruction(f'mma_{node.attr}')}({sums}, {', '.join(operands[4:])});")
+        self.names.update((result, f"{sums}[{k}]") for k, result in enumerate(node.results))
+
+    def emit_to_tf32(self, node: Node) -> None:
+        self.define(node.results[0], f"{self.instruction(node.op)}({self.name(node.args[0])})")
+
+    def emit_copy_async(self, node: Node) -> None:
+        self.line(f"{self.instruction(node.op)}<{node.attr}>({', '.join(self.read(node.args))});")
+
+    def emit_commit_copies(self, node: Node) -> None:
+        self.line(f"{self.instruction(node.op)}();")
+
+    def emit_wait_for_copies(self, node: Node) -> None:
+        self.line(f"{self.instruction(node.op)}<{node.attr}>();")
 
 
 def _has_halves(function: Function) -> bool:

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from treadle._core.cuda.tiles import in_registers
+from treadle._core.cuda.tiles.nodes import Trips, in_registers
 from treadle._core.errors import WarpDeterminismError
 from treadle._core.ir import ACCESSES, I32, U32, ArrayParameter, Check, Function, Node, Region
 from treadle._core.passes.analysis.effects import SHARED, access_origins, count_uses
@@ -62,6 +62,9 @@ def _visits(region: Region, width: int, loops: frozenset[Node] = frozenset(), ti
         if node.op == "parallel" and all(count.const is not None for count in node.args):
             runs = math.prod(max(int(count.const), 0) for count in node.args)
             yield from _visits(node.regions[0], width, loops, times * -(-runs // width))
+            continue
+        if isinstance(node.attr, Trips):
+            yield from _visits(node.regions[0], width, loops, times * node.attr.count)
             continue
         for inner in (node.attr.body,) if node.op == "call" else node.regions:
             yield from _visits(inner, width, loops | {node} if node.op in ("loop", "parallel") else loops, times)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from treadle._core.cuda import tiles
 from treadle._core.cuda.atomic_strategy import last_axis, mark_atomics
 from treadle._core.cuda.barriers import insert_barriers
 from treadle._core.cuda.calls import outline_calls
@@ -16,13 +18,13 @@ from treadle._core.cuda.privatisation import privatise
 from treadle._core.cuda.routines import call_mathdx, is_handed_over
 from treadle._core.cuda.snippets import accompany_snippets, reserve_unread_tiles
 from treadle._core.cuda.specialise import specialise
-from treadle._core.cuda.tiles import promote_to_registers
+from treadle._core.cuda.target import Target, shared_bytes_to_count_on
 from treadle._core.cuda.wide import widen_accesses
 from treadle._core.ir import Function, Location
 from treadle._core.ir.blocks import reachable_nodes
 from treadle._core.ir.warps import WARP
 from treadle._core.passes import simplify
-from treadle._core.passes.blocks import BlockLayout, fuse_parallel_loops, lockstep, reuse_shared_memory
+from treadle._core.passes.blocks import BlockLayout, forward_tiles, fuse_parallel_loops
 from treadle._core.passes.finite import report_non_finite
 from treadle._core.passes.outlining import Marks
 from treadle._core.passes.pipeline import Pass
@@ -31,6 +33,7 @@ from treadle._core.passes.pipeline import Pass
 @dataclass
 class Job:
     options: Mapping[str, Any]
+    target: Target
     layout: BlockLayout
     lends_memory: bool = False  # Its snippets use the dynamic shared memory,
     reserved_bytes: int = 0  # and at least this much of it.
@@ -45,9 +48,19 @@ class Job:
         """Whether accesses may merge and move. A check or a record belongs to one access of one thread."""
         return bool(self.facts.arrays) and not (self.options["check_bounds"] or self.options["deterministic"])
 
+    @property
+    def block(self) -> tiles.BlockTarget:
+        options, is_ordered = self.options, bool(self.options["deterministic"])
+        room = 0 if self.lends_memory else shared_bytes_to_count_on(self.target, options["entry_point_abi"] != "warp")
+        checks = bool(options["check_bounds"]) or is_ordered  # The pass that counts slots checks its indices.
+        return tiles.BlockTarget(
+            options["block_dim"], self.target.arch, room, not is_ordered, checks, self.facts, self.notes
+        )
+
 
 def _simplify(function: Function, job: Job) -> Function:
-    return simplify(function, keep=lambda callee: is_handed_over(callee, job.options), marks=Marks(undecided=True))
+    keep = functools.partial(is_handed_over, options=job.options, arch=job.target.arch)
+    return simplify(function, keep=keep, marks=Marks(undecided=True))
 
 
 def _reserve_unread_tiles(function: Function, job: Job) -> Function:
@@ -80,6 +93,14 @@ def _privatise(function: Function, job: Job) -> Function:
     return function
 
 
+def _lockstep(function: Function, job: Job) -> Function:
+    return tiles.lockstep_with_tiled_version(function, job.layout)
+
+
+def _insert_barriers(function: Function, job: Job) -> Function:
+    return insert_barriers(function, job.block, job.options["grid_stride"], job.lends_memory)
+
+
 KERNEL_PASSES: list[Pass[Job]] = [
     Pass("reserve_unread_tiles", _reserve_unread_tiles, when=lambda job: job.lends_memory),
     Pass("simplify", _simplify),
@@ -100,12 +121,19 @@ KERNEL_PASSES: list[Pass[Job]] = [
 # These follow if threads cooperate.
 BLOCK_PASSES: list[Pass[Job]] = [
     Pass("accompany_snippets", lambda f, job: accompany_snippets(f)),
-    Pass("lockstep", lambda f, job: lockstep(f, job.layout), removes="tid converge retire active_lanes"),
+    Pass("lockstep", _lockstep, removes="tid converge retire active_lanes"),
     Pass("simplify", _simplify, removes="scope exit"),
     Pass("fuse_parallel_loops", lambda f, job: fuse_parallel_loops(f), optional=True),
-    Pass("promote_to_registers", lambda f, job: promote_to_registers(f, job.options["block_dim"]), optional=True),
-    Pass("reuse_shared_memory", lambda f, job: reuse_shared_memory(f)),
-    Pass("insert_barriers", lambda f, job: insert_barriers(f)),
+    Pass("forward_tiles", lambda f, job: forward_tiles(f, job.layout.width), optional=True),
+    Pass("promote_to_registers", lambda f, job: tiles.promote_to_registers(f, job.block), optional=True),
+    Pass("lower_products", lambda f, job: tiles.lower_products(f, job.block), optional=True),
+    Pass("lower_reductions", lambda f, job: tiles.lower_reductions(f, job.layout.width)),
+    Pass("pipeline_loads", lambda f, job: tiles.pipeline_loads(f, job.block), optional=True),
+    Pass("distribute_runs", lambda f, job: tiles.distribute_runs(f, job.block)),
+    Pass("allocate_shared_memory", lambda f, job: tiles.allocate_shared_memory(f, job.block)),
+    Pass("insert_barriers", _insert_barriers),
+    Pass("swizzle_tiles", lambda f, job: tiles.swizzle_tiles(f, job.block), optional=True),
+    Pass("copy_asynchronously", lambda f, job: tiles.copy_asynchronously(f), optional=True),
 ]
 
 # These come last in every kernel.

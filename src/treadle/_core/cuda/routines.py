@@ -10,7 +10,8 @@ from typing import Any
 
 from treadle._core.cuda import mathdx
 from treadle._core.cuda.mathdx import DeviceFunction
-from treadle._core.ir import I32, Function, Node, Value
+from treadle._core.cuda.tiles.product_plans import choose_instruction
+from treadle._core.ir import I32, Function, Node, Value, scalar_type
 from treadle._core.ir.blocks import Routine, TileLayout
 from treadle._core.ir.native import Native
 from treadle._core.passes.rewriter import Rewriter
@@ -50,12 +51,22 @@ _CHOLESKY_CALL = """\
 _SOLVE_CALL = "    {0}((void*)slots[0], (void*)slots[1]);"
 
 
-def is_handed_over(callee: Function, options: Mapping[str, Any]) -> bool:
+def is_handed_over(callee: Function, options: Mapping[str, Any], arch: int) -> bool:
     """Whether calls must not be inlined, so that `call_mathdx` finds them."""
     width = options["block_dim"]
     fits = width % _WARP == 0 and options.get("block_shape", (width,))[0] == width and options["mode"] != "debug"
     is_wanted = fits and isinstance(callee, Routine) and options.get(_SWITCHES.get(callee.name, ""))
+    is_wanted = is_wanted and not _suits_tensor_cores(callee, width, arch)
     return bool(is_wanted and _describe(callee, width) and mathdx.is_installed())
+
+
+def _suits_tensor_cores(routine: Any, width: int, arch: int) -> bool:
+    """Treadle's own code then keeps the sums in registers, where the library takes them through shared memory."""
+    if routine.name != "tile_matmul" or routine.tiles[2].dtype == "float64":
+        return False
+    (a, b, out), loop = routine.tiles, next(node for node in routine.body.walk() if node.op == "parallel")
+    types = scalar_type(a.dtype), scalar_type(b.dtype)
+    return choose_instruction((*out.shape, a.shape[1]), types, loop.attr.product, width, arch) is not None
 
 
 def call_mathdx(function: Function, width: int) -> tuple[Function, tuple[DeviceFunction, ...]]:

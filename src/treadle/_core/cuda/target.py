@@ -14,6 +14,8 @@ _FIRST_WITH_SUFFIX = {"a": 90, "f": 100}
 _FAST_COMPILE = ("max", "mid", "min")  # NVRTC's own levels, for optimization_level 0 to 2
 _FAST_COMPILE_SINCE = (12, 9)
 _BLOCK_REGISTERS, _THREAD_REGISTERS = 65536, 255
+MOST_STATIC_BYTES = 48 << 10  # of shared memory
+_LARGE_SHARED_KIB = {80: 163, 90: 227, 100: 227, 103: 227}  # Others have 99 from sm_80 on, and 64 before.
 REGISTER_FLAG = "--maxrregcount="
 
 
@@ -44,6 +46,12 @@ def explicit_target(arch: int, output: str) -> Target:
             "NVRTC {}.{} cannot compile for architecture {!r}; it knows {}".format(*nvrtc.version(), arch, listed)
         )
     return Target(int(arch), output)
+
+
+def shared_bytes_to_count_on(target: Target, is_static: bool) -> int:
+    """For a block, on every GPU that may run the code."""
+    kibibytes = _LARGE_SHARED_KIB.get(target.device_arch or 0, 99 if target.arch >= 80 else 64)
+    return MOST_STATIC_BYTES if is_static else kibibytes << 10
 
 
 def _register_flags(block_dim: int) -> list[str]:

@@ -16,7 +16,7 @@ from treadle._core.cuda.mathdx import DeviceFunction
 from treadle._core.cuda.ordering import OTHER_SLOTS, RecordDemand, plan_ordering
 from treadle._core.cuda.snippets import snippet_texts, uses_dynamic_memory
 from treadle._core.cuda.spellings import identifier, type_name
-from treadle._core.cuda.target import Target
+from treadle._core.cuda.target import MOST_STATIC_BYTES, Target
 from treadle._core.cuda.thread_mapping import ThreadMapping, thread_loop
 from treadle._core.cuda.tiles import lay_out_shared_memory
 from treadle._core.errors import WarpCodegenError, WarpDeterminismError
@@ -31,11 +31,10 @@ from treadle._core.passes.pipeline import check_skipped, run_passes
 # after a change to `Launch` or `Fault` in prelude/, to the grid that an entry expects, or to what `Interface` means.
 LAUNCH_CONTRACT = 1
 
-_MOST_STATIC_BYTES = 48 << 10
 _BACKWARD_SUFFIX = "_backward"  # of the name of a backward kernel's function
 
 # The optional files of prelude/, in the order in which they need each other.
-_HELPERS = "half atomics faults records dynamic_memory reductions grid grid_barrier wide segments".split()
+_HELPERS = "half atomics faults records dynamic_memory reductions grid grid_barrier wide segments matrices".split()
 _SPILLING = '#if __CUDACC_VER_MAJOR__ >= 13\n    asm volatile(".pragma \\"enable_smem_spilling\\";");\n#endif'
 
 
@@ -77,7 +76,7 @@ def translate(
     check_skipped(options, pipeline.every_pass, "on CUDA")
     name, cooperates = kernel.function.name, uses_blocks(kernel.function)
     job = pipeline.Job(
-        options, layout or BlockLayout(options["block_dim"]), uses_dynamic_memory(kernel.function, options)
+        options, target, layout or BlockLayout(options["block_dim"]), uses_dynamic_memory(kernel.function, options)
     )
     job.facts = facts
     passes = pipeline.KERNEL_PASSES + pipeline.BLOCK_PASSES * cooperates + pipeline.LAST_PASSES
@@ -113,8 +112,6 @@ def translate(
     statements.emit()
     if ordering and ordering.counters:
         statements.line(f"if (!recorder.finish()) {statements.report(OTHER_SLOTS, ())}")
-    if cooperates and shared_bytes and options["grid_stride"]:
-        statements.line("__syncthreads();  // the next block reuses the tiles")
     launch = "{nullptr, 0, 1, {hardware_threads(), 1, 1, 1}}" if is_external else "params.launch"
     looped = statements.lines if has_loop else _in_loop(code.thread_loop, statements.lines)
     lines = [f"    const Launch launch = {launch};", *pointers, *looped]
@@ -192,10 +189,10 @@ def _constant_params(translations: Sequence[Translation]) -> list[str]:
 
 def _declare_static_tiles(name: str, size: int, lends_memory: bool) -> str:
     """Whoever launches an external entry point cannot know how much dynamic shared memory to give it."""
-    if size > _MOST_STATIC_BYTES or lends_memory:
+    if size > MOST_STATIC_BYTES or lends_memory:
         raise WarpCodegenError(
             f"kernel '{name}' has {size} bytes of tiles, but with \"external_constant_params\" it can have "
-            f"{_MOST_STATIC_BYTES}, and none beside a snippet's dynamic shared memory"
+            f"{MOST_STATIC_BYTES}, and none beside a snippet's dynamic shared memory"
         )
     return f"    __shared__ __align__(16) char shared_memory[{size}];"
 

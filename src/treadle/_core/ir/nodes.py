@@ -194,10 +194,15 @@ class Parallel(NamedTuple):
 
     Each reduction is "add", "mul", "min", "max", "and" or "or", which give all lanes one result, or "own", which
     gives each lane the sum over the runs that it made.
+
+    With `product`, the loop is a whole matrix product, which a back end may lower as one operation: each run has an
+    inner loop that sums one element, in any order. It is the precision, "default", or "tf32" if float32 factors may be
+    rounded to that. The body remains the meaning, so passes need not know of this.
     """
 
     reductions: tuple[str, ...] = ()
     owned: bool = False
+    product: str = ""
 
 
 class Check(NamedTuple):

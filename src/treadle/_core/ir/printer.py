@@ -83,6 +83,7 @@ class _Printer:
             return f"if {self.use(node.args)}:"
         if node.op == "parallel":
             notes = " owned" * node.attr.owned + "".join(f" {reduction}" for reduction in node.attr.reductions)
+            notes += f" product[{node.attr.product}]" * bool(node.attr.product)
             return f"parallel{notes} ({self.define(node.regions[0].params)}) below ({self.use(node.args)}):"
         if node.regions:
             body, attr = node.regions[0], "" if node.attr is None else f"[{node.attr}]"

@@ -1,13 +1,15 @@
 """The matrix product."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from treadle._core.frontend.calls import has_shared_arguments
 from treadle._core.frontend.composites import repeat
 from treadle._core.frontend.constructors import convert
-from treadle._core.frontend.context import current, machine
+from treadle._core.frontend.context import builder, current, machine
 from treadle._core.frontend.conversions import primitive
+from treadle._core.ir import Parallel
 from treadle._core.ir.blocks import shared_root
 from treadle._core.library.define import Scalar, intrinsic
 from treadle._core.library.tiles import loops
@@ -20,6 +22,7 @@ from treadle._core.types.annotations import type_repr
 _MOST_ROWS = 8  # that one run keeps in registers, so that each element it reads of `b` is used that often
 _NARROW = 4  # columns, fewer than which are not worth a vector
 _SHORTEST_DOT = 16
+_PRECISIONS = ("default", "tf32")
 
 
 def _vector_length(out: TileTerm) -> tuple[int, bool]:
@@ -31,22 +34,27 @@ def _working_type(out: TileTerm) -> Any:
     return scalars.float64 if out.dtype is scalars.float64 else scalars.float32
 
 
-def multiply(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any = 1.0, beta: Any = 0.0) -> None:
+def multiply(
+    a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any = 1.0, beta: Any = 0.0, precision: str = "default"
+) -> None:
     """`out = alpha * a @ b + beta * out`, where `out` is not read if `beta` is zero."""
     working = _working_type(out)
     alpha, beta = convert(alpha, working), convert(beta, working)
-    if machine().serial_blocks and a.shape[1] >= _SHORTEST_DOT:
+    if not machine().serial_blocks:
+        _multiply_as_one_operation(a, b, out, alpha, beta, precision)
+        return
+    if a.shape[1] >= _SHORTEST_DOT:
         if out.shape[1] < _NARROW and a.strides[1] == 1:
             _multiply_by_dots(a, b, out, alpha, beta)
             return
         if out.shape[0] < _NARROW and b.strides[0] == 1:
             _multiply_by_dots(b.transposed(), a.transposed(), out.transposed(), alpha, beta)
             return
-    if machine().serial_blocks and _vector_length(out.transposed()) > _vector_length(out):
+    if _vector_length(out.transposed()) > _vector_length(out):
         a, b, out = b.transposed(), a.transposed(), out.transposed()
     rows, columns = out.shape
-    height = min(rows, _MOST_ROWS if machine().serial_blocks else max(out.size // loops.block_width(), 1), _MOST_ROWS)
-    if machine().serial_blocks and a.shape[1] == 1:
+    height = min(rows, _MOST_ROWS)
+    if a.shape[1] == 1:
         height = 1  # An outer product is elementwise, and in that shape it fuses with the loops around it.
     b = with_contiguous_rows(b) if rows > height or min(b.shape) >= _SHORTEST_DOT else b
 
@@ -61,6 +69,19 @@ def multiply(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any = 1.0, beta: An
     loops.each([rows // height, columns], lambda i, j: strip(i * height, height, j))
     if rows % height:
         loops.each([columns], lambda j: strip(rows - rows % height, rows % height, j))
+
+
+def _multiply_as_one_operation(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any, beta: Any, precision: str) -> None:
+    """The plain definition, which the back end shares out among its lanes. See `ir.Parallel`."""
+
+    def element(i: Any, j: Any) -> None:
+        def step(total: Any, k: Any) -> Any:
+            return primitive("fma", a.get(i, k).cast(total.type), b.get(k, j).cast(total.type), total)
+
+        _blend(out.at(i, j), alpha * repeat(a.shape[1], convert(0, alpha.type), step), beta)
+
+    loops.each(out.shape, element)
+    builder().region.nodes[-1].attr = Parallel(product=precision)
 
 
 def _multiply_by_dots(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any, beta: Any) -> None:
@@ -83,10 +104,10 @@ def _blend(element: Any, product: Any, beta: Any) -> None:
 
 
 def _multiply_backward(
-    a: Any, b: Any, out: Any, alpha: Any, beta: Any, a_grad: Any, b_grad: Any, out_grad: Any
+    a: Any, b: Any, out: Any, alpha: Any, beta: Any, a_grad: Any, b_grad: Any, out_grad: Any, precision: str
 ) -> None:
-    multiply(out_grad, b.transposed(), a_grad, alpha, 1.0)
-    multiply(a.transposed(), out_grad, b_grad, alpha, 1.0)
+    multiply(out_grad, b.transposed(), a_grad, alpha, 1.0, precision)
+    multiply(a.transposed(), out_grad, b_grad, alpha, 1.0, precision)
     out_grad.fill(lambda i, j: out_grad.get(i, j) * beta)
 
 
@@ -95,14 +116,14 @@ def _refuse_gradient(*_: Any) -> None:
     raise TileTypeError("a product of bfloat16 tiles has no gradient; declare the kernel with enable_backward=False")
 
 
-def _check(a: TileTerm, b: TileTerm, out: TileTerm | None, precision: Any) -> None:
+def _check(a: TileTerm, b: TileTerm, out: TileTerm | None, precision: str) -> None:
     tiles = [a, b, a if out is None else out]
     for tile in tiles:
         if tile.dtype not in scalars.FLOAT_TYPES:
             raise TileTypeError(f"tile_matmul() multiplies tiles of floats, not of {type_repr(tile.dtype)}")
     if tiles[2].dtype is scalars.bfloat16:
         raise TileTypeError("tile_matmul() cannot accumulate in bfloat16; give it an `out` tile of another float type")
-    if one_of(precision, ("default", "tf32"), "precision") == "tf32" and {t.dtype for t in tiles} != {scalars.float32}:
+    if precision == "tf32" and {t.dtype for t in tiles} != {scalars.float32}:
         raise TileTypeError("the precision 'tf32' is for tiles of float32")
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
         raise TileValueError(f"tile_matmul() needs the shapes (m, k) and (k, n), got {a.shape} and {b.shape}")
@@ -119,9 +140,9 @@ def _may_be_overwritten(factor: TileTerm, out: TileTerm) -> bool:
     return allows_for_it and factor.dtype is out.dtype and shared_root(out.parts[0]) is None
 
 
-def _run(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any, beta: Any) -> None:
-    session = current().session
-    backward: Callable[..., None] = _multiply_backward
+def _run(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any, beta: Any, precision: str) -> None:
+    session, forward = current().session, partial(multiply, precision=precision)
+    backward: Callable[..., None] = partial(_multiply_backward, precision=precision)
     if scalars.bfloat16 in (a.dtype, b.dtype) and not any(overload.gradient for overload, _ in session.active):
         backward = _refuse_gradient
         if session.options.get("enable_backward"):
@@ -130,11 +151,11 @@ def _run(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any, beta: Any) -> None
     a, b = (factor.duplicate() if _may_be_overwritten(factor, out) else factor for factor in (a, b))
     alpha, beta = convert(alpha, out.dtype), convert(beta, out.dtype)
     if not session.options.get("enable_backward") or None not in (alpha.value.const, beta.value.const):
-        run_routine("tile_matmul", multiply, backward, a, b, out, alpha, beta)
+        run_routine("tile_matmul", forward, backward, a, b, out, alpha, beta)
         return
     # A routine passes no gradient to a scalar, so factors that may need one are applied outside it.
     product = new_tile(_working_type(out), out.shape, "shared")
-    run_routine("tile_matmul", multiply, backward, a, b, product, convert(1, product.dtype), convert(0, product.dtype))
+    run_routine("tile_matmul", forward, backward, a, b, product, convert(1, product.dtype), convert(0, product.dtype))
     _scale_into(out, product, alpha.cast(product.dtype), beta.cast(product.dtype))
 
 
@@ -156,11 +177,12 @@ def _scale_into(out: TileTerm, product: TileTerm, alpha: Any, beta: Any) -> None
 def tile_matmul(a: TileTerm, b: TileTerm, alpha: Scalar = 1.0, precision: Any = "default") -> TileTerm:
     """The tile `alpha * a @ b`, with the element type of `a`.
 
-    `precision="tf32"` is accepted, and computes in float32.
+    `precision="tf32"` lets a GPU round float32 factors to 11 bits for its tensor cores, also in the gradient.
     """
+    precision = one_of(precision, _PRECISIONS, "precision")
     _check(a, b, None, precision)
     out = new_tile(a.dtype, (a.shape[0], b.shape[1]), "shared")
-    _run(a, b, out, alpha, 0.0)
+    _run(a, b, out, alpha, 0.0, precision)
     return out
 
 
@@ -169,5 +191,6 @@ def tile_matmul__into(
     a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any = 1.0, beta: Any = 1.0, precision: Any = "default"
 ) -> None:
     """Do `out = alpha * a @ b + beta * out`. If `beta` is zero, `out` is not read."""
+    precision = one_of(precision, _PRECISIONS, "precision")
     _check(a, b, out, precision)
-    _run(a, b, out, alpha, beta)
+    _run(a, b, out, alpha, beta, precision)

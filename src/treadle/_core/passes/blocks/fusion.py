@@ -57,6 +57,8 @@ class _Chain:
         loop, body, more = self.loop, self.loop.regions[0], other.regions[0]
         if not same_values(loop.args, other.args) or self.size > _LARGEST_BODY or self.feeds(other):
             return False
+        if loop.attr.product or other.attr.product:  # The back end wants those whole.
+            return False
         if required_calls(loop.location) != required_calls(other.location):  # They will be in different functions.
             return False
         footprint = self.footprint_of(other)

@@ -179,7 +179,7 @@ class _Lockstep(Rewriter):
         return ()
 
     def on_parallel(self, node: Node) -> Sequence[Value]:
-        b, body, (reductions, owned) = self.b, node.regions[0], node.attr
+        b, body, (reductions, owned, product) = self.b, node.regions[0], node.attr
         agreed = [v for v in (node.args if owned else free_values([node])) if self.variance.varies(v)]
         first = self.first_lane() if agreed or (not owned and "own" in reductions) else self.lane
         per_lane = self.get(agreed)
@@ -203,6 +203,7 @@ class _Lockstep(Rewriter):
             return yields
 
         results = b.parallel(self.get(node.args), step, ["add" if k == "own" else k for k in reductions], owned)[:]
+        b.region.nodes[-1].attr = b.region.nodes[-1].attr._replace(product=product)
         self.bind(agreed, per_lane)
         for position, total in enumerate(results):
             if position in sums:

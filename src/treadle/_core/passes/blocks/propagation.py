@@ -1,4 +1,4 @@
-"""Constant and copy propagation for whole tiles. It takes a block that is one sequence, as `split_lanes` leaves it.
+"""Constant and copy propagation for whole tiles. It takes a block that is one sequence, or `width` lanes in lockstep.
 
     parallel i: t[i] = 0; u[i] = s[i]
     parallel i: t[i] = t[i] + u[i]      ->   parallel i: t[i] = 0 + s[i]
@@ -15,15 +15,16 @@ from treadle._core.ir.nodes import nodes_within
 from treadle._core.passes.analysis.invariance import defined_in
 from treadle._core.passes.blocks.contents import TileAccesses, tile_of
 from treadle._core.passes.blocks.footprint import escaped_roots
+from treadle._core.passes.blocks.variance import Variance
 from treadle._core.passes.rewriter import Rewriter
 
 Contents = Value | Node
 """The scalar that fills a tile, or the tile of which it is a copy."""
 
 
-def propagate_tiles(function: Function) -> Function:
+def propagate_tiles(function: Function, width: int = 1) -> Function:
     """The fills and copies stay, for `remove_dead_stores`. Gives the same function if it finds nothing."""
-    analysis = _Analysis(function)
+    analysis = _Analysis(function, Variance(function, width))
     return _Propagator(function, analysis.sources).run() if analysis.sources else function
 
 
@@ -34,7 +35,8 @@ def _without(known: dict[Node, Contents], nodes: Iterable[Node]) -> dict[Node, C
 
 
 class _Analysis:
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, variance: Variance) -> None:
+        self.variance = variance
         self.escaped = escaped_roots(function)
         self.sources: dict[Node, Contents] = {}  # of loads
         self.visit(function.body, {})
@@ -75,7 +77,7 @@ class _Analysis:
         if not writes or not accesses.replaces(tile) or len(set(map(accesses.place, writes))) > 1:
             return None
         values = writes[-1].args[-writes[-1].attr.count :]
-        if len(set(values)) == 1 and values[0] not in inner:
+        if len(set(values)) == 1 and values[0] not in inner and not self.variance.varies(values[0]):
             return values[0]
         load = values[0].node
         if load is None or load.op != "load" or load.results != values:

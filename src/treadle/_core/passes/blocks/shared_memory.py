@@ -15,7 +15,7 @@ from treadle._core.passes.rewriter import clone
 
 
 @dataclass
-class _Span:
+class Span:
     """Positions in program order."""
 
     start: int
@@ -25,10 +25,9 @@ class _Span:
 def reuse_shared_memory(function: Function) -> Function:
     """The `shared` nodes that remain are the first of the function."""
     function = clone(function)
-    lifetimes = _Lifetimes(function)
     busy_until: dict[Node, int] = {}
     replacements = {}
-    for node, span in sorted(lifetimes.spans().items(), key=lambda item: item[1].start):
+    for node, span in sorted(live_ranges(function).items(), key=lambda item: item[1].start):
         free = [other for other, end in busy_until.items() if end < span.start]
         host = min(free, key=lambda other: (other.attr < node.attr, abs(other.attr - node.attr)), default=node)
         host.attr = max(host.attr, node.attr)
@@ -43,21 +42,26 @@ def reuse_shared_memory(function: Function) -> Function:
     return function
 
 
+def live_ranges(function: Function) -> dict[Node, Span]:
+    """Of each `shared` node."""
+    return _Lifetimes(function).spans()
+
+
 class _Lifetimes:
     def __init__(self, function: Function) -> None:
         self.clock = 0
-        self.repeating: list[_Span] = []  # the loops of either kind around the current node
+        self.repeating: list[Span] = []  # the loops of either kind around the current node
         self.depths: dict[Node, int] = {}
-        self.uses: dict[Node, list[_Span]] = {}
+        self.uses: dict[Node, list[Span]] = {}
         self.visit(function.body)
         for node in escaped_roots(function):
             assert node is not None
-            self.uses[node].append(_Span(0, self.clock))
+            self.uses[node].append(Span(0, self.clock))
 
     def visit(self, region: Region) -> None:
         for node in region.nodes:
             self.clock += 1
-            span = _Span(self.clock, self.clock)
+            span = Span(self.clock, self.clock)
             if node.op == "shared":
                 self.depths[node], self.uses[node] = len(self.repeating), []
             elif node.op in ACCESSES and (root := shared_root(node.args[0])):
@@ -70,8 +74,8 @@ class _Lifetimes:
             if repeats:
                 self.repeating.pop().end = self.clock
 
-    def spans(self) -> dict[Node, _Span]:
+    def spans(self) -> dict[Node, Span]:
         return {
-            node: _Span(min((use.start for use in uses), default=0), max((use.end for use in uses), default=0))
+            node: Span(min((use.start for use in uses), default=0), max((use.end for use in uses), default=0))
             for node, uses in self.uses.items()
         }
