@@ -1,6 +1,7 @@
 """The widths that the cost model starts with."""
 
 import treadle as wp
+from treadle._core.cpu import cost
 
 
 @wp.kernel
@@ -31,3 +32,18 @@ def test_arithmetic_inside_many_uneven_loops_is_vectorised():
 
 def test_uneven_loops_that_only_gather_are_not():
     assert "not vectorised" in wp.explain(uneven_rows)
+
+
+def test_a_huge_body_waits_for_a_trial_only_if_it_is_full_of_searches(monkeypatch):
+    monkeypatch.setattr(wp.config, "cache_kernels", False)
+    monkeypatch.setattr(cost, "_HUGE_BODY", 10)
+    header = "import treadle as wp\n@wp.kernel\ndef nest(x: wp.array[float], n: wp.array[int]):\n    i = wp.tid()\n"
+
+    def is_vectorised(opening, closing, depth):
+        lines = [f"{'    ' * k}{opening.format(k)}" for k in range(depth)] + [f"{'    ' * depth}y = wp.sin(wp.exp(y))"]
+        lines += [f"{'    ' * k}{closing}" for k in reversed(range(depth))]
+        source = header + "".join(f"    {line}\n" for line in ("y = x[i]", *lines, "x[i] = y"))
+        return "not vectorised" not in wp.explain(wp.exec_source(source)["nest"])
+
+    assert is_vectorised("if y > float(n[i + {0}]):", "else: y = wp.cos(wp.log(y))", 14)
+    assert not is_vectorised("for k{0} in range(n[i + {0}]):", "pass", 8)

@@ -34,7 +34,9 @@ _ONE_ARM = 0.7  # how often some lane takes it
 _MOST_WASTE = 2.0  # of nested branches and loops together: the lanes that have come this far tend to stay together
 _MOST_BUFFER_BYTES = 16 << 10  # of one thread; all lanes' buffers have to fit in the cache together
 _SMALL_BODY = 48  # nodes
-_HUGE_BODY = 4000  # Its vectors take seconds longer to compile, so unless they are sure to win, they wait for a trial.
+# Vectors of a huge body take seconds longer to compile, and with many searches in it they seldom win. Unless they are
+# sure to, they wait for a trial.
+_HUGE_BODY, _MOST_LOOPS_IF_HUGE = 4000, 4
 _MOST_NODES_TO_TRY_TWO_REGISTERS = (250, 1000)  # with AVX-512, and with narrower vectors
 _CLEAR_GAIN = 3.0
 
@@ -300,7 +302,8 @@ def choose_width(body: Region, indices: Sequence[Value], target: Target) -> tupl
     nodes = [node for node, _ in weighted_nodes(body)]  # Rare functions have no say.
     lanes, is_narrow = target.lanes, target.vector_bits < 512
     uniformity = Uniformity(body, dict.fromkeys(indices, 1))
-    most_waste = _MOST_WASTE if len(nodes) < _HUGE_BODY else math.inf
+    is_huge = len(nodes) >= _HUGE_BODY and sum(node.op == "loop" for node in uniformity.divergent) > _MOST_LOOPS_IF_HUGE
+    most_waste = math.inf if is_huge else _MOST_WASTE
     vector = _vector_time(body, uniformity, lanes, target, {}, most_waste) / lanes
     # The search for the next shared run gathers, but it is far shorter than the model takes a loop to be.
     if vector > scalar and not any(isinstance(node.attr, Reconverged) for node in nodes):

@@ -21,7 +21,7 @@ from treadle._core.types.annotations import (
 )
 from treadle._core.types.missing import Missing
 from treadle._core.types.pickling import Declared
-from treadle._core.types.scalars import SCALAR_TYPES, ScalarValue, is_number
+from treadle._core.types.scalars import SCALAR_TYPES, ScalarValue, float32, int32, is_number
 
 
 def qualified_key(declared: Any) -> str:
@@ -114,6 +114,14 @@ def owned_copy(value: Any) -> Any:
     return +value if is_composite_type(type(value)) else value
 
 
+def _needs_no_check(t: Any, value: Any) -> bool:
+    """Whether this is one of the commonest kinds of field value. Programs fill in structs before each launch."""
+    kind = type(value)
+    if kind is int:
+        return t is int32 and -(2**31) <= value < 2**31
+    return t is float32 if kind is float else isinstance(value, ArrayBase) and value.array_type is t
+
+
 class StructInstance(StructValue):
     """A value of a struct type. Its fields are attributes, checked when they are assigned."""
 
@@ -125,6 +133,9 @@ class StructInstance(StructValue):
         t = struct.fields.get(name)
         if t is None:
             raise AttributeError(f"struct {struct.__name__} has no field '{name}'; it has {', '.join(struct.fields)}")
+        if _needs_no_check(t, value):
+            self.__dict__[name] = value
+            return
         try:
             checked = zero_value(t) if value is None else layout.convert(t, value)
         except (TypeError, ValueError) as error:

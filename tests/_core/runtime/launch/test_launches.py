@@ -260,3 +260,23 @@ def test_an_observer_sees_launches_that_had_a_shortcut(monkeypatch):
     command.launch()
     wp.launch(scale, 2, [1.0, a], [a])
     assert seen == [(scale, (1,), 3), (scale, (2,), 2)]
+
+
+def test_a_struct_with_an_unset_flag_is_packed_without_a_closer_look(monkeypatch):
+    @wp.struct
+    class Options:
+        doubles: bool
+        count: int
+
+    @wp.kernel
+    def total(options: Options, out: wp.array[int]):
+        out[0] += wp.where(options.doubles, 2, 1) * options.count
+
+    options, out = Options(), wp.zeros(1, dtype=int)
+    options.count = 3
+    wp.launch(total, 1, [options, out])
+    monkeypatch.delattr("treadle._core.runtime.launch.launches._issue")
+    wp.launch(total, 1, [options, out])
+    options.doubles = wp.bool(True)
+    wp.launch(total, 1, [options, out])
+    assert out.list() == [12]

@@ -21,7 +21,7 @@ from treadle._core.passes.outlining import leading_arithmetic, uses_in
 
 # In units of about one instruction.
 _LARGEST_WHOLE = 2400
-_PIECE = 500
+_PIECE = 1500
 _SMALLEST_PIECE = 40
 _ACCESS, _PROVEN_ACCESS, _BRANCH = 12, 4, 8
 

@@ -34,6 +34,8 @@ _LEAST_ALONE = 20_000  # nanoseconds; without a schedule, a step of this length 
 _PATIENCE = 30  # times as long as the last probes and their schedule took
 _BACK_OFF = 4
 _DRIFT = 1.5
+# Times that of a trial in plain launches. Its compilation takes a core from every step, and its probes run unscheduled.
+_TRIAL_COST = 4
 
 
 class _Work:
@@ -245,7 +247,7 @@ class Player:
         for tuner, launches in self._launches.items():
             if not tuner.is_due:
                 nanoseconds = sum((launch.cost or 0) * launch.runs for launch in launches)
-                tuner.record(tuner.best, 1e-9 * nanoseconds * replays, 1)
+                tuner.record(tuner.best, 1e-9 * nanoseconds * replays / _TRIAL_COST, 1)
             elif any(launch.runs for launch in launches):
                 is_started = (tuner, tuner.rival) in self._started
                 if is_started or may_start:

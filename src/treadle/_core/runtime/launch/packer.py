@@ -84,7 +84,7 @@ class _Writer:
             "describe_numpy": _describe_numpy,
             "describe_tensor": _describe_tensor,
             "sequences": (tuple, list),
-            "truths": (bool, int, np.bool_),
+            "truths": (bool, int, np.bool_, scalars.bool),
         }
 
     def add(self, variable: str, path: str, t: Any, offset: int) -> None:
