@@ -1,6 +1,7 @@
 """The examples do what they say. Those for CUDA and MPI are run by the tests of those subjects."""
 
 import importlib
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +24,16 @@ def test_an_example_saves_a_picture(name, tmp_path):
     subprocess.run([sys.executable, EXAMPLES / f"{name}.py", "--frames", "2"], cwd=tmp_path, check=True)
     (saved,) = tmp_path.iterdir()
     assert np.asarray(Image.open(saved).convert("L")).std() > 5
+
+
+def test_the_model_is_fitted_over_several_devices():
+    pytest.importorskip("jax")
+    command = [sys.executable, EXAMPLES / "jax_devices.py", "--devices", "3", "--pendulums", "16"]
+    output = subprocess.run(
+        command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True, check=True
+    )
+    found = {line.split(":")[0]: float(line.split()[1]) for line in output.stdout.splitlines() if "3 devices" in line}
+    assert found == pytest.approx({"stiffness": 9.0, "friction": 0.4}, rel=0.02)
 
 
 def test_the_fluid_spreads_and_keeps_its_density(example):

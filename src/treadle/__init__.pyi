@@ -88,6 +88,7 @@ from treadle._core.interop.jax_arrays import from_jax as from_jax
 from treadle._core.interop.jax_arrays import to_jax as to_jax
 from treadle._core.interop.operators import JaxCallableGraphMode as JaxCallableGraphMode
 from treadle._core.interop.operators import JaxModulePreloadMode as JaxModulePreloadMode
+from treadle._core.interop.operators import clear_jax_callable_graph_cache as clear_jax_callable_graph_cache
 from treadle._core.interop.operators import jax_callable as jax_callable
 from treadle._core.interop.operators import jax_kernel as jax_kernel
 from treadle._core.interop.operators import torch_op as torch_op

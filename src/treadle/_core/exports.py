@@ -32,6 +32,7 @@ from treadle._core.interop.jax_arrays import (
 from treadle._core.interop.operators import (
     JaxCallableGraphMode,
     JaxModulePreloadMode,
+    clear_jax_callable_graph_cache,
     jax_callable,
     jax_kernel,
     torch_op,

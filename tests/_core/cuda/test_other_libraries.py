@@ -11,44 +11,20 @@ import numpy as np
 import pytest
 
 import treadle as wp
-from treadle._core.interop.functions import KernelFunction, Operand
+from treadle._core.interop.pure.buffers import Buffer
+from treadle._core.interop.pure.kernel_functions import KernelFunction
+from treadle._core.interop.pure.operations import Operation
+from treadle._core.interop.pure.signatures import Operand
 from treadle._core.interop.streams import on_their_stream
 from treadle._core.runtime.arrays import dlpack
 
-NON_BLOCKING, GLOBAL_MODE = 1, 0
+from their_graphs import NON_BLOCKING, TheirGraph, their_stream
 
 
 @wp.kernel
 def square(x: wp.array[float], y: wp.array[float]):
     i = wp.tid()
     y[i] = x[i] * x[i]
-
-
-def their_stream(device, flags=NON_BLOCKING):
-    return wp.Stream(device, cuda_stream=int(device.cu.cuStreamCreateWithPriority(flags, 0)))
-
-
-class TheirGraph:
-    def __init__(self, stream):
-        self.cu, self.stream = stream.device.cu, stream
-
-    def __enter__(self):
-        from treadle._core.cuda.driver import api
-
-        wp.synchronize()
-        self.cu.cuStreamBeginCapture(self.stream.cuda_stream, api.CUstreamCaptureMode(GLOBAL_MODE))
-        return self
-
-    def __exit__(self, *exception):
-        graph = self.cu.cuStreamEndCapture(self.stream.cuda_stream)
-        self.runnable = self.cu.cuGraphInstantiate(graph, 0)
-        self.cu.cuGraphDestroy(graph)
-
-    def replay(self):
-        gc.collect()
-        wp.synchronize()
-        self.cu.cuGraphLaunch(self.runnable, self.stream.cuda_stream)
-        wp.synchronize()
 
 
 def test_the_current_stream_belongs_to_the_thread(device):
@@ -113,14 +89,16 @@ def test_a_temporary_lives_as_long_as_their_graph(double, is_declared):
 
 
 def test_an_operator_and_its_gradient_join_their_graph(device):
-    function, theirs = KernelFunction(square, 1, None, None), their_stream(device)
-    plan = function.plan({"x": Operand((8,), wp.float32)}, None, None)
-    x, y, seed, gradient = wp.zeros(8), wp.zeros(8), wp.ones(8), wp.zeros(8)
+    theirs, described = their_stream(device), [Operand((8,), wp.float32)]
+    forward = Operation(KernelFunction(square, 1, ()).plan(described, None, None)[0]).recording(described)
+    arrays = x, y, _, gradient = wp.zeros(8), wp.zeros(8), wp.ones(8), wp.zeros(8)
+    inputs, outputs, seeds, gradients = ([Buffer(device, each.ptr, *described[0])] for each in arrays)
+    token = Buffer.allocate(wp.get_device("cpu"), (), wp.int32)
     with TheirGraph(theirs) as graph:
         with on_their_stream(device, theirs.cuda_stream):
-            function.forward(plan, {"x": x[:]}, [y])
+            forward.run(device, inputs, [*outputs, token])
         with on_their_stream(device, theirs.cuda_stream):
-            function.backward(plan, {"x": x[:]}, [seed], {"x": gradient})
+            forward.derivative("vjp", [0], [0]).run(device, [*inputs, token, *seeds], gradients)
     for value in (3.0, 5.0):
         x.fill_(value)
         graph.replay()

@@ -96,8 +96,43 @@ def test_a_tensor_of_a_gpu_that_is_not_current(torch):
 
 def test_jax_operators_do_not_wait_for_the_device(monkeypatch):
     jax, op = on_gpu("jax"), wp.jax_kernel(times)
-    monkeypatch.setattr(type(wp.get_device("cuda:0")), "synchronize", lambda device: pytest.fail("it waited"))
+    for waiter in (type(wp.get_device("cuda:0")), wp.Stream):
+        monkeypatch.setattr(waiter, "synchronize", lambda _: pytest.fail("it waited"))
     x = jax.numpy.ones(64)
     for factor in (2.0, 3.0):
         assert float(jax.jit(lambda x, factor: op(x, factor)[0])(x, factor)[0]) == factor
         assert float(jax.jit(jax.grad(lambda x: (x * op(x, 2.0)[0]).sum()))(factor * x)[0]) == 4 * factor
+
+
+def test_a_jax_operator_in_a_command_buffer():
+    jax, op = on_gpu("jax"), wp.jax_kernel(times)
+
+    def loss(x, factor):
+        return (jax.vmap(op, (0, None))(x + 1, factor)[0] ** 2).sum()
+
+    slopes = jax.jit(jax.grad(loss, (0, 1)), compiler_options={"xla_gpu_graph_min_graph_size": 1})
+    x = jax.numpy.ones((2, 32))
+    assert slopes.lower(x, 1.0).as_text().count("@treadle_cuda_replayable") == 2
+    for factor in (2.0, 3.0, 4.0):
+        of_x, of_factor = slopes(x, factor)
+        assert (float(of_x[1, 1]), float(of_factor)) == (4 * factor**2, 512 * factor)
+
+
+@pytest.mark.parametrize("mode", list(wp.JaxCallableGraphMode))
+def test_a_jax_callable_in_each_graph_mode(mode):
+    def fourth_power(x: wp.array[float], y: wp.array[float]):
+        wp.launch(square, len(x), [x, between := wp.empty_like(x)])
+        wp.launch(square, len(x), [between, y])
+
+    jax, op = on_gpu("jax"), wp.jax_callable(fourth_power, graph_mode=mode)
+    value, slope = jax.jit(lambda x: op(x)[0]), jax.jit(jax.grad(lambda x: op(x)[0].sum()))
+    for k in (1.0, 2.0, 3.0):
+        x = jax.numpy.full(64, k)
+        assert (float(value(x)[0]), float(slope(x)[0])) == (k**4, 4 * k**3)
+
+
+def test_training_under_reduce_overhead_with_a_number_on_the_device(torch):
+    op, factor = wp.torch_op(times), torch.tensor(2.0, device="cuda", requires_grad=True)
+    compiled = torch.compile(lambda x: op(x, factor).sum(), mode="reduce-overhead")
+    for k in range(4):
+        assert torch.autograd.grad(compiled(torch.full((64,), float(k), device="cuda")), factor)[0].item() == 64 * k

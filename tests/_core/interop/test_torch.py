@@ -261,3 +261,95 @@ def test_an_operator_gives_each_tile_a_block(monkeypatch, has_blocks):
     sums = wp.torch_op(sum_rows, block_dim=4)(table)
     sums.sum().backward()
     assert torch.allclose(sums, table.sum(1)) and torch.equal(table.grad, torch.ones(5, 8))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda t: t[:1].expand(4, 20), lambda t: t.flatten().unfold(0, 20, 7), lambda t: t.T[:, :3], lambda t: t[::2, 1:]],
+    ids=["expanded", "overlapping", "transposed", "strided"],
+)
+def test_the_gradient_of_a_view(view):
+    products, table = wp.torch_op(kernels.row_products), random(3, 20, dtype=torch.float64)
+    for leaf, seen in ((table, view), (view(table).detach().requires_grad_(), lambda t: t)):
+        ours, theirs = (torch.autograd.grad(f(seen(leaf)).sum(), leaf) for f in (products, lambda t: t.prod(1)))
+        torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("view", [lambda t: t[:1].expand(4), lambda t: t.unfold(0, 3, 2)])
+def test_elements_that_share_memory_cannot_share_a_gradient(view):
+    tensor = view(torch.ones(7)).requires_grad_()
+    with pytest.raises(ValueError, match=r"share memory.*contiguous"):
+        wp.from_torch(tensor)
+    assert wp.from_torch(tensor, requires_grad=False).ptr == tensor.data_ptr()
+
+
+def test_dual_tensors_are_refused():
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        wp.torch_op(kernels.double)(torch.autograd.forward_ad.make_dual(torch.ones(2), torch.ones(2)))
+
+
+def test_the_registered_operator_transforms_too():
+    wp.torch_op(kernels.wave, name="treadle_tests::wave")
+    wave, x = torch.ops.treadle_tests.wave, random(2, 3, requires_grad=False)
+    slopes = torch.vmap(torch.func.grad(lambda x: wave(x, x, 2.0).sum()))(x)
+    torch.testing.assert_close(slopes, 2 * (x.cos() * x + x.sin()))
+    with torch.inference_mode():
+        torch.testing.assert_close(wave(x[0], x[0], scale=1), x[0].sin() * x[0])
+
+
+def test_a_compiled_gradient_takes_the_globals_of_its_forward_call():
+    scale = 0.0
+
+    @wp.kernel
+    def multiply(x: wp.array[float], y: wp.array[float]):
+        y[wp.tid()] = x[wp.tid()] * scale
+
+    op, x = wp.torch_op(multiply), random(3)
+    compiled, results = torch.compile(lambda x: op(x).sum(), fullgraph=True, backend="aot_eager"), {}
+    for scale in (2.0, 3.0, 4.0, 5.0):
+        results[scale] = compiled(x)
+    for expected, result in results.items():
+        assert torch.autograd.grad(result, x)[0].tolist() == [expected] * 3
+
+
+def test_structs_batches_and_functions_under_compile():
+    accelerate, iterate = wp.torch_op(kernels.accelerate), wp.torch_op(kernels.iterate)
+    spring = {"stiffness": 2.0, "rest": (1.0, 3.0)}
+
+    def loss(positions, masses, steps):
+        pulls = torch.vmap(lambda p: accelerate({"positions": p, "masses": masses, "spring": spring}))(positions)
+        return iterate(pulls[0, :, 0], masses, steps).sum() + pulls.sum()
+
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager", dynamic=True)
+    for count in (3, 5):
+        inputs = random(4, count, 2), random(count)
+        ours, eager = (torch.autograd.grad(f(*inputs, count), inputs) for f in (compiled, loss))
+        torch.testing.assert_close(ours, eager)
+
+
+def test_an_instance_of_a_struct_under_compile():
+    @wp.struct
+    class Line:
+        slope: float
+        offset: wp.float32
+
+    @wp.kernel
+    def draw(x: wp.array[float], line: Line, direction: wp.vec2, out: wp.array[wp.vec2]):
+        out[wp.tid()] = (line.slope * x[wp.tid()] + line.offset) * direction
+
+    op, line, x = wp.torch_op(draw), Line(2.0, wp.float32(1)), torch.ones(1)
+    whole = torch.compile(lambda x: op(x, line, [1.0, 2.0]), fullgraph=True, backend="aot_eager")
+    broken = torch.compile(lambda x: op(x, line, wp.vec2(1.0, 2.0)), backend="aot_eager")
+    for line.slope in (2.0, 3.0):
+        assert whole(x).tolist() == broken(x).tolist() == [[line.slope + 1, 2 * line.slope + 2]]
+
+
+def test_an_exported_program_has_the_gradient():
+    wave, x = wp.torch_op(kernels.wave), random(3)
+
+    class Wave(torch.nn.Module):
+        def forward(self, x):
+            return wave(x, x, 2.0)
+
+    torch.export.export(Wave(), (x.detach(),)).module()(x).sum().backward()
+    torch.testing.assert_close(x.grad, 2 * (x.cos() * x + x.sin()))

@@ -151,17 +151,20 @@ def lower_kernel(
             scalars += [element] * count
             offsets += range(start + offset, start + offset + count * element.size, element.size)
     arguments: Bindings = {}
+    lifting = options.get("lifting")  # see `lifting.py`
 
     def bind(parameters: Iterator[ir.Value]) -> Bindings:
         for parameter, t in zip(definition.parameters, types, strict=True):
             arguments[parameter] = assemble(t, [next_part(part, parameters) for part in part_types(t)])
-        return arguments
+        return {path: lifting.item(path, value) for path, value in arguments.items()} if lifting else arguments
 
     session = Session(options, reads, hidden)
     with Outermost():
         try:
             function = lower_body(session, definition, scalars, bind, is_kernel=True).function
             limits.check_size(function)
+            if lifting:
+                lifting.shift_axes(function)
             if hidden is not None:
                 offsets += hidden.pass_to(function, size)
                 session.parameters, session.instances = None, {}  # Declared gradients, lowered later, have none.

@@ -9,7 +9,7 @@ import operator
 import os
 import time
 from collections.abc import Callable, Collection, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -138,6 +138,13 @@ class Reads:
         self.postponed: list[Callable[[], Any]] = []  # lowerings that wait until a gradient needs them
         self._positions: dict[Hashable, int] = {}
 
+    @classmethod
+    def frozen(cls, made: list[Read]) -> Self:
+        """For a lowering that is to see the values of earlier reads."""
+        reads = cls()
+        reads.made, reads._positions, reads.is_frozen = list(made), _positions_of(made), True
+        return reads
+
     def make(self, how: str, owner: Any, key: Any) -> int:
         """The position of a read, which is made now unless it has been before."""
         position = self._positions.get(identity := (how, id(owner), repr(key)))
@@ -178,7 +185,7 @@ class Reads:
     def replace(self, present: list[Read], /) -> None:
         """Go on with what `again` gave."""
         if any(old.owner is not new.owner for old, new in zip(self.made, present, strict=True)):
-            self._positions = {(read.how, id(read.owner), repr(read.key)): at for at, read in enumerate(present)}
+            self._positions = _positions_of(present)
         self.made = present
 
     def have_changed(self, ignored: Collection[type] = ()) -> bool:
@@ -186,6 +193,10 @@ class Reads:
         present, changed = self.again()
         kinds = [(type(self.made[at].value), type(present[at].value)) for at in changed]
         return any(old is not new or old not in ignored for old, new in kinds)
+
+
+def _positions_of(made: list[Read]) -> dict[Hashable, int]:
+    return {(read.how, id(read.owner), repr(read.key)): at for at, read in enumerate(made)}
 
 
 def note_unlisted() -> None:

@@ -1,157 +1,189 @@
-"""JAX functions from kernels. XLA calls back into Python, which launches on XLA's own buffers."""
+"""JAX functions from kernels and Python functions. One primitive stands for every `Operation`."""
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
-from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
 
-import treadle as wp
 from treadle._core.errors import ArgumentTypeError
-from treadle._core.interop import sharing
-from treadle._core.interop.functions import KernelFunction, Operand, Plan, Signature, evaluate
-from treadle._core.interop.jax_arrays import dtype_from_jax, dtype_to_jax
-from treadle._core.interop.streams import on_their_stream
-from treadle._core.runtime.arrays import dlpack
-from treadle._core.runtime.launch import arguments
-from treadle._core.types import layout
-from treadle._core.types.annotations import ArrayType, is_composite_type, type_repr
+from treadle._core.interop import xla_ffi
+from treadle._core.interop.jax_arrays import dtype_from_jax, dtype_to_jax, to_jax
+from treadle._core.interop.pure.functions import Function
+from treadle._core.interop.pure.operations import Operation
+from treadle._core.interop.pure.signatures import Operand, evaluate
+from treadle._core.runtime.arrays.dense import array
+from treadle._core.types.annotations import type_repr
 
-Forward = Callable[[Plan, Mapping[str, Any], Sequence[Any]], None]
-
-
-class Call:
-    """One call. Arrays and traced numbers are its operands; other numbers are constants of the computation."""
-
-    def __init__(
-        self, signature: Signature, args: Sequence[Any], launch_dims: Any, output_dims: Any, has_side_effect: bool
-    ) -> None:
-        self.signature, self.has_side_effect = signature, has_side_effect
-        inputs = {name: signature.parameters[name] for name in signature.inputs}
-        given = dict(zip(inputs, arguments.complete(signature.name, inputs, {}, args), strict=True))
-        self.operands = {
-            name: jax.numpy.asarray(value)
-            for name, value in given.items()
-            if name in signature.arrays or isinstance(value, jax.Array)
-        }
-        described = {
-            n: Operand(self.operands[n].shape, dtype_from_jax(self.operands[n].dtype)) for n in signature.arrays
-        }
-        self.plan = signature.plan(described, evaluate(launch_dims, args), evaluate(output_dims, args))
-        self.constants = {name: self._value(name, value) for name, value in given.items() if name not in self.operands}
-        self.names = list(self.operands)
-
-    def _value(self, name: str, value: Any) -> Any:
-        try:
-            return layout.convert(self.plan.types[name], value)
-        except (TypeError, ValueError) as error:
-            raise arguments.about_parameter(error, name, self.signature.name) from None
-
-    def _array(self, name: str, buffer: Any) -> wp.array:
-        return sharing.as_array(dlpack.take(buffer), self.plan.types[name].dtype)
-
-    def _values(self, buffers: Sequence[Any]) -> dict[str, Any]:
-        values = dict(self.constants)
-        for name, buffer in zip(self.names, buffers, strict=True):
-            t = self.plan.types[name]
-            if isinstance(t, ArrayType):
-                values[name] = self._array(name, buffer)
-            else:
-                numbers = _on_host(sharing.from_dlpack(buffer))._numbers()
-                values[name] = self._value(name, t(*numbers.ravel()) if is_composite_type(t) else numbers.item())
-        return values
-
-    def _callback(
-        self, run: Callable[..., None], results: Sequence[Operand], *operands: Any, is_replayable: bool = False
-    ) -> list[Any]:
-        def callback(context: Any, outputs: Sequence[Any], *buffers: Any) -> None:
-            with _on_stream(context, outputs[0]):
-                run(outputs, *buffers)
-
-        structs = [jax.ShapeDtypeStruct(shape, _available(scalar)) for shape, scalar in results]
-        # A kernel says nothing of a batch axis, so only one launch for each item is right for all kernels.
-        call = buffer_callback(
-            callback,
-            structs,
-            has_side_effect=self.has_side_effect,
-            vmap_method="sequential",
-            command_buffer_compatible=is_replayable,
-        )
-        return list(call(*operands))
-
-    def run(self, forward: Forward, *operands: Any) -> list[Any]:
-        def run(outputs: Sequence[Any], buffers: Sequence[Any]) -> None:
-            forward(self.plan, self._values(buffers), list(map(self._array, self.signature.outputs, outputs)))
-
-        # XLA may record a kernel's launch once and replay it, unless the host has to read a traced number.
-        is_replayable = isinstance(self.signature, KernelFunction) and self.names == self.signature.arrays
-        given = list(operands or self.operands.values())
-        return self._callback(run, self.plan.results, given, is_replayable=is_replayable)
-
-    def run_differentiably(self, function: KernelFunction) -> list[Any]:
-        @jax.custom_vjp
-        def call(*operands: Any) -> list[Any]:
-            return self.run(function.forward, *operands)
-
-        def save(*primals: Any) -> tuple[list[Any], Any]:
-            operands = [primal.value for primal in primals]
-            # The keys of a dict are part of its structure, so they reach the backward pass as they are.
-            wanted = {name: None for name, primal in zip(self.names, primals, strict=True) if primal.perturbed}
-            *results, build = self._callback(run_and_number, [*self.plan.results, Operand((1,), wp.int32)], operands)
-            return results, (operands, wanted, build)
-
-        def run_and_number(outputs: Sequence[Any], buffers: Sequence[Any]) -> None:
-            """The last output tells the backward pass which values the kernel has read from Python."""
-            function.forward(self.plan, self._values(buffers), list(map(self._array, function.outputs, outputs)))
-            sharing.as_array(dlpack.take(outputs[-1]), wp.int32).fill_(function.number_build())
-
-        call.defvjp(save, functools.partial(self._gradients, function), symbolic_zeros=True)
-        return call(*self.operands.values())
-
-    def _gradients(self, function: KernelFunction, saved: Any, seeds: Sequence[Any]) -> tuple[Any, ...]:
-        operands, wanted, build = saved
-        for name in wanted.keys() - function.arrays:
-            problem = TypeError("only arrays have gradients; make it an array of one element")
-            raise arguments.about_parameter(problem, name, function.name)
-
-        def run(outputs: Sequence[Any], buffers: Sequence[Any], seed_buffers: Sequence[Any], number: Any) -> None:
-            seeds = [
-                None if buffer is None else self._array(name, buffer)
-                for name, buffer in zip(function.outputs, seed_buffers, strict=True)
-            ]
-            gradients = {name: self._array(name, buffer) for name, buffer in zip(wanted, outputs, strict=True)}
-            build = function.numbered_build(sharing.from_dlpack(number).list()[0])
-            function.backward(self.plan, self._values(buffers), seeds, gradients, build)
-
-        by_name = dict(zip(self.names, operands, strict=True))
-        results = [Operand(by_name[name].shape, dtype_from_jax(by_name[name].dtype)) for name in wanted]
-        seeds = [None if isinstance(seed, SymbolicZero) or seed.dtype == jax.float0 else seed for seed in seeds]
-        gradients = dict(zip(wanted, self._callback(run, results, list(operands), seeds, build), strict=True))
-        return tuple(map(gradients.get, self.names))
+_primitive = Primitive("treadle")
+_primitive.multiple_results = True
+_scalar_of = functools.cache(dtype_from_jax)
 
 
-def _on_host(values: wp.array) -> wp.array:
-    """From a GPU, this waits for XLA's stream alone."""
-    if values.device.is_cpu:
-        return values
-    copy = wp.empty_like(values, device="cpu")
-    values.device.copy(copy.span(keep_shape=True), values.span(keep_shape=True), values.device.stream)
-    return copy
+def call(
+    function: Function, inputs: Sequence[Any], launch_dims: Any, output_dims: Any, has_side_effect: bool
+) -> list[Any]:
+    """JAX's arrays are the operands, and other numbers are constants of the computation."""
+    signature = function.signature
+    given = dict(zip(signature.input_paths, signature.flatten(inputs), strict=True))
+    values = [_as_jax(value, path in signature.arrays) for path, value in given.items()]
+    described = [_describe(value) if isinstance(value, jax.Array) else value for value in values]
+    planned, scalars = function.plan(described, evaluate(launch_dims, inputs), evaluate(output_dims, inputs))
+    arrays = [value for value in values if isinstance(value, jax.Array)]
+    operands = [
+        x if x.dtype == (t := _dtype(scalar)) else x.astype(t) for x, scalar in zip(arrays, scalars, strict=True)
+    ]
+    results = _bind(Operation(planned._replace(has_side_effect=has_side_effect)), operands)
+    computed = {path: result for (path, _, _), result in zip(planned.results, results, strict=True)}
+    return signature.nest(signature.outputs, given | computed)
 
 
-def _available(scalar: Any) -> Any:
-    dtype = np.dtype(dtype_to_jax(scalar))
-    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        raise ArgumentTypeError(f"a result of {type_repr(scalar)} needs jax.config.update('jax_enable_x64', True)")
+def _as_jax(value: Any, is_array: bool) -> Any:
+    if isinstance(value, array):
+        return to_jax(value)
+    if isinstance(value, list | tuple):
+        is_array = is_array or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    return jax.numpy.asarray(value) if is_array and not isinstance(value, jax.Array | str | None) else value
+
+
+def _describe(value: Any) -> Operand:
+    """An array, a number that a rule is given, or the abstract value of one."""
+    aval = value if isinstance(value, jax.core.ShapedArray) else jax.typeof(value)
+    return Operand(aval.shape, _scalar_of(aval.dtype))
+
+
+@functools.cache
+def _numpy_dtype(scalar: Any) -> np.dtype:
+    return np.dtype(dtype_to_jax(scalar))
+
+
+def _dtype(scalar: Any) -> np.dtype:
+    if jax.dtypes.canonicalize_dtype(dtype := _numpy_dtype(scalar)) != dtype:
+        raise ArgumentTypeError(f"an array of {type_repr(scalar)} needs jax.config.update('jax_enable_x64', True)")
     return dtype
 
 
-def _on_stream(context: Any, buffer: Any) -> AbstractContextManager[Any]:
-    device = dlpack.device_at(*buffer.__dlpack_device__())
-    return on_their_stream(device, context.stream) if device.is_cuda else nullcontext()
+def _bind(operation: Operation, operands: Sequence[Any]) -> list[Any]:
+    """Inside `shard_map`, all operands are made to vary alike. The transpose of that sums a gradient over devices."""
+    varying = frozenset().union(*(_varying(jax.typeof(x)) for x in operands))
+    alike = []
+    for x in operands:
+        aval = jax.typeof(x)
+        if any(aval.sharding.spec):  # A kernel sees whole arrays.
+            x = jax.sharding.reshard(x, aval.sharding.update(spec=PartitionSpec()))
+        missing = tuple(
+            name for name in jax.sharding.get_abstract_mesh().axis_names if name in varying - _varying(aval)
+        )
+        alike.append(jax.lax.pcast(x, missing, to="varying") if missing else x)
+    return _primitive.bind(*alike, operation=operation)
+
+
+def _varying(aval: Any) -> frozenset[Any]:
+    return aval.manual_axis_type.varying
+
+
+@_primitive.def_effectful_abstract_eval
+def _abstract_eval(*avals: Any, operation: Operation) -> tuple[list[Any], Any]:
+    model = next((aval for aval in avals if not aval.sharding.mesh.empty), jax.core.ShapedArray((), np.int32))
+    sharding = model.sharding.update(spec=PartitionSpec())
+    results = [
+        model.update(shape=shape, dtype=_dtype(scalar), weak_type=False, sharding=sharding)
+        for shape, scalar in operation.results(list(map(_describe, avals)))
+    ]
+    return results, _side_effects() if _has_side_effect(operation) else frozenset()
+
+
+def _has_side_effect(operation: Operation) -> bool:
+    return operation.call.has_side_effect and not operation.derivatives
+
+
+@functools.cache
+def _side_effects() -> Any:
+    """Those of `jax.ffi.ffi_call`, which control flow and lowering know."""
+    return jax.make_jaxpr(jax.ffi.ffi_call("treadle_cpu", (), has_side_effect=True))().effects
+
+
+@functools.partial(jax.jit, static_argnames="operation")
+def _compiled(*operands: Any, operation: Operation) -> list[Any]:
+    return _primitive.bind(*operands, operation=operation)
+
+
+@_primitive.def_impl
+def _run_eagerly(*operands: Any, operation: Operation) -> list[Any]:
+    with jax.disable_jit(False):
+        return _compiled(*operands, operation=operation)
+
+
+def _lower(context: Any, *operands: Any, operation: Operation, platform: str) -> Any:
+    operation.require()
+    is_replayable = platform == "cuda" and operation.can_replay(list(map(_describe, context.avals_in)))
+    target = f"treadle_{platform}" + "_replayable" * is_replayable
+    rule = jax.ffi.ffi_lowering(
+        target, has_side_effect=_has_side_effect(operation), operand_output_aliases=operation.in_out
+    )
+    return rule(context, *operands, operation=operation.encode()[0])
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, operation: Operation) -> tuple[list[Any], list[Any]]:
+    """Reverse mode takes only the transpose of the "jvp" that this binds, and never runs it."""
+    described = list(map(_describe, primals))
+    recording, count = operation.recording(described), len(operation.results(described))
+    results = _bind(recording, primals)
+    inputs = [at for at, x in enumerate(tangents) if type(x) is not ad.Zero and described[at].has_gradient]
+    outputs = [at for at, x in enumerate(results) if _describe(x).has_gradient]
+    pushed = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results[:count]]
+    if inputs and outputs:
+        operands = [*primals, *(results[at] for at in recording.residuals), *(tangents[at] for at in inputs)]
+        for at, tangent in zip(outputs, _bind(recording.derivative("jvp", inputs, outputs), operands), strict=True):
+            pushed[at] = tangent
+    return results[:count], pushed
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, operation: Operation) -> list[Any]:
+    mode, inputs, outputs = operation.derivatives[-1] if operation.derivatives else (None, (), ())
+    known = operands[: len(operands) - len(inputs)]
+    if mode != "jvp" or any(map(ad.is_undefined_primal, known)):
+        name = operation.function.signature.name
+        raise NotImplementedError(f"the operator '{name}' is not known to be linear; use jax.vjp to transpose it")
+    seeds = {at: x for at, x in zip(outputs, cotangents, strict=True) if type(x) is not ad.Zero}
+    wanted = [at for at, x in zip(inputs, operands[len(known) :], strict=True) if ad.is_undefined_primal(x)]
+    gradients = {}
+    if seeds:
+        pulled = _bind(operation.parent.derivative("vjp", wanted, list(seeds)), [*known, *seeds.values()])
+        gradients = dict(zip(wanted, pulled, strict=True))
+    return [None] * len(known) + [gradients.get(at) for at in inputs]
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, operation: Operation) -> tuple[list[Any], list[int]]:
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    unshared = operation.unshared
+    moved = [
+        jax.lax.broadcast(x, (size if at in unshared else 1,)) if axis is None else jax.numpy.moveaxis(x, axis, 0)
+        for at, (x, axis) in enumerate(zip(operands, axes, strict=True))
+    ]
+    results = _bind(operation.batched(size), moved)
+    return results, [0] * len(results)
+
+
+def _finish_effects() -> None:
+    """JAX waits for them at exit too, and reports their errors, but only after the gate has closed."""
+    with contextlib.suppress(Exception):
+        jax.effects_barrier()
+
+
+ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose
+batching.primitive_batchers[_primitive] = _batch
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(_primitive, functools.partial(_lower, platform=_platform), _platform)
+for _target, _address in xla_ffi.entry_points().items():
+    jax.ffi.register_ffi_target(_target, jax.ffi.pycapsule(_address), xla_ffi.TARGETS[_target])
+atexit.register(_finish_effects)

@@ -49,6 +49,11 @@ def _share_gradient(tensor: torch.Tensor, shared: array) -> None:
     if not tensor.is_floating_point():
         shared.requires_grad = True
         return
+    if _may_overlap(tensor):
+        raise ArgumentValueError(
+            f"elements of a tensor with the strides {tensor.stride()} share memory, so they cannot have a gradient "
+            "each; pass .contiguous() of it, or requires_grad=False"
+        )
     with warnings.catch_warnings(action="ignore"):  # PyTorch warns when an intermediate result has none.
         old = tensor.grad
     if old is None or old.stride() != tensor.stride():
@@ -59,6 +64,16 @@ def _share_gradient(tensor: torch.Tensor, shared: array) -> None:
         tensor.grad = new if old is None else new.copy_(old.detach())
     else:
         shared.grad = from_torch(old, shared.dtype, requires_grad=False)
+
+
+def _may_overlap(tensor: torch.Tensor) -> bool:
+    """As those do that `expand` and `unfold` give."""
+    reach = 1
+    for stride, extent in sorted(zip(tensor.stride(), tensor.shape, strict=True)) if tensor.numel() else ():
+        if extent > 1 and stride < reach:
+            return True
+        reach += (extent - 1) * stride
+    return False
 
 
 def to_torch(a: array, requires_grad: bool | None = None) -> torch.Tensor:

@@ -1,116 +1,84 @@
-"""PyTorch operators from kernels."""
+"""PyTorch operators from kernels and Python functions. Each decomposes into `treadle::run` of an `Operation`."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import functools
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._library.custom_ops import CustomOpDef
 
 from treadle._core.errors import ArgumentValueError
-from treadle._core.interop.functions import KernelFunction, Operand, Plan, evaluate, has_gradient
+from treadle._core.interop.pure.buffers import Buffer
+from treadle._core.interop.pure.functions import Function, Symbol
+from treadle._core.interop.pure.operations import Operation
+from treadle._core.interop.pure.signatures import Operand, evaluate
 from treadle._core.interop.streams import on_their_stream
-from treadle._core.interop.torch_arrays import device_from_torch, dtype_from_torch, from_torch, stream_to_torch
+from treadle._core.interop.torch_arrays import device_from_torch, dtype_from_torch, stream_to_torch, to_torch
+from treadle._core.runtime.arrays.dense import array
+from treadle._core.runtime.devices.cpu_device import CPU
 from treadle._core.types import layout, scalars
 from treadle._core.types.annotations import ArrayType, is_composite_type, is_generic
+from treadle._core.types.scalars import ScalarValue
 
 _uses_of_name: collections.Counter[str] = collections.Counter()
+_scalar_of = functools.cache(dtype_from_torch)
 
 
-class Operator:
-    """Registers a kernel as one operator, and its gradient as another, so that `torch.compile` can trace both."""
+def new_name(name: str) -> str:
+    stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in name)
+    _uses_of_name[stem] += 1
+    return f"treadle::kernel{_uses_of_name[stem]}_{stem}"
 
-    def __init__(self, function: KernelFunction, launch_dims: Any, output_dims: Any, name: str | None) -> None:
-        self.function, self.launch_dims, self.output_dims = function, launch_dims, output_dims
-        if name is None:
-            stem = "".join(c if c.isascii() else "_" for c in function.name)
-            _uses_of_name[stem] += 1
-            name = f"treadle::kernel{_uses_of_name[stem]}_{stem}"
-        labels = [label if label.isascii() else f"argument{at}" for at, label in enumerate(function.inputs)]
-        kinds = [_schema_type(function.parameters[label]) for label in function.inputs]
-        inputs = ", ".join(f"{kind} {label}" for kind, label in zip(kinds, labels, strict=True))
-        outputs = "Tensor" if len(function.outputs) == 1 else f"({', '.join(['Tensor'] * len(function.outputs))})"
-        if not function.arrays:
-            raise ArgumentValueError(f"'{function.name}' needs an array among its inputs, to choose the device")
 
-        schema = f"({inputs}) -> {outputs}"
-        self.forward = torch.library.custom_op(name, self._forward, mutates_args=(), schema=schema)
-        self.forward.register_fake(lambda *args: _one_or_all(self._allocate(args)[1]))
-        self.forward.register_autograd(self._differentiate, setup_context=self._save)
-        schema = f"(bool[] _wanted, Tensor[] _seeds, {inputs}) -> Tensor[]"
-        self.backward = torch.library.custom_op(f"{name}_backward", self._backward, mutates_args=(), schema=schema)
-        self.backward.register_fake(lambda wanted, seeds, *args: list(self._allocate_gradients(wanted, args).values()))
+class Operator(CustomOpDef):
+    """Its schema has a parameter for each leaf. A call of this object also takes structs, and tensors for numbers."""
 
-    def _tensors(self, args: Sequence[Any]) -> dict[str, torch.Tensor]:
-        by_name = dict(zip(self.function.inputs, args, strict=True))
-        return {name: by_name[name] for name in self.function.arrays}
+    def __init__(self, function: Function, launch_dims: Any, output_dims: Any) -> None:
+        self._signature = signature = function.signature
+        self._launch_dims, self._output_dims = launch_dims, output_dims
+        # Dynamo puts a call of this in its graph, and only the tracing of autograd sees what it is made of.
+        untraced = torch.compiler.disable(functools.partial(_call, function))
+        self._call = torch.compiler.allow_in_graph(lambda *args: untraced(*args))
+        paths = signature.input_paths
+        labels = [path if path.isascii() and path.isidentifier() else f"argument{at}" for at, path in enumerate(paths)]
+        inputs = [f"{_schema_type(signature.leaves[path])} {label}" for path, label in zip(paths, labels, strict=True)]
+        outputs = ["Tensor?" if path in paths else "Tensor" for path in signature.output_paths]
+        namespace, _, name = function.key.partition("::")
+        super().__init__(namespace, name, f"({', '.join(inputs)}) -> ({', '.join(outputs)})", self._decompose)
+        self.__name__ = signature.name
 
-    def _plan(self, args: Sequence[Any]) -> Plan:
-        operands = {name: Operand(tuple(t.shape), dtype_from_torch(t.dtype)) for name, t in self._tensors(args).items()}
-        return self.function.plan(operands, evaluate(self.launch_dims, args), evaluate(self.output_dims, args))
+    def _register_to_dispatcher(self, *tags: Any) -> None:
+        """The usual autograd kernel of a custom operator refuses `torch.func`, and drops tangents."""
+        self._lib.define(self._name + self._schema, tags=[torch.Tag.pt2_compliant_tag])
+        self._opoverload = getattr(getattr(torch.ops, self._namespace), self._name).default
+        for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
+            self._lib.impl(self._name, self._decompose, key)
 
-    def _allocate(self, args: Sequence[Any]) -> tuple[Plan, list[torch.Tensor]]:
-        plan, first = self._plan(args), next(iter(self._tensors(args).values()))
-        return plan, [first.new_empty(shape, dtype=getattr(torch, scalar.__name__)) for shape, scalar in plan.results]
+    def _decompose(self, *leaves: Any) -> Any:
+        signature = self._signature
+        inputs = signature.nest(signature.inputs, dict(zip(signature.input_paths, leaves, strict=True)))
+        results = self._call(list(leaves), evaluate(self._launch_dims, inputs), evaluate(self._output_dims, inputs))
+        return results[0] if len(results) == 1 else results
 
-    def _allocate_gradients(self, wanted: Sequence[bool], args: Sequence[Any]) -> dict[str, torch.Tensor]:
-        chosen = zip(self._tensors(args).items(), wanted, strict=True)
-        return {name: tensor.new_empty(tensor.shape) for (name, tensor), is_wanted in chosen if is_wanted}
-
-    def _values(self, plan: Plan, args: Sequence[Any]) -> dict[str, Any]:
-        values = dict(zip(self.function.inputs, args, strict=True))
-        for name, value in values.items():
-            t = plan.types[name]
-            if isinstance(t, ArrayType):
-                values[name] = _shared(value.contiguous(), t)
-            elif is_composite_type(t):
-                values[name] = t(*value)
-        return values
-
-    def _forward(self, *args: Any) -> Any:
-        with _on_current_stream(next(iter(self._tensors(args).values())).device):
-            plan, results = self._allocate(args)
-            shared = [_shared(t, plan.types[name]) for name, t in zip(self.function.outputs, results, strict=True)]
-            self.function.forward(plan, self._values(plan, args), shared)
-        return _one_or_all(results)
-
-    def _backward(self, wanted: Sequence[bool], seeds: Sequence[torch.Tensor], *args: Any) -> list[torch.Tensor]:
-        given = iter(seeds)
-        with _on_current_stream(seeds[0].device):
-            plan, gradients = self._plan(args), self._allocate_gradients(wanted, args)
-            types = [plan.types[name] for name in self.function.outputs]
-            every_seed = [_shared(next(given).contiguous(), t) if has_gradient(t.dtype) else None for t in types]
-            shared = {name: _shared(tensor, plan.types[name]) for name, tensor in gradients.items()}
-            self.function.backward(
-                plan, self._values(plan, args), every_seed, shared, self.function.call.reversed_build
-            )
-        return list(gradients.values())
-
-    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.save_for_backward(*self._tensors(inputs).values())
-        ctx.others = [None if isinstance(value, torch.Tensor) else value for value in inputs]
-        ctx.build = self.function.take_build()
-
-    def _differentiate(self, ctx: Any, *seeds: torch.Tensor | None) -> tuple[Any, ...]:
-        saved = iter(ctx.saved_tensors)
-        args = [next(saved) if value is None else value for value in ctx.others]
-        needs = [bool(need) and value is None for need, value in zip(ctx.needs_input_grad, ctx.others, strict=False)]
-        wanted = [need for need, value in zip(needs, ctx.others, strict=True) if value is None]
-        self.function.call.reversed_build = ctx.build
-        try:
-            gradients = iter(
-                self.backward(wanted, [s for s in seeds if s is not None and s.is_floating_point()], *args)
-            )
-        finally:
-            self.function.call.reversed_build = None
-        return tuple(next(gradients) if need else None for need in needs)
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        signature = self._signature
+        inputs = signature.bind(args, keywords)
+        leaves = signature.flatten(inputs)
+        dims = evaluate(self._launch_dims, inputs), evaluate(self._output_dims, inputs)
+        results = self._call([_traceable(leaf) for leaf in leaves], *dims)
+        values = dict(zip([*signature.input_paths, *signature.output_paths], [*leaves, *results], strict=True))
+        outputs = signature.nest(signature.outputs, values)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 def _schema_type(t: Any) -> str:
     if isinstance(t, ArrayType):
-        return "Tensor"
+        return "Tensor?"
     if is_generic(t):
         return "Scalar"
     scalar = layout.scalar_type_of(t)
@@ -118,23 +86,177 @@ def _schema_type(t: Any) -> str:
     return kind + "[]" * is_composite_type(t)
 
 
-def _shared(tensor: torch.Tensor, t: ArrayType) -> Any:
-    return from_torch(tensor.resolve_neg(), t.dtype, requires_grad=False)
+def _traceable(value: Any) -> Any:
+    """A graph of Dynamo's holds only tensors and plain data."""
+    if isinstance(value, array):
+        return to_torch(value)
+    return value.value if isinstance(value, ScalarValue) else value
 
 
-def _one_or_all(results: list[torch.Tensor]) -> Any:
-    return results[0] if len(results) == 1 else tuple(results)
+def _call(function: Function, leaves: Sequence[Any], launch_dims: Any, output_dims: Any) -> tuple[Any, ...]:
+    """A result for each of the signature's `output_paths`."""
+    signature = function.signature
+    values = dict(zip(signature.input_paths, map(_stacked, leaves), strict=True))
+    tensors = {path: value for path, value in values.items() if isinstance(value, torch.Tensor)}
+    described = [
+        _describe(value) if path in tensors else Symbol(value) if isinstance(value, torch.SymInt) else value
+        for path, value in values.items()
+    ]
+    call, needed = function.plan(described, launch_dims, output_dims)
+    arrays = [tensor for path, tensor in tensors.items() if path in signature.arrays] or list(tensors.values())
+    device, operands = arrays[0].device if arrays else torch.get_default_device(), []
+    for (path, tensor), scalar in zip(tensors.items(), needed, strict=True):
+        if path not in signature.arrays:
+            tensor = tensor.to(device, _dtype(scalar))
+        elif tensor.device != device or tensor.layout != torch.strided:
+            problem = f"expected a dense tensor on '{device}', got a {tensor.layout} one on '{tensor.device}'"
+            signature.refuse(path, ValueError(problem))
+        operands.append(tensor)
+    results = _apply(Operation(call), device, operands)
+    computed = {path: result for (path, _, _), result in zip(call.results, results, strict=True)}
+    return tuple(map(computed.get, signature.output_paths))
+
+
+def _stacked(value: Any) -> Any:
+    """A vector that is spelled as a list with tensors in it becomes one tensor, and so keeps their gradients."""
+    if not isinstance(value, list | tuple):
+        return value
+    parts = list(map(_stacked, value))
+    model = next((part for part in parts if isinstance(part, torch.Tensor)), None)
+    return value if model is None else torch.stack([torch.as_tensor(part, device=model.device) for part in parts])
+
+
+def _describe(tensor: torch.Tensor) -> Operand:
+    return Operand(tuple(tensor.shape), _scalar_of(tensor.dtype))
+
+
+def _dtype(scalar: Any) -> torch.dtype:
+    return getattr(torch, scalar.__name__)
+
+
+def _apply(operation: Operation, device: torch.device, operands: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    operation.require()
+    # A transformation of `torch.func` hides from its inner ones whether the outer ones want a gradient.
+    is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
+    if not (is_tracked or torch._C._are_functorch_transforms_active()):
+        may_have_tangents = torch.autograd.forward_ad._current_level >= 0
+        return (_Transformable.apply if may_have_tangents else _Transformable.forward)(operation, device, *operands)
+    recording = operation.recording(list(map(_describe, operands)))
+    results = _Transformable.apply(recording, device, *operands)
+    return results if recording is operation else results[:-1]
+
+
+class _Transformable(torch.autograd.Function):
+    @staticmethod
+    def forward(operation: Operation, device: torch.device, *operands: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        # The host can read its own token with no wait, but a compiled graph with one could be no CUDA graph.
+        token_device = device if torch.compiler.is_compiling() or device.type != "cuda" else torch.device("cpu")
+        with torch._C._AutoDispatchBelowAutograd():
+            return tuple(torch.ops.treadle.run.default(*operation.encode(), device, token_device, operands))
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
+        context.operation, context.device, *operands = inputs
+        context.outputs = [at for at, result in enumerate(output) if result.is_floating_point()]
+        context.result_count = len(output)
+        kept = [*operands, *(output[at] for at in context.operation.residuals)]
+        context.save_for_backward(*kept)
+        context.save_for_forward(*kept)
+        context.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(context: Any, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        needs = context.needs_input_grad[2:]
+        inputs = [at for at, need in enumerate(needs) if need]
+        outputs = [at for at in context.outputs if seeds[at] is not None]
+        gradients = _derive(context, "vjp", inputs, outputs, [seeds[at] for at in outputs])
+        return None, None, *map(gradients.get, range(len(needs)))
+
+    @staticmethod
+    def jvp(context: Any, _operation: None, _device: None, *tangents: torch.Tensor | None) -> tuple[Any, ...]:
+        inputs = [at for at, tangent in enumerate(tangents) if tangent is not None]
+        pushed = _derive(context, "jvp", inputs, context.outputs, [tangents[at] for at in inputs])
+        return tuple(map(pushed.get, range(context.result_count)))
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[int | None], operation: Operation, device: torch.device, *operands: Any) -> Any:
+        size, unshared = info.batch_size, operation.unshared
+        moved = [
+            x.expand(size if at in unshared else 1, *x.shape) if axis is None else x.movedim(axis, 0)
+            for at, (x, axis) in enumerate(zip(operands, axes[2:], strict=True))
+        ]
+        results = tuple(_apply(operation.batched(size), device, moved))
+        return results, (0,) * len(results)
+
+
+# Each `apply` asks for it, which would take a tenth of a small call.
+_Transformable.forward.__signature__ = inspect.signature(_Transformable.forward)  # type: ignore[attr-defined]
+
+
+def _derive(
+    context: Any, mode: Any, inputs: list[int], outputs: list[int], given: list[Any]
+) -> dict[int, torch.Tensor]:
+    if not (inputs and outputs):
+        return {}
+    derivative = context.operation.derivative(mode, inputs, outputs)
+    results = _apply(derivative, context.device, [*context.saved_tensors, *given])
+    return dict(zip(outputs if mode == "jvp" else inputs, results, strict=True))
+
+
+def _allocate(
+    text: str,
+    symbols: Sequence[Any],
+    device: torch.device,
+    token_device: torch.device,
+    operands: Sequence[torch.Tensor],
+) -> list[torch.Tensor]:
+    operation = Operation.decode(text, symbols)
+    results, token = operation.results(list(map(_describe, operands))), operation.residuals[-1:]
+    return [
+        torch.empty(shape, dtype=_dtype(scalar), device=token_device if at in token else device)
+        for at, (shape, scalar) in enumerate(results)
+    ]
+
+
+def _run(
+    text: str,
+    symbols: Sequence[int],
+    device: torch.device,
+    token_device: torch.device,
+    operands: Sequence[torch.Tensor],
+) -> list[torch.Tensor]:
+    if device.type not in ("cpu", "cuda"):
+        raise ArgumentValueError(f"kernels run on the CPU and on CUDA, not on '{device}'")
+    ours = CPU if device.type == "cpu" else device_from_torch(device)
+
+    def share(tensor: torch.Tensor) -> Buffer:
+        return Buffer(CPU if tensor.is_cpu else ours, tensor.data_ptr(), *_describe(tensor), tensor.detach())
+
+    with contextlib.nullcontext() if ours is CPU else _on_current_stream(device, ours):
+        results = _allocate(text, symbols, device, token_device, operands)
+        buffers = [share(tensor.resolve_neg().contiguous()) for tensor in operands]
+        Operation.decode(text, symbols).run(ours, buffers, list(map(share, results)))
+    return results
+
+
+def _run_with_autograd(text: str, symbols: Sequence[Any], device: torch.device, _: Any, operands: Sequence[Any]) -> Any:
+    """For a graph that `torch.export` or `make_fx` has traced."""
+    return list(_apply(Operation.decode(text, symbols), device, operands))
 
 
 @contextlib.contextmanager
-def _on_current_stream(place: torch.device) -> Iterator[None]:
+def _on_current_stream(place: torch.device, device: Any) -> Iterator[None]:
     """PyTorch's current stream, unless Treadle's is capturing: then PyTorch's own steps have to go there too."""
-    if place.type != "cuda":
-        yield
-        return
-    from treadle._core.runtime.cuda.releases import outside_graphs
-
-    device = device_from_torch(place)
     stream = stream_to_torch(device) if device.stream.is_capturing else torch.cuda.current_stream(place)
-    with torch.cuda.stream(stream), on_their_stream(device, stream.cuda_stream), outside_graphs():
+    with torch.cuda.stream(stream), on_their_stream(device, stream.cuda_stream):
         yield
+
+
+_library = torch.library.Library("treadle", "FRAGMENT")
+_library.define(
+    "run(str operation, SymInt[] symbols, Device device, Device token_device, Tensor[] operands) -> Tensor[]",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+_library.impl("run", torch.compiler.disable(_run), "CompositeExplicitAutograd")
+_library.impl("run", _run_with_autograd, "Autograd")
+torch.library.register_fake("treadle::run", _allocate, lib=_library)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -72,6 +73,13 @@ class Observer:
 # While this is empty, launches take a faster path. Change it in place.
 active: list[Observer] = []
 trials = 0  # How many checks of a gradient are running launches on inputs that they will put back.
+
+
+class _Thread(threading.local):
+    scope: object = None  # Each run of an operator has its own. A tape records only in the one where it was entered.
+
+
+thread = _Thread()
 
 
 def recording_tape() -> Any:

@@ -16,7 +16,6 @@ WARP_NAMES = frozenset(
     capture_save capture_load capture_load_from_bytes capture_debug_dot_print get_cpu_kernel_cache_key
     get_libmathdx_version
     ScopedCudaProfiler cuda_profiler_start cuda_profiler_stop
-    clear_jax_callable_graph_cache
     from_paddle to_paddle dtype_from_paddle dtype_to_paddle device_from_paddle device_to_paddle stream_from_paddle
     """.split()
 )

@@ -51,7 +51,7 @@ class Tape(observers.Observer):
         self.gradients: dict[Any, Any] = {}  # for each array and struct that the backward pass has met
         self.launches: list[Any] = []  # launches as lists, and other steps as objects that reverse them
         self.scopes: list[tuple[int, str | None, dict[str, Any] | None]] = []
-        self.is_recording = True  # while it is active, unless it is busy with gradients
+        self._is_on, self._scope = True, observers.thread.scope
         self._history = History()
         self._rerun: Rerun | None = None
         self._running: dict[Launch, Inputs] = {}  # from `before_launch` to `after_launch`
@@ -63,10 +63,20 @@ class Tape(observers.Observer):
         ] = []  # for each `with` block, the clock and the number of steps before it
         self._with_products: Callable[[Sequence[Any]], list[Any]] | None = None  # once it has recorded a backward pass
 
+    @property
+    def is_recording(self) -> bool:
+        """While it is active and in its scope, unless it is busy with gradients."""
+        return self._is_on and self._scope is observers.thread.scope
+
+    @is_recording.setter
+    def is_recording(self, is_on: bool) -> None:
+        self._is_on = is_on
+
     def __enter__(self) -> Self:
-        if any(isinstance(observer, Tape) for observer in observers.active):
+        scope = observers.thread.scope
+        if any(isinstance(observer, Tape) and observer._scope is scope for observer in observers.active[:]):
             raise RuntimeError("a tape is already recording, and tapes cannot be nested")
-        self._thread = threading.get_ident()
+        self._thread, self._scope, self._is_on = threading.get_ident(), scope, True
         self._stretches.append((next(_clock), len(self.launches)))
         observers.active.append(self)
         replaced, self._history.replaced = self._history.replaced, {}
@@ -216,11 +226,11 @@ class Tape(observers.Observer):
         CPU.call(current.trips.finish)
         return current.trips.record
 
-    def reverse_at_once(self, command: Launch) -> None:
-        """Run a launch that `record_cmd=True` made and then its backward pass, with no time for anything to change."""
+    def reverse_at_once(self, command: Launch, run: Callable[[], None]) -> None:
+        """The backward pass of a launch, right after `run`, which launches it or leaves what it would in memory."""
         if 0 not in command.dim:
             inputs = Inputs(command, traffic_of(command), self._history, 0)
-            command.launch()
+            run()
             if inputs.probe is not None:
                 inputs.probe.finish()
             RecordedLaunch(command, inputs).backward(self._history)

@@ -1,0 +1,196 @@
+"""A call with the transformations that have been applied to it.
+
+    operation                  operands                                       results
+    a call                     its inputs                                     its outputs, then a token if it records
+    a "jvp" of a parent        the parent's, its residuals, input tangents    output tangents
+    a "vjp" of a parent        the parent's, its residuals, output seeds      input gradients
+
+The residuals of a call are the outputs that its backward pass reads, and the token. All operands and results start with
+the axes of `batch`. An operand that the items share has an extent of 1 there, and so has its summed gradient.
+
+Any chain of derivatives can be described, batched and transposed, so an unused one costs nothing. Only `require` and
+`run` say which can be computed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from treadle._core.interop.pure import functions
+from treadle._core.interop.pure.buffers import Buffer
+from treadle._core.interop.pure.functions import Call, Function
+from treadle._core.interop.pure.signatures import Operand, Shape
+from treadle._core.runtime import observers
+from treadle._core.types import scalars
+
+
+class Derivative(NamedTuple):
+    mode: Literal["jvp", "vjp"]
+    inputs: tuple[int, ...]  # among the parent's operands
+    outputs: tuple[int, ...]  # among its results
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    call: Call
+    batch: Shape = ()
+    saved: tuple[int, ...] | None = None  # If the call records for a gradient: the results that are residuals.
+    derivatives: tuple[Derivative, ...] = ()
+
+    @property
+    def function(self) -> Function:
+        return functions.find(self.call.function)
+
+    @property
+    def parent(self) -> Operation:
+        return dataclasses.replace(self, derivatives=self.derivatives[:-1])
+
+    @property
+    def operand_count(self) -> int:
+        if not self.derivatives:
+            return len(self.call.operand_paths)
+        parent, (mode, inputs, outputs) = self.parent, self.derivatives[-1]
+        return parent.operand_count + len(parent.residuals) + len(inputs if mode == "jvp" else outputs)
+
+    @property
+    def residuals(self) -> tuple[int, ...]:
+        """The results that its derivatives take after its operands."""
+        return () if self.derivatives or self.saved is None else (*self.saved, len(self.call.results))
+
+    @property
+    def in_out(self) -> dict[int, int]:
+        """The operands that results start as copies of, with those results."""
+        if self.derivatives:
+            return {}
+        paths = self.call.operand_paths
+        return {paths.index(path): at for at, (path, _, _) in enumerate(self.call.results) if path in paths}
+
+    def results(self, operands: Sequence[Operand]) -> list[Operand]:
+        if self.derivatives:
+            mode, inputs, outputs = self.derivatives[-1]
+            if mode == "vjp":
+                return [operands[at] for at in inputs]
+            return list(map(self.parent.results(operands).__getitem__, outputs))
+        results = [Operand((*self.batch, *shape), getattr(scalars, name)) for _, shape, name in self.call.results]
+        return results if self.saved is None else [*results, Operand(self.batch, scalars.int32)]
+
+    def _types(self, operands: Sequence[Operand]) -> dict[str, Any]:
+        items = (operand._replace(shape=operand.shape[len(self.batch) :]) for operand in operands)
+        return self.function.signature.types(dict(zip(self.call.operand_paths, items, strict=False)))
+
+    # Transformations
+
+    def recording(self, operands: Sequence[Operand]) -> Operation:
+        """The form to run if a derivative may follow. Its results start with this one's."""
+        if self.derivatives or self.saved is not None:
+            return self
+        paths = self.function.outputs_to_save(self._types(operands))
+        return dataclasses.replace(self, saved=tuple(at for at, x in enumerate(self.call.results) if x[0] in paths))
+
+    def derivative(self, mode: Literal["jvp", "vjp"], inputs: Sequence[int], outputs: Sequence[int]) -> Operation:
+        """Of an operation that `recording` has given."""
+        added = Derivative(mode, tuple(inputs), tuple(outputs))
+        return dataclasses.replace(self, derivatives=(*self.derivatives, added))
+
+    def batched(self, size: Any) -> Operation:
+        """Each operand gets a first axis: of `size` if it is mapped or among `unshared`, and otherwise of 1."""
+        return dataclasses.replace(self, batch=(size, *self.batch))
+
+    @property
+    def unshared(self) -> set[int]:
+        """The operands that each item of a batch needs for itself, since they or their gradients are written."""
+        if not self.derivatives:
+            return set(self.in_out)
+        parent = self.parent
+        return {*parent.unshared, *self.derivatives[-1].inputs, *range(parent.operand_count, self.operand_count)}
+
+    # Running
+
+    def require(self) -> None:
+        """Raise unless it can be run."""
+        name, modes = self.function.signature.name, [each.mode for each in self.derivatives]
+        if "jvp" in modes:
+            raise NotImplementedError(f"the operator '{name}' has no forward mode (jvp, jacfwd); use reverse mode")
+        if len(modes) > 1:
+            raise NotImplementedError(f"the backward pass of the operator '{name}' cannot be differentiated again")
+        if modes:
+            paths = self.call.operand_paths
+            self.function.require_gradient([paths[at] for at in self.derivatives[0].inputs])
+
+    def can_replay(self, operands: Sequence[Operand]) -> bool:
+        """Whether a CUDA graph of one run does what another run would."""
+        return self.function.can_replay(self._types(operands), self.call.operand_paths, bool(self.derivatives))
+
+    def run(self, device: Any, operands: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+        """On the current stream. No tape that is recording around it sees the work."""
+        outer, observers.thread.scope = observers.thread.scope, object()
+        try:
+            (self._run_backward if self.derivatives else self._run_forward)(device, operands, results)
+        finally:
+            observers.thread.scope = outer
+
+    def _run_forward(self, device: Any, operands: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+        function = self.function
+        arguments = function.arguments(self.call, device, self.batch, operands, results[: len(self.call.results)])
+        arguments.token = None if self.saved is None else results[-1]
+        arguments.start_outputs()
+        if 0 not in self.batch:
+            function.forward(arguments.merged())
+
+    def _run_backward(self, device: Any, operands: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+        assert self.saved is not None
+        function, parent, (_, wanted, seeded) = self.function, self.parent, self.derivatives[0]
+        count = parent.operand_count
+        end = count + len(parent.residuals)
+        inputs, (*saved, token) = list(operands[:count]), operands[count:end]
+        seeds, gradients = dict(zip(seeded, operands[end:], strict=True)), dict(zip(wanted, results, strict=True))
+        # An input that is also an output ends with what the pass leaves of that output's gradient.
+        of_outputs = {result: gradients.pop(at) for at, result in parent.in_out.items() if at in gradients}
+        for at, gradient in gradients.items():
+            gradient.assign(None)
+            inputs[at] = inputs[at].with_gradient(gradient)
+        outputs = []
+        for at, result in enumerate(parent.results(())[:-1]):
+            output = Buffer.allocate(device, *result)
+            if result.has_gradient:  # The pass uses up the seeds, so it gets copies.
+                gradient = of_outputs.get(at) or output.empty_like()
+                gradient.assign(seeds.get(at))
+                output = output.with_gradient(gradient)
+            outputs.append(output)
+        arguments = function.arguments(self.call, device, self.batch, inputs, outputs)
+        arguments.saved = {self.call.results[at][0]: each for at, each in zip(self.saved, saved, strict=True)}
+        arguments.token = token
+        if 0 not in self.batch:
+            function.backward(arguments.merged())
+
+    # As text, which is how compiled programs hold it
+
+    def encode(self) -> tuple[str, list[Any]]:
+        """The text, and the symbolic integers that it refers to."""
+        symbols: list[Any] = []
+
+        def refer(symbol: Any) -> dict[str, int]:
+            symbols.append(symbol)
+            return {"symbol": len(symbols) - 1}
+
+        return json.dumps([self.call, self.batch, self.saved, self.derivatives], default=refer), symbols
+
+    @staticmethod
+    def decode(text: str, symbols: Sequence[Any] = ()) -> Operation:
+        return _decode(text, lambda reference: symbols[reference["symbol"]]) if symbols else _decode_plain(text)
+
+
+def _decode(text: str, look_up: Callable[[dict[str, int]], Any] | None = None) -> Operation:
+    call, batch, saved, derivatives = _as_tuples(json.loads(text, object_hook=look_up))
+    return Operation(Call(*call), batch, saved, tuple(Derivative(*each) for each in derivatives))
+
+
+_decode_plain = functools.lru_cache(1024)(_decode)
+
+
+def _as_tuples(data: Any) -> Any:
+    return tuple(map(_as_tuples, data)) if isinstance(data, list) else data
