@@ -123,10 +123,13 @@ class _Privatiser(Rewriter):
         of_warps = SharedScalars.allocate(b, access.type, self.width // WARP * access.count)
         totals = [warp_reduce(b, access.operation, private.scalars.read(b, k), self.lane) for k in range(access.count)]
         first = b.op("mul", b.op("shr", self.lane, 5), access.count)
-        b.branch(
-            b.op("eq", b.op("and", self.lane, WARP - 1), 0),
-            lambda: [of_warps.write(b, b.op("add", first, k), total) for k, total in enumerate(totals)][:0],
-        )
+
+        def publish() -> list[Value]:
+            for k, total in enumerate(totals):
+                of_warps.write(b, b.op("add", first, k), total)
+            return []
+
+        b.branch(b.op("eq", b.op("and", self.lane, WARP - 1), 0), publish)
         return of_warps
 
     def commit_sums(self, of_warps: Sequence[SharedScalars]) -> Sequence[Value]:

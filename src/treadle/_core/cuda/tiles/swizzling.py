@@ -169,7 +169,7 @@ class _Swizzler(Rewriter):
 
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
         tile = shared_root(node.args[0]) if node.op in ACCESSES else None
-        swizzle = tile and self.swizzles.get(tile)
+        swizzle = None if tile is None else self.swizzles.get(tile)
         if swizzle is None:
             return super().rewrite(node, args)
         b, access, operands = self.b, node.attr, AccessOperands.of(Node(node.op, args, (), node.attr))

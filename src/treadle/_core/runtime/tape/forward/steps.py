@@ -103,7 +103,7 @@ class Steps:
 
     def inputs(self) -> list[array]:
         """The arrays that are read before any step has written to their memory."""
-        found, written = {}, set[int]()
+        found, written = dict[array, None](), set[int]()
         for step in self.all:
             found.update({held: None for held in step.reads if self.group(held) not in written})
             written.update(map(self.group, step.writes))
