@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import enum
 import itertools
 from collections import defaultdict
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 from treadle._core.aot.embedding import Launches
 from treadle._core.cpu import cost
-from treadle._core.cpu.launch.counters import MOST_THREADS_IN_ORDER
+from treadle._core.cpu.launch.counters import MOST_THREADS_IN_ORDER, Counters
 from treadle._core.cpu.launch.layouts import Layout
 from treadle._core.cpu.launch.planning import LEAST_STREAMED_BYTES, Planner, Way
 from treadle._core.cpu.launch.variant import Variant
@@ -63,9 +64,15 @@ class Plans:
         self._dense = [_dense([_LONG] * len(array.shape), array.element_size) for array in self._arrays]
         self._free = tuple((None,) * len(array.strides) for array in self._arrays)
         self._everything = tuple(range(len(self._arrays)))
-        few = planner.plan([2] * launches.axes, self._dense, (), None)
-        self.workers = few.allowed_workers
-        self.most_in_order = MOST_THREADS_IN_ORDER * (few.keeps_order and not launches.are_plain)
+        self.workers = 1 if planner.has_serial_snippet or planner.is_reproducible else planner.options["cpu_threads"]
+
+    @property
+    def most_in_order(self) -> int:
+        """The threads of the largest launch that takes slots from a counter in their order."""
+        if self._launches.are_plain or not self._planner.updates.atomics:
+            return 0
+        counters = Counters(self._planner.updates, frozenset(range(self._launches.axes)))
+        return bisect.bisect(range(1, MOST_THREADS_IN_ORDER + 1), False, key=lambda n: not counters.keep_order(n))
 
     def listed(self) -> list[ExportedPlan]:
         """The best first. The last serves every launch."""

@@ -42,9 +42,9 @@ static bool change_state(Helper* helper, int from, int to) {
     return __atomic_compare_exchange_n(&helper->state, &from, to, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
 }
 
-/* Tells whether the helper left that state soon. Others that want the core get it meanwhile. */
+/* Tells whether the helper left that state soon. */
 static bool spin_while(const Helper* helper, int state) {
-    for (const int64_t start = now(); now() - start < TREADLE_SPIN_TIME; sched_yield())
+    for (const int64_t start = now(); now() - start < TREADLE_SPIN_TIME;)
         for (int spin = 0; spin < SPINS_PER_LOOK; ++spin) {
             if (state_of(helper) != state) return true;
 #if defined(__x86_64__)

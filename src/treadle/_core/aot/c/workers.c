@@ -140,6 +140,9 @@ static TreadleStatus report_fault(const Job* job) {
     return site->status;
 }
 
+/* Sums are kept in registers for a chunk, and would lose precision over all of a huge launch. */
+enum { LONGEST_SLICE = 1 << 20 };
+
 typedef struct {
     int64_t total, grain; /* Chunks start at multiples of the grain. */
     int workers;          /* For more than one, the caller has taken the pool. */
@@ -151,12 +154,13 @@ static TreadleStatus run_variant(const Variant* variant, const void* block, size
     const int64_t total = range->total, grains = divide_up(total, range->grain);
     const size_t scratch_bytes = workers * padded(variant->scratch_bytes);
     Part parts[MOST_WORKERS];
-    Job job = {variant, (const char*)block, block_stride, workers, total, 0, parts, NULL, 0, INT64_MAX, {0}, 0, NULL, 0, false};
+    Job job = {variant, (const char*)block, block_stride, workers, 0, 0, parts, NULL, 0, INT64_MAX, {0}, 0, NULL, 0, false};
     if (scratch_bytes && posix_memalign((void**)&job.scratch, APART, scratch_bytes)) return out_of_memory(scratch_bytes);
     for (int k = 0; k < workers; ++k) {
         parts[k].next = least(divide_up(grains, workers) * k * range->grain, total);
         parts[k].end = least(divide_up(grains, workers) * (k + 1) * range->grain, total);
     }
+    job.chunk = divide_up(LONGEST_SLICE, range->grain) * range->grain;
     if (workers > 1) {
         const double most = fmin(range->time / (workers * TREADLE_CHUNKS_PER_WORKER), TREADLE_LONGEST_CHUNK);
         const double share = fmin(fmax(most, TREADLE_SHORTEST_CHUNK) / range->time, 1.0 / workers);
