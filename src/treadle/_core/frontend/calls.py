@@ -24,7 +24,7 @@ from treadle._core.frontend.conversions import (
 )
 from treadle._core.frontend.functions import Function, Overload, method
 from treadle._core.frontend.limits import DEEPEST_CALL
-from treadle._core.frontend.overloads import Choice, Temporary, choose, value_of
+from treadle._core.frontend.overloads import Argument, Choice, Temporary, choose, value_of
 from treadle._core.frontend.terms import Term
 from treadle._core.ir.blocks import pointer_root
 from treadle._core.ir.derivative import declares_derivative
@@ -60,6 +60,8 @@ def call(callee: Any, /, *args: Any, **keywords: Any) -> Any:
             for operand in operands:
                 if isinstance(operand, Term) and (found := operand.operate(callee.key, operands)) is not NotImplemented:
                     return found
+        if (found := _intercepted(callee, args, keywords)) is not NotImplemented:
+            return found
         return call_overload(choose(callee, args, keywords))
     args, keywords = tuple(map(value_of, args)), {name: value_of(value) for name, value in keywords.items()}
     if isinstance(callee, method):
@@ -73,8 +75,17 @@ def call(callee: Any, /, *args: Any, **keywords: Any) -> Any:
     if isinstance(callee, type) and issubclass(callee, np.number | np.bool_):
         callee = dtype_from_numpy(callee)
     if is_constructible(canonical_type(callee)):
-        return construct(canonical_type(callee), args, keywords)
+        found = _intercepted(canonical_type(callee), args, keywords)
+        return construct(canonical_type(callee), args, keywords) if found is NotImplemented else found
     return call(_standing_for(callee), *args, **keywords)
+
+
+def _intercepted(callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    for argument in (*args, *keywords.values()):
+        value = argument.value if isinstance(argument, Argument) else argument
+        if isinstance(value, Term) and value.intercepts_calls:
+            return value.intercept_call(callee, args, keywords)
+    return NotImplemented
 
 
 def builtin_for(callee: Any) -> Function | None:

@@ -298,10 +298,6 @@ def choose(function: Function, args: Sequence[Any], keywords: Mapping[str, Any])
     name = function.__name__
     given = [describe(value_of(x)) for x in args] + [f"{key}={describe(value_of(x))}" for key, x in keywords.items()]
     message = f"cannot call {name}({', '.join(given)})"
-    if function.key.startswith("atomic_") and args and getattr(value_of(args[0]), "stays_in_place", False):
-        raise WarpCodegenError(
-            f"{message}: it takes an array; on a tile, `t[i] += x` and wp.tile_scatter_add are atomic"
-        )
     if len(found) == 1:
         raise WarpCodegenError(f"{message}: {found[0]}")
     forms = [f"\n    {overload.describe(name)}: {why}" for overload, why in zip(function.overloads, found, strict=True)]

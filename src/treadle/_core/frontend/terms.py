@@ -42,6 +42,8 @@ class Term:
     # Its parts cannot be chosen at run time. Where paths join with different terms of such a kind, the frontend
     # calls `allocate` ahead of the branch or loop, and `copy_from` on each path.
     stays_in_place = False
+    # A call that is given one goes to its `intercept_call` first.
+    intercepts_calls = False
 
     def __init__(self, type: Any, parts: Sequence[ir.Value]) -> None:
         self.type = type
@@ -107,6 +109,10 @@ class Term:
 
     def operate_in_place(self, name: str, value: Any) -> Any:
         """What `x` is after `x += value` and the like. NotImplemented means `x = x + value`."""
+        return NotImplemented
+
+    def intercept_call(self, callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        """A call of a function or type with this among its arguments. NotImplemented makes the usual call."""
         return NotImplemented
 
     def truth(self) -> ir.Value:

@@ -5,6 +5,7 @@ The components of a vector or matrix are updated one by one.
 
 # ruff: noqa: E741 (the fourth index is called `l` in Warp)
 
+from collections.abc import Sequence
 from typing import Any
 
 from treadle._core import ir
@@ -16,20 +17,29 @@ from treadle._core.library.define import intrinsic
 from treadle._core.types import layout
 
 
-def _update(name: str, arr: ArrayLikeTerm, *args: Any) -> Any:
-    """The values come last among the arguments that were given, however many indices there are."""
-    given, count = [arg for arg in args if arg is not None], 2 if name == "cas" else 1
-    element = arr.item(tuple(given[:-count])) if len(given) > count else None
-    if not isinstance(element, Memory | LocalElement | EitherElement):
-        raise WarpCodegenError(f"atomic_{name}() needs an integer for each axis of {describe(arr)}, and then a value")
-    scalar = IR_TYPES.get(layout.scalar_type_of(arr.dtype))
+def split_operands(name: str, args: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The indices and the values. The values come last among the arguments that were given."""
+    given, count = tuple(arg for arg in args if arg is not None), 2 if name == "cas" else 1
+    return given[:-count], given[-count:]
+
+
+def update_element(name: str, element: Any, dtype: Any, values: Sequence[Any]) -> Any:
+    scalar = IR_TYPES.get(layout.scalar_type_of(dtype))
     # A GPU has no instructions for these, and a kernel means the same on every device.
     is_narrow = (
         scalar is not None and scalar.bits < 32 and (scalar.is_int or (scalar is ir.F16 and name in ("min", "max")))
     )
     if is_narrow and name in ("add", "sub", "min", "max"):
-        raise WarpCodegenError(f"there is no atomic_{name}() for {scalar}; use an array of a 32-bit type")
-    return element.atomic(name, *given[-count:])
+        raise WarpCodegenError(f"there is no atomic_{name}() for {scalar}; use elements of a 32-bit type")
+    return element.atomic(name, *values)
+
+
+def _update(name: str, arr: ArrayLikeTerm, *args: Any) -> Any:
+    indices, values = split_operands(name, args)
+    element = arr.item(indices) if indices else None
+    if not isinstance(element, Memory | LocalElement | EitherElement):
+        raise WarpCodegenError(f"atomic_{name}() needs an integer for each axis of {describe(arr)}, and then a value")
+    return update_element(name, element, arr.dtype, values)
 
 
 @intrinsic(python=False)

@@ -37,6 +37,9 @@ _TABLE = (
     Option("check_bounds", BOOLEAN, None, GLOBAL + MODULE, HONOURED,
            "Check array indices. A bad access is skipped and IndexError is raised. None: on for the CPU, and on CUDA "
            "in debug mode.", CPU + CUDA),
+    Option("check_pivots", BOOLEAN, None, GLOBAL + MODULE, HONOURED,
+           "`tile_cholesky` raises ValueError for a matrix that is not positive definite. Otherwise it gives NaNs. "
+           "None: on, unless `import warp` gives Treadle, since Warp's libraries look for those NaNs.", CPU + CUDA),
     Option("optimization_level", integer(0, 3), None, GLOBAL + MODULE, HONOURED,
            "How hard the compiler optimises. None: Treadle's choice.", CPU + CUDA),
     Option("max_unroll", integer(0), 16, GLOBAL + MODULE, HONOURED,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -108,6 +109,8 @@ def resolve(target: str, *scopes: ScopeOptions) -> dict[str, Any]:
     values = {name: look_up(name, *scopes)[0] for name, option in OPTIONS.items() if target in option.targets}
     if values["check_bounds"] is None:
         values["check_bounds"] = target == "cpu" or values["mode"] == "debug"
+    if values["check_pivots"] is None:
+        values["check_pivots"] = sys.modules.get("warp") is not sys.modules["treadle"]
     if values["extra_build_options"] is not None:
         values["extra_build_options"] = values["extra_build_options"].for_target(target)
     return values

@@ -8,14 +8,22 @@ from typing import Any
 
 from treadle._core.errors import ArgumentTypeError, ArgumentValueError
 from treadle._core.frontend import registry
+from treadle._core.frontend.functions import method
 from treadle._core.frontend.terms import Term
+from treadle._core.library.tiles.arguments import NeedsElementError
 from treadle._core.types.annotations import AnnotationType, TileBase, canonical_type, matches, type_repr
+
+
+def _refuse_construction(*args: Any, **keywords: Any) -> None:
+    raise NeedsElementError("the type of a tile cannot be called; `t.dtype(...)` makes one of its elements")
 
 
 class _Builtin:
     """What a call of the class that has this attribute means in a kernel."""
 
     def __get__(self, instance: Any, owner: type) -> Any:
+        if isinstance(instance, tile):
+            return method(_refuse_construction)
         if instance is not None:
             raise AttributeError("_builtin_")
         return registry.find(owner.__name__)

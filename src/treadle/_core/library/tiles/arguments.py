@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection
 from typing import Any
 
@@ -20,6 +21,10 @@ class TileTypeError(WarpCodegenTypeError, WarpCodegenError):
 
 class TileValueError(WarpCodegenValueError, WarpCodegenError):
     """Warp raises RuntimeError for some such mistakes and ValueError for others, so this is both."""
+
+
+class NeedsElementError(TileTypeError):
+    """A tile stands where only a single value can. If a generic function was given it, that is then mapped over it."""
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
@@ -75,6 +80,14 @@ def checked_axis(axis: Any, ndim: int) -> int:
     return int(axis % ndim)
 
 
+def checked_axes(axis: Any, ndim: int) -> tuple[int, ...]:
+    """In rising order, from one axis or a tuple of them. None stands for all."""
+    axes = range(ndim) if axis is None else [checked_axis(each, ndim) for each in as_tuple(axis)]
+    if not axes or len(set(axes)) < len(axes):
+        raise TileValueError(f"give one or more axes, and each only once; got {as_tuple(axis)}")
+    return tuple(sorted(axes))
+
+
 def checked_offset(offset: Any, ndim: int) -> tuple[Any, ...]:
     """An int or an int32 for each axis."""
     offsets = (0,) * ndim if offset is None else as_tuple(offset)
@@ -83,6 +96,14 @@ def checked_offset(offset: Any, ndim: int) -> tuple[Any, ...]:
     if not all(map(is_index, offsets)):
         raise TileTypeError(f"the offset must be made of integers, but is {describe(offsets)}")
     return tuple(x if isinstance(x, int) else x.cast(scalars.int32) for x in offsets)
+
+
+def broadcast_shape(operation: str, *tiles: Any) -> tuple[int, ...]:
+    """By NumPy's rules: shapes are aligned at their ends, and an extent of one stretches to match the other."""
+    for first, second in itertools.combinations(tiles, 2):
+        if any(m != n and 1 not in (m, n) for m, n in zip(first.shape[::-1], second.shape[::-1], strict=False)):
+            raise TileValueError(f"{operation} cannot broadcast the shapes {first.shape} and {second.shape} together")
+    return tuple(map(max, itertools.zip_longest(*(tile.shape[::-1] for tile in tiles), fillvalue=1)))[::-1]
 
 
 def require_same_shape(operation: str, *tiles: Any) -> None:

@@ -8,9 +8,9 @@ import numpy as np
 
 from treadle._core.frontend.composites import repeat
 from treadle._core.frontend.constructors import construct, convert
-from treadle._core.frontend.conversions import LITERALS, as_term, coerce, describe, known, zero
+from treadle._core.frontend.conversions import as_term, coerce, known, zero
 from treadle._core.frontend.overloads import Temporary
-from treadle._core.frontend.terms import IR_TYPES, ScalarTerm, Term
+from treadle._core.frontend.terms import IR_TYPES, Term
 from treadle._core.library.define import Constant, intrinsic, wp
 from treadle._core.library.random import scramble
 from treadle._core.library.tiles import loops
@@ -22,10 +22,10 @@ from treadle._core.library.tiles.arguments import (
     checked_storage,
     require_numbers,
 )
+from treadle._core.library.tiles.elements import as_element
 from treadle._core.library.tiles.term import TileTerm, new_tile
 from treadle._core.types import scalars
 from treadle._core.types.annotations import type_repr
-from treadle._core.types.layout import scalar_type_of
 from treadle._core.types.structs import Struct
 
 
@@ -69,10 +69,7 @@ def tile_ones(shape: Any, dtype: Constant = float, storage: Any = "register") ->
 def tile_full(shape: Any, value: Any, dtype: Constant = None, storage: Any = "register") -> TileTerm:
     """A tile in which each element is `value`. A scalar is converted to `dtype`, if that is given."""
     tile = start_tile("tile_full", shape, as_term(value).type if dtype is None else dtype, storage)
-    if (type(value) in LITERALS or isinstance(value, ScalarTerm)) and not isinstance(tile.dtype, Struct):
-        value = construct(tile.dtype, (convert(value, scalar_type_of(tile.dtype)),), {})
-    elif as_term(value).type != tile.dtype:
-        raise TileTypeError(f"a tile of {type_repr(tile.dtype)} cannot be filled with {describe(value)}")
+    value = as_element(value, tile.dtype)
     return tile.fill(lambda *_: value, owned=any(part.const is None for part in value.parts))
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from treadle._core.frontend import registry
-from treadle._core.frontend.conversions import describe, type_of_value
+from treadle._core.frontend.constructors import construct, convert
+from treadle._core.frontend.conversions import LITERALS, describe, type_of_value
 from treadle._core.frontend.structs import StructTerm
-from treadle._core.frontend.terms import IR_TYPES
+from treadle._core.frontend.terms import IR_TYPES, ScalarTerm, Term
 from treadle._core.library.tiles.arguments import TileTypeError
+from treadle._core.types.annotations import type_repr
 from treadle._core.types.layout import scalar_type_of
 from treadle._core.types.structs import Struct
 
@@ -17,6 +19,15 @@ def adds_atomically(t: Any) -> bool:
     """As in Warp: not truth values, small integers or arrays. Such fields of a struct are left out of its sums."""
     scalar = IR_TYPES.get(scalar_type_of(t))
     return isinstance(t, Struct) or (scalar is not None and (scalar.is_float or (scalar.is_int and scalar.bits >= 32)))
+
+
+def as_element(value: Any, dtype: Any) -> Any:
+    """What a tile is filled with. A number is converted, and goes to each component."""
+    if (type(value) in LITERALS or isinstance(value, ScalarTerm)) and not isinstance(dtype, Struct):
+        return construct(dtype, (convert(value, scalar_type_of(dtype)),), {})
+    if not isinstance(value, Term) or value.type != dtype:
+        raise TileTypeError(f"a tile of {type_repr(dtype)} cannot be filled with {describe(value)}")
+    return value
 
 
 def combine(operator: str, *operands: Any) -> Any:

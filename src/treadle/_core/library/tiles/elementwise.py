@@ -16,9 +16,9 @@ from treadle._core.library.tiles import loops
 from treadle._core.library.tiles.arguments import (
     TileTypeError,
     TileValueError,
+    broadcast_shape,
     checked_dtype,
     require_same_dtype,
-    require_same_shape,
 )
 from treadle._core.library.tiles.elements import accumulate, combine
 from treadle._core.library.tiles.term import TileTerm, tabulate
@@ -26,27 +26,31 @@ from treadle._core.types import scalars
 from treadle._core.types.annotations import is_composite_type, type_repr
 
 
-def apply(function: Any, *arguments: Any) -> Term:
+def call_for_element(name: str, make_call: Callable[[], Any]) -> Any:
     """Call a user's function inside a loop over elements."""
-    region = ir.Region()
-    start = len(builder().region.nodes)
-    result = call(function, *arguments)
+    region, start = ir.Region(), len(builder().region.nodes)
+    result = make_call()
     region.nodes = builder().region.nodes[start:]
-    name = getattr(function, "__name__", function)
     if any(node.op in COOPERATIVE for node in reachable_nodes(ir.Function(name, region))):
         raise TileValueError(f"'{name}' is applied to each element on its own, so it cannot use tiles itself")
+    return result
+
+
+def apply(function: Any, *arguments: Any) -> Term:
+    """As `call_for_element`, for a function that gives one value."""
+    name = getattr(function, "__name__", function)
+    result = call_for_element(name, lambda: call(function, *arguments))
     if result is None or isinstance(result, tuple):
         raise TileTypeError(f"'{name}' must return one value, but returns {describe(result)}")
     return as_term(result)
 
 
-def _map(operation: str, function: Callable[..., Any], operands: Sequence[Any]) -> TileTerm:
-    tiles = [operand for operand in operands if isinstance(operand, TileTerm)]
-    require_same_shape(operation, *tiles)
+def map_elements(operation: str, function: Callable[..., Any], operands: Sequence[Any]) -> TileTerm:
+    """The tiles among the operands are broadcast together, and the others serve all elements."""
+    shape = broadcast_shape(operation, *(x for x in operands if isinstance(x, TileTerm)))
     loops.converge(operation)
-    return tabulate(
-        tiles[0].shape, lambda *index: function(*(x.get(*index) if isinstance(x, TileTerm) else x for x in operands))
-    )
+    views = [x.broadcast_to(shape) if isinstance(x, TileTerm) else x for x in operands]
+    return tabulate(shape, lambda *index: function(*(x.get(*index) if isinstance(x, TileTerm) else x for x in views)))
 
 
 def _is_composite(operand: Any) -> bool:
@@ -63,11 +67,7 @@ def operate(name: str, operands: Sequence[Any]) -> TileTerm:
         )
     if name in ("add", "sub", "bit_and", "bit_or", "bit_xor") and all(isinstance(x, TileTerm) for x in operands):
         require_same_dtype(f"'{name}'", *operands)
-    return _map(f"'{name}' on tiles", lambda *elements: combine(name, *elements), operands)
-
-
-def _repeats_elements(tile: TileTerm) -> bool:
-    return any(stride == 0 and extent > 1 for extent, stride in zip(tile.shape, tile.strides, strict=True))
+    return map_elements(f"'{name}' on tiles", lambda *elements: combine(name, *elements), operands)
 
 
 def _accumulate(target: TileTerm, amounts: TileTerm, operator: str = "add") -> TileTerm:
@@ -78,19 +78,21 @@ def _accumulate(target: TileTerm, amounts: TileTerm, operator: str = "add") -> T
 
 def operate_in_place(name: str, target: TileTerm, value: Any) -> TileTerm:
     """By way of a new tile, as `value` may overlap the target. Where it does not, the two loops become one."""
-    if name in ("add", "sub") and _repeats_elements(target) and isinstance(value, TileTerm):
-        require_same_shape(f"'{name}' in place", target, value)
-        return _accumulate(target, _map(f"'{name}' in place", lambda x: x, (value,)), name)
+    if isinstance(value, TileTerm) and name != "matmul":
+        value = value.broadcast_to(target.shape, f"for '{name}' in place, a tile")
+    if name in ("add", "sub") and target.repeats_elements and isinstance(value, TileTerm):
+        return _accumulate(target, map_elements(f"'{name}' in place", lambda x: x, (value,)), name)
     result = operate(name, (target, value))
-    require_same_shape(f"'{name}' in place", target, result)
+    if result.shape != target.shape:
+        raise TileValueError(f"'{name}' in place cannot put the shape {result.shape} into {target.shape}")
     require_same_dtype(f"'{name}' in place", target, result)
     return target.fill(result.get, owned=True)
 
 
 @intrinsic(python=False)
 def tile_map(op: Constant, a: TileTerm, *args: Any) -> TileTerm:
-    """The tile of `op(a[i], ...)`. Each further argument is a tile of the same shape, or one value for all elements."""
-    return _map("tile_map", lambda *elements: apply(op, *elements), (a, *args))
+    """The tile of `op(a[i], ...)`. Tiles are broadcast together, and any other argument serves all elements."""
+    return map_elements("tile_map", lambda *elements: apply(op, *elements), (a, *args))
 
 
 @intrinsic(python=False)
@@ -98,7 +100,7 @@ def tile_map__pair(op: Constant, a: Any, b: Any) -> TileTerm:
     """The tile of `op(a[i], b[i])`. One of the two may be a single value."""
     if not isinstance(a, TileTerm) and not isinstance(b, TileTerm):
         raise TileTypeError(f"tile_map() needs a tile, got {describe(a)} and {describe(b)}")
-    return _map("tile_map", lambda *elements: apply(op, *elements), (a, b))
+    return map_elements("tile_map", lambda *elements: apply(op, *elements), (a, b))
 
 
 @intrinsic(python=False)
@@ -107,7 +109,7 @@ def tile_astype(t: TileTerm, dtype: Constant) -> TileTerm:
     dtype = checked_dtype(dtype)
     if not {t.dtype, dtype} <= set(scalars.SCALAR_TYPES):
         raise TileTypeError(f"tile_astype() converts scalars, not {type_repr(t.dtype)} to {type_repr(dtype)}")
-    return _map("tile_astype", lambda element: convert(element, dtype), (t,))
+    return map_elements("tile_astype", lambda element: convert(element, dtype), (t,))
 
 
 @intrinsic(python=False)
@@ -116,8 +118,7 @@ def tile_axpy(alpha: Any, src: TileTerm, dest: TileTerm) -> None:
     require_same_dtype("tile_axpy", src, dest)
     if isinstance(alpha, TileTerm | CompositeTerm):
         raise TileTypeError(f"tile_axpy() scales by a scalar, not by {describe(alpha)}")
-    require_same_shape("tile_axpy", src, dest)
-    operate_in_place("add", dest, _map("tile_axpy", lambda x: x * alpha, (src,)))
+    operate_in_place("add", dest, map_elements("tile_axpy", lambda x: x * alpha, (src,)))
 
 
 @intrinsic(python=False)

@@ -1,4 +1,4 @@
-"""Sums, extremes and other reductions, of a whole tile or along an axis."""
+"""Sums, extremes and other reductions, of a whole tile or along some axes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from treadle._core import ir
 from treadle._core.frontend.composites import CompositeTerm, repeat, sum_over
 from treadle._core.frontend.context import builder, machine
-from treadle._core.frontend.conversions import as_term, describe, index_value, part_types, primitive, select, zero
+from treadle._core.frontend.conversions import describe, index_value, part_types, primitive, select, truth, zero
 from treadle._core.frontend.terms import ScalarTerm
 from treadle._core.ir.blocks import block_id, reduction_identity
 from treadle._core.library import precision
@@ -15,13 +15,13 @@ from treadle._core.library.define import Constant, intrinsic, wp
 from treadle._core.library.tiles import loops
 from treadle._core.library.tiles.arguments import (
     TileTypeError,
-    checked_axis,
+    broadcast_shape,
+    checked_axes,
     require_numbers,
     require_same_dtype,
-    require_same_shape,
 )
 from treadle._core.library.tiles.elements import combine
-from treadle._core.library.tiles.elementwise import apply
+from treadle._core.library.tiles.elementwise import apply, map_elements
 from treadle._core.library.tiles.term import TileTerm, new_tile, tabulate
 from treadle._core.types.annotations import is_composite_type, type_repr
 from treadle._core.types.layout import scalar_type_of
@@ -101,13 +101,14 @@ def _fold(op: Any, dtype: Any, count: Any, element: Callable[[Any], Any], is_the
     return repeat(count, (False, zero(dtype)), step)
 
 
-def single(value: Any) -> TileTerm:
-    return new_tile(value.type, (1,)).fill(lambda _: value)
+def single(value: Any, ndim: int = 1) -> TileTerm:
+    return new_tile(value.type, (1,) * ndim).fill(lambda *_: value)
 
 
-def _reduce_all(op: Any, dtype: Any, shape: Sequence[int], element: Callable[..., Any]) -> TileTerm:
+def _reduce_all(op: Any, dtype: Any, shape: Sequence[int], element: Callable[..., Any], keepdims: bool) -> TileTerm:
+    ndim = len(shape) if keepdims else 1
     if reduction := _componentwise(op, dtype):
-        return single(reduction.together(shape, element))
+        return single(reduction.together(shape, element), ndim)
     size, lanes = math.prod(shape), loops.RunningLanes()
     length = size if machine().serial_blocks else -(-size // min(_MOST_CHUNKS, loops.block_width()))
     chunks = -(-size // length)
@@ -123,23 +124,28 @@ def _reduce_all(op: Any, dtype: Any, shape: Sequence[int], element: Callable[...
         totals.at(chunk).write(total)
 
     loops.each([chunks], fold_chunk)
-    return (
-        totals
-        if chunks == 1
-        else tabulate((1,), lambda _: _fold(op, dtype, chunks, totals.get, found.get)[1], owned=False)
-    )
+    if chunks == 1 and ndim == 1:
+        return totals
+    return tabulate((1,) * ndim, lambda *_: _fold(op, dtype, chunks, totals.get, found.get)[1], owned=False)
 
 
-def _reduce_axis(op: Any, a: TileTerm, axis: int) -> TileTerm:
-    length, shape = a.shape[axis], a.shape[:axis] + a.shape[axis + 1 :]
+def _reduced_shape(shape: Sequence[int], axes: Sequence[int], keepdims: bool) -> tuple[int, ...]:
+    return tuple(1 if axis in axes else n for axis, n in enumerate(shape) if keepdims or axis not in axes) or (1,)
+
+
+def _reduce_axes(op: Any, a: TileTerm, axes: Sequence[int], keepdims: bool) -> TileTerm:
+    extents, shape = [a.shape[axis] for axis in axes], _reduced_shape(a.shape, axes, keepdims)
+    length, result_axes = math.prod(extents), [axis for axis in range(a.ndim) if keepdims or axis not in axes]
     reduction, lanes, result = _componentwise(op, a.dtype), loops.RunningLanes(), new_tile(a.dtype, shape)
 
     def line(index: Sequence[Any]) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
         """For one result: its i-th element, and whether that one's lane is running."""
-        before, after = index[:axis], index[axis:]
-        return lambda i: a.get(*before, i, *after), lambda i: lanes.own(
-            loops.linear_index((*before, i, *after), a.shape)
-        )
+
+        def place(i: Any) -> list[Any]:
+            by_axis = dict(zip((*result_axes, *axes), (*index, *loops.unravel(i, extents)), strict=True))
+            return [by_axis[axis] for axis in range(a.ndim)]
+
+        return lambda i: a.get(*place(i)), lambda i: lanes.own(loops.linear_index(place(i), a.shape))
 
     def unless_empty(total: Any, index: Sequence[Any]) -> Any:
         """The extreme of no elements is an infinity, where that of nothing but NaNs is a NaN."""
@@ -160,7 +166,8 @@ def _reduce_axis(op: Any, a: TileTerm, axis: int) -> TileTerm:
             builder().check(is_found.value, "runtime", problem, block_id(builder()))
         return total
 
-    if not (reduction and machine().serial_blocks and a.strides[axis] == 1 and length >= _SHORTEST_VECTOR_ROW):
+    is_row = len(axes) == 1 and a.strides[axes[0]] == 1 and length >= _SHORTEST_VECTOR_ROW
+    if not (reduction and machine().serial_blocks and is_row):
         return result.fill(folded)
 
     def along_row(position: Any) -> None:
@@ -173,44 +180,72 @@ def _reduce_axis(op: Any, a: TileTerm, axis: int) -> TileTerm:
     return result
 
 
-def _reduce(operation: str, op: Any, a: TileTerm, axis: Any) -> TileTerm:
-    axis = None if axis is None else checked_axis(axis, a.ndim)
+def _reduce(operation: str, op: Any, a: TileTerm, axis: Any, keepdims: Any) -> TileTerm:
+    axes = checked_axes(axis, a.ndim)
     loops.converge(operation)
-    return _reduce_all(op, a.dtype, a.shape, a.get) if axis is None or a.ndim == 1 else _reduce_axis(op, a, axis)
+    if len(axes) == a.ndim:
+        return _reduce_all(op, a.dtype, a.shape, a.get, keepdims)
+    return _reduce_axes(op, a, axes, keepdims)
+
+
+def _map_all(function: Callable[[Any], Any], results: TileTerm) -> TileTerm:
+    """The results of a reduction are whole, whichever lanes are running."""
+    return tabulate(results.shape, lambda *index: function(results.get(*index)), owned=False)
+
+
+def _as_counts(operation: str, a: TileTerm) -> TileTerm:
+    """1 for each element that is true, and 0 for the others."""
+    return map_elements(operation, lambda x: ScalarTerm(truth(x)).cast(wp.int32), (a,))
 
 
 @intrinsic(python=False)
-def tile_sum(a: TileTerm, axis: Any = None) -> TileTerm:
-    """The sum of all elements as a tile of one element, or the sums along `axis`."""
-    return _reduce("tile_sum", "add", a, axis)
+def tile_sum(a: TileTerm, axis: Any = None, keepdims: Constant = False) -> TileTerm:
+    """The sum of all elements as a tile of one element, or the sums along `axis`, which may be a tuple of axes.
+
+    With `keepdims` those axes stay, with length one. Truth values are counted, as int32.
+    """
+    return _reduce("tile_sum", "add", _as_counts("tile_sum", a) if a.dtype is wp.bool else a, axis, keepdims)
 
 
 @intrinsic(python=False)
-def tile_min(a: TileTerm, axis: Any = None) -> TileTerm:
+def tile_min(a: TileTerm, axis: Any = None, keepdims: Constant = False) -> TileTerm:
     """The smallest element as a tile of one element, or the smallest along `axis`. A NaN loses to a number."""
     require_numbers("tile_min()", a.dtype)
-    return _reduce("tile_min", "min", a, axis)
+    return _reduce("tile_min", "min", a, axis, keepdims)
 
 
 @intrinsic(python=False)
-def tile_max(a: TileTerm, axis: Any = None) -> TileTerm:
+def tile_max(a: TileTerm, axis: Any = None, keepdims: Constant = False) -> TileTerm:
     """The largest element as a tile of one element, or the largest along `axis`. A NaN loses to a number."""
     require_numbers("tile_max()", a.dtype)
-    return _reduce("tile_max", "max", a, axis)
+    return _reduce("tile_max", "max", a, axis, keepdims)
 
 
 @intrinsic(python=False)
-def tile_reduce(op: Constant, a: TileTerm, axis: Any = None) -> TileTerm:
+def tile_any(a: TileTerm, axis: Any = None, keepdims: Constant = False) -> TileTerm:
+    """Whether any element, or any along `axis`, is true."""
+    return _map_all(lambda most: most > 0, _reduce("tile_any", "max", _as_counts("tile_any", a), axis, keepdims))
+
+
+@intrinsic(python=False)
+def tile_all(a: TileTerm, axis: Any = None, keepdims: Constant = False) -> TileTerm:
+    """Whether every element, or every one along `axis`, is true."""
+    return _map_all(lambda least: least > 0, _reduce("tile_all", "min", _as_counts("tile_all", a), axis, keepdims))
+
+
+@intrinsic(python=False)
+def tile_reduce(op: Constant, a: TileTerm, axis: Any = None, keepdims: Constant = False) -> TileTerm:
     """All elements, or those along `axis`, combined by `op`, which must be associative and commutative."""
-    return _reduce("tile_reduce", op, a, axis)
+    return _reduce("tile_reduce", op, a, axis, keepdims)
 
 
 @intrinsic(python=False)
-def tile_dot(a: TileTerm, b: TileTerm) -> TileTerm:
-    """The sum of the products of all matching scalars, as a tile of one element."""
-    require_same_shape("tile_dot()", a, b)
+def tile_dot(a: TileTerm, b: TileTerm, axis: Any = None, keepdims: Constant = False) -> TileTerm:
+    """The sum of the products of all matching scalars, as a tile of one element, or those sums along `axis`."""
+    shape, dtype = broadcast_shape("tile_dot()", a, b), scalar_type_of(a.dtype)
     require_same_dtype("tile_dot()", a, b)
-    require_numbers("tile_dot()", scalar_type_of(a.dtype))
+    require_numbers("tile_dot()", dtype)
+    a, b, axes = a.broadcast_to(shape), b.broadcast_to(shape), checked_axes(axis, len(shape))
     loops.converge("tile_dot")
 
     def product(*index: Any) -> Any:
@@ -219,28 +254,42 @@ def tile_dot(a: TileTerm, b: TileTerm) -> TileTerm:
             return x * y
         return sum_over(x.type._length_, lambda k: x.at(index_value(k)) * y.at(index_value(k)))
 
-    return _reduce_all("add", scalar_type_of(a.dtype), a.shape, product)
+    if len(axes) == len(shape):
+        return _reduce_all("add", dtype, shape, product, keepdims)
+    sums = _reduce_axes("add", tabulate(shape, product), axes, keepdims)
+    return sums if sums.dtype is dtype else _map_all(lambda total: total.cast(dtype), sums)
 
 
-def _position_of_extreme(kind: str, a: TileTerm) -> TileTerm:
+def _position_of_extreme(kind: str, a: TileTerm, axis: Any, keepdims: bool) -> TileTerm:
     require_numbers(f"tile_arg{kind}()", a.dtype)
+    axes = checked_axes(axis, a.ndim)
+    extents = [a.shape[axis] for axis in axes]
+    count = math.prod(extents)
     loops.converge(f"tile_arg{kind}")
-    extreme = _Componentwise(kind, a.dtype).together(a.shape, a.get)
 
-    def position(*index: Any) -> list[Any]:
-        return [select(a.get(*index) == extreme, as_term(loops.linear_index(index, a.shape)), a.size)]
+    def position(extreme: Any, index: Sequence[Any]) -> Any:
+        return select(a.get(*index) == extreme, loops.linear_index([index[axis] for axis in axes], extents), count)
 
-    (first,) = loops.reduce(a.shape, position, ["min"], owned=True)
-    return single(select(first < a.size, first, 0))
+    def or_zero(first: Any) -> Any:
+        """There is none among nothing but NaNs."""
+        return select(first < count, first, 0)
+
+    if len(axes) == a.ndim:
+        extreme = _Componentwise(kind, a.dtype).together(a.shape, a.get)
+        (first,) = loops.reduce(a.shape, lambda *index: [position(extreme, index)], ["min"], owned=True)
+        return single(or_zero(first), a.ndim if keepdims else 1)
+    extremes = _reduce_axes(kind, a, axes, keepdims=True).broadcast_to(a.shape)
+    positions = tabulate(a.shape, lambda *index: position(extremes.get(*index), index))
+    return _map_all(or_zero, _reduce_axes("min", positions, axes, keepdims))
 
 
 @intrinsic(python=False)
-def tile_argmin(a: TileTerm) -> TileTerm:
-    """The row-major position of the first smallest element, as a tile of one int32."""
-    return _position_of_extreme("min", a)
+def tile_argmin(a: TileTerm, axis: Any = None, keepdims: Constant = False) -> TileTerm:
+    """The row-major position of the first smallest element, as a tile of one int32, or the positions along `axis`."""
+    return _position_of_extreme("min", a, axis, keepdims)
 
 
 @intrinsic(python=False)
-def tile_argmax(a: TileTerm) -> TileTerm:
-    """The row-major position of the first largest element, as a tile of one int32."""
-    return _position_of_extreme("max", a)
+def tile_argmax(a: TileTerm, axis: Any = None, keepdims: Constant = False) -> TileTerm:
+    """The row-major position of the first largest element, as a tile of one int32, or the positions along `axis`."""
+    return _position_of_extreme("max", a, axis, keepdims)

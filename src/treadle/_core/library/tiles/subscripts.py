@@ -12,7 +12,7 @@ from treadle._core.frontend.context import builder
 from treadle._core.frontend.conversions import describe, index_value, try_coerce
 from treadle._core.frontend.terms import Place, ScalarTerm
 from treadle._core.library.tiles import loops
-from treadle._core.library.tiles.arguments import TileTypeError, TileValueError, integer, is_index
+from treadle._core.library.tiles.arguments import TileTypeError, TileValueError, checked_shape, integer, is_index
 from treadle._core.library.tiles.elements import accumulate, combine
 from treadle._core.library.tiles.term import TileTerm, tabulate
 from treadle._core.types import scalars
@@ -71,10 +71,10 @@ class Part(Place):
     def write(self, value: Any) -> None:
         if not self.is_assignable:
             raise TileValueError("indexing with a tile makes a copy, which cannot be assigned to")
-        if not isinstance(value, TileTerm) or value.shape != self.tile.shape:
+        if not isinstance(value, TileTerm):
             raise TileValueError(f"this part of a tile takes a tile of shape {self.tile.shape}, not {describe(value)}")
         loops.converge("an assignment to part of a tile")
-        assign(self.tile, value)
+        assign(self.tile, value.broadcast_to(self.tile.shape))
 
     def update(self, operator: str, value: Any) -> bool:
         raise TileValueError("part of a tile cannot be updated with an operator; write `t[...] = t[...] + u`")
@@ -94,10 +94,20 @@ def assign(target: TileTerm, source: TileTerm) -> None:
     target.fill(source.get, owned=True)
 
 
+def _without_ellipsis(tile: TileTerm, indices: tuple[Any, ...]) -> tuple[Any, ...]:
+    places = [place for place, index in enumerate(indices) if index is ...]
+    if len(places) > 1:
+        raise TileValueError("the indices of a tile can hold only one '...'")
+    count = tile.ndim - sum(index is not None and index is not ... for index in indices)
+    return (*indices[: places[0]], *[slice(None)] * count, *indices[places[0] + 1 :]) if places else indices
+
+
 def subscript(tile: TileTerm, indices: tuple[Any, ...]) -> Place:
+    indices = _without_ellipsis(tile, indices)
     if any(isinstance(index, TileTerm) for index in indices):
         return Part(gather(tile, indices), is_view=False)
-    if len(indices) < tile.ndim or any(isinstance(index, slice) for index in indices[: tile.ndim]):
+    has_new_axis = any(index is None for index in indices)
+    if len(indices) < tile.ndim or has_new_axis or any(isinstance(index, slice) for index in indices[: tile.ndim]):
         return Part(sliced(tile, indices), is_view=True)
     own, rest = indices[: tile.ndim], indices[tile.ndim :]
     if not all(map(is_index, own)):
@@ -128,11 +138,15 @@ def _position(tile: TileTerm, axis: int, index: Any) -> Any:
 
 
 def sliced(tile: TileTerm, indices: Sequence[Any]) -> TileTerm:
-    """The view for integers and slices."""
-    _require_count(tile, indices)
-    shape, strides, start = [], [], []
-    for axis, index in enumerate((*indices, *[slice(None)] * (tile.ndim - len(indices)))):
-        if is_index(index):
+    """The view for integers, slices, and None for a new axis."""
+    _require_count(tile, own := [index for index in indices if index is not None])
+    shape, strides, start = [], [], list[Any]()
+    for index in (*indices, *[slice(None)] * (tile.ndim - len(own))):
+        axis = len(start)
+        if index is None:
+            shape.append(1)
+            strides.append(0)
+        elif is_index(index):
             start.append(_position(tile, axis, index))
         elif isinstance(index, slice):
             picked = _picked(index, tile.shape[axis])
@@ -141,7 +155,7 @@ def sliced(tile: TileTerm, indices: Sequence[Any]) -> TileTerm:
             strides.append(tile.strides[axis] * (picked.step if len(picked) > 1 else 1))
         else:
             raise TileTypeError(f"the indices of a tile must be integers or slices, but one is {describe(index)}")
-    return tile.view(shape or [1], strides or [1], start)
+    return tile.view(checked_shape(tuple(shape or [1])), strides or [1], start)
 
 
 def _picked(index: slice, extent: int) -> range:

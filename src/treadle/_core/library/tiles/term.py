@@ -8,18 +8,22 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Self
 
 from treadle._core import ir
+from treadle._core.frontend import registry
 from treadle._core.frontend.context import builder, current
-from treadle._core.frontend.conversions import index_value, known, zero
+from treadle._core.frontend.conversions import as_term, index_value, known, zero
+from treadle._core.frontend.functions import method
 from treadle._core.frontend.memory import Memory
 from treadle._core.frontend.terms import Term
 from treadle._core.ir.blocks import pointer_root, shared_root
 from treadle._core.library.tiles import loops
 from treadle._core.library.tiles.annotations import tile
-from treadle._core.library.tiles.arguments import TileValueError, checked_dtype
+from treadle._core.library.tiles.arguments import NeedsElementError, TileValueError, checked_dtype
 from treadle._core.library.tiles.detachments import Detachments, memory_of
 from treadle._core.types.layout import size_of
 
 _MOST_BYTES = 1 << 30
+# `t.name(...)` is `wp.tile_name(t, ...)`.
+_METHODS = frozenset("all any argmax argmin astype max min reshape squeeze sum transpose".split())
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -32,6 +36,7 @@ class TileTerm(Term):
     __slots__ = ("is_view", "name", "strides")
     is_reference = True
     stays_in_place = True
+    intercepts_calls = True
     kind_name = "a tile"
 
     def __init__(
@@ -65,6 +70,10 @@ class TileTerm(Term):
             n == 1 or stride == wanted for n, stride, wanted in zip(self.shape, self.strides, dense, strict=True)
         )
 
+    @property
+    def repeats_elements(self) -> bool:
+        return any(stride == 0 and extent > 1 for extent, stride in zip(self.shape, self.strides, strict=True))
+
     # What the library uses
 
     def at(self, *index: Any, checked: bool = False, dtype: Any = None) -> Memory:
@@ -92,6 +101,14 @@ class TileTerm(Term):
 
     def transposed(self) -> TileTerm:
         return self.view(self.shape[::-1], self.strides[::-1])
+
+    def broadcast_to(self, shape: tuple[int, ...], what: str = "a tile") -> TileTerm:
+        """A view that repeats the elements, by NumPy's rules."""
+        added = len(shape) - self.ndim
+        if added < 0 or any(n not in (1, wanted) for n, wanted in zip(self.shape, shape[added:], strict=True)):
+            raise TileValueError(f"{what} of shape {self.shape} cannot be broadcast to {shape}")
+        strides = [stride * (n == m) for n, m, stride in zip(self.shape, shape[added:], self.strides, strict=True)]
+        return self.view(shape, [0] * added + strides)
 
     def reshaped(self, *shape: int) -> TileTerm:
         """The elements in row-major order with another shape: a view if they lie that way, and otherwise a copy."""
@@ -124,7 +141,26 @@ class TileTerm(Term):
         return self if type is tile else None
 
     def attribute(self, name: str) -> Any:
+        if name in _METHODS:
+            return method(functools.partial(self._call_method, name))
+        if name == "T":
+            return self.transposed()
         return getattr(self, name) if name in ("dtype", "shape", "ndim", "size") else super().attribute(name)
+
+    def _call_method(self, name: str, /, *args: Any, **keywords: Any) -> Any:
+        args = (args,) if name == "reshape" and len(args) > 1 else args
+        return registry.call(registry.find(f"tile_{name}"), self, *args, **keywords)
+
+    def truth(self) -> ir.Value:
+        raise NeedsElementError(
+            "a tile is neither true nor false; choose with wp.where, combine masks with &, | and ~, "
+            "or test one value, such as `t.any()[0]`"
+        )
+
+    def intercept_call(self, callee: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        from treadle._core.library.tiles.mapping import call_with_tiles
+
+        return call_with_tiles(callee, args, keywords)
 
     def length(self) -> int:
         return self.shape[0]
@@ -210,19 +246,19 @@ def new_tile(dtype: Any, shape: Sequence[int], storage: str = "register") -> Til
     return TileTerm(tile(dtype, tuple(shape), storage), pointer, dense_strides(shape))
 
 
-def tabulate(
-    shape: Sequence[int], element: Callable[..., Term], storage: str = "register", owned: bool = True
-) -> TileTerm:
-    """The tile of `element(*index)`, whose type need not be known beforehand."""
-    (pointer,) = builder().append("shared", (), (ir.PTR,), 0)
-    made: list[TileTerm] = []
+def tabulate(shape: Sequence[int], element: Callable[..., Any], storage: str = "register", owned: bool = True) -> Any:
+    """The tile of `element(*index)`, whose type need not be known beforehand. Tuples give a tuple of tiles."""
+    b, made = builder(), list[Any]()
+    outside = b.region.nodes
 
-    def step(*index: Any) -> None:
-        value = element(*index)
-        assert pointer.node is not None
-        pointer.node.attr = _bytes_of(value.type, shape)
-        made.append(TileTerm(tile(value.type, tuple(shape), storage), pointer, dense_strides(shape)))
-        made[0].at(*index).write(value)
+    def kept(value: Any, index: Sequence[Any]) -> Any:
+        if value is None or isinstance(value, tuple):
+            return value and tuple(kept(member, index) for member in value)
+        value = as_term(value)
+        outside.append(ir.Node("shared", (), (ir.PTR,), _bytes_of(value.type, shape), location=b.location))
+        result = TileTerm(tile(value.type, tuple(shape), storage), outside[-1].results[0], dense_strides(shape))
+        result.at(*index).write(value)
+        return result
 
-    loops.each(shape, step, owned)
+    loops.each(shape, lambda *index: made.append(kept(element(*index), index)), owned)
     return made[0]

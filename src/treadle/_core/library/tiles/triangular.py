@@ -1,13 +1,12 @@
-"""Solves with triangular tiles, and the Cholesky factorisation."""
+"""Solves with triangular tiles."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle._core.frontend.composites import repeat
 from treadle._core.frontend.context import machine
 from treadle._core.frontend.conversions import select
-from treadle._core.library.define import Constant, intrinsic, wp
+from treadle._core.library.define import intrinsic
 from treadle._core.library.tiles import loops
 from treadle._core.library.tiles.arguments import TileTypeError, TileValueError, one_of, require_same_dtype
 from treadle._core.library.tiles.products import multiply
@@ -37,7 +36,7 @@ def product(a: TileTerm, b: TileTerm) -> TileTerm:
     return out
 
 
-def _by_panels(n: int, panel: Callable[[Any, int], None]) -> None:
+def by_panels(n: int, panel: Callable[[Any, int], None]) -> None:
     """`panel(top, height)` for a few rows at a time.
 
     Each row depends on the one before. Within a panel that chain runs through registers, which are several times as
@@ -50,9 +49,7 @@ def _by_panels(n: int, panel: Callable[[Any, int], None]) -> None:
         loops.in_turn(n // _PANEL, lambda i: panel(first + i * _PANEL, _PANEL))
 
 
-def _less_products(
-    top: Any, starts: Sequence[Any], left: Callable[[Any, int], Any], right: Callable[[Any], Any]
-) -> Any:
+def less_products(top: Any, starts: Sequence[Any], left: Callable[[Any, int], Any], right: Callable[[Any], Any]) -> Any:
     """For each row r of a panel, its start less `left(p, r) * right(p)` for all rows p above the panel."""
 
     def step(rests: Sequence[Any], p: Any) -> tuple[Any, ...]:
@@ -71,14 +68,14 @@ def _substitute_by_panels(triangle: TileTerm, x: TileTerm, j: Any, is_lower: boo
     def panel(top: Any, height: int) -> None:
         rows, solved = [row(top + r) for r in range(height)], list[Any]()
         starts = [x.get(i, j) for i in rows]
-        rests = _less_products(top, starts, lambda p, r: triangle.get(rows[r], row(p)), lambda p: x.get(row(p), j))
+        rests = less_products(top, starts, lambda p, r: triangle.get(rows[r], row(p)), lambda p: x.get(row(p), j))
         for i, rest in zip(rows, rests, strict=True):
             for k, known in zip(rows, solved, strict=False):
                 rest = rest - triangle.get(i, k) * known
             solved.append(rest if has_unit_diagonal else rest / triangle.get(i, i))
             x.at(i, j).write(solved[-1])
 
-    _by_panels(n, panel)
+    by_panels(n, panel)
 
 
 def substitute(triangle: TileTerm, x: TileTerm, is_lower: bool, has_unit_diagonal: bool = False) -> None:
@@ -175,58 +172,6 @@ def tile_cholesky_solve_inplace(L: TileTerm, y: TileTerm, fill_mode: Any = "lowe
     _solve_twice("tile_cholesky_solve_inplace", L, y, fill_mode, in_place=True)
 
 
-def _factor_panel(upper: TileTerm, top: Any, height: int) -> None:
-    rows, columns = range(height), [upper.shape[0] - top]
-
-    def column(j: Any) -> list[Any]:
-        return [upper.get(top + r, top + j) for r in rows]
-
-    def reduce(j: Any) -> None:
-        old = column(j)
-        new = _less_products(top, old, lambda p, r: upper.get(p, top + r), lambda p: upper.get(p, top + j))
-        for r in rows:
-            upper.at(top + r, top + j).write(select(j >= r, new[r], old[r]))
-
-    if type(top) is not int:
-        loops.each(columns, reduce)
-    corner: dict[tuple[int, int], Any] = {}  # the factor of the square on the diagonal
-    for r, c in itertools.combinations_with_replacement(rows, 2):
-        rest = upper.get(top + r, top + c)
-        for q in range(r):
-            rest = rest - corner[q, r] * corner[q, c]
-        corner[r, c] = wp.sqrt(rest) if r == c else rest / corner[r, r]
-
-    def finish(j: Any) -> None:
-        solved = list[Any]()
-        for r, old in enumerate(column(j)):
-            rest = old
-            for q, known in enumerate(solved):
-                rest = rest - corner[q, r] * known
-            solved.append(rest / corner[r, r])
-            upper.at(top + r, top + j).write(select(j > r, solved[-1], select(j == r, corner[r, r], old)))
-
-    loops.each(columns, finish)
-
-
-def _factor(lower: TileTerm) -> None:
-    """Cholesky in place, a column at a time. The other triangle is left alone."""
-    n = lower.shape[0]
-    with working_on(lower.transposed()) as upper:
-        if machine().serial_blocks:
-            _by_panels(n, lambda top, height: _factor_panel(upper, top, height))
-            return
-
-        def row(k: Any) -> None:
-            def reduced(j: Any) -> Any:
-                return repeat(k, upper.get(k, j), lambda rest, p: rest - upper.get(p, k) * upper.get(p, j))
-
-            loops.each([n - k], lambda j: upper.at(k, k + j).write(reduced(k + j)))
-            pivot = wp.sqrt(upper.get(k, k))
-            loops.each([n - k], lambda j: upper.at(k, k + j).write(select(j == 0, pivot, upper.get(k, k + j) / pivot)))
-
-        loops.in_turn(n, row)
-
-
 def pull_back_symmetric(lower: TileTerm, inner: TileTerm, has_unit_diagonal: bool = False) -> None:
     """Replace `inner` by `L^-T @ inner @ L^-1`."""
     substitute(lower.transposed(), inner, False, has_unit_diagonal)
@@ -240,37 +185,3 @@ def folded(whole: TileTerm, i: Any, j: Any) -> Any:
 
 def lower_part(tile: TileTerm) -> TileTerm:
     return tabulate(tile.shape, lambda i, j: select(i >= j, tile.get(i, j), 0.0), owned=False)
-
-
-def _factor_backward(lower: TileTerm, grad: TileTerm) -> None:
-    """From Murray, "Differentiation of the Cholesky decomposition" (2016)."""
-    inner = product(lower_part(lower).transposed(), lower_part(grad))
-    inner.fill(lambda i, j: select(i > j, inner.get(i, j), select(i == j, 0.5 * inner.get(i, j), 0.0)))
-    pull_back_symmetric(lower, inner)
-    grad.fill(lambda i, j: select(i >= j, folded(inner, i, j), grad.get(i, j)))
-
-
-def _triangle_of(a: TileTerm, fill_mode: Any) -> TileTerm:
-    is_lower = as_lower(a, fill_mode) is a
-    return tabulate(a.shape, lambda i, j: select(i >= j if is_lower else i <= j, a.get(i, j), 0.0), "shared", False)
-
-
-@intrinsic(python=False)
-def tile_cholesky(A: TileTerm, fill_mode: Any = "lower") -> TileTerm:
-    """The lower triangular `L` with `L @ L.T == A`, or for "upper" its transpose. Only that triangle of `A` is read."""
-    require_square("tile_cholesky", A)
-    loops.converge("tile_cholesky")
-    factor = _triangle_of(A, fill_mode)
-    run_routine("tile_cholesky", _factor, _factor_backward, as_lower(factor, fill_mode))
-    return factor
-
-
-@intrinsic(python=False)
-def tile_cholesky_inplace(A: TileTerm, fill_mode: Any = "lower", zero_opposite: Constant = True) -> None:
-    """Replace `A` by `tile_cholesky(A, fill_mode)`. Without `zero_opposite`, the other triangle keeps its values."""
-    require_square("tile_cholesky_inplace", A)
-    loops.converge("tile_cholesky_inplace")
-    lower = as_lower(A, fill_mode)
-    if zero_opposite:
-        loops.each(A.shape, lambda i, j: loops.when(i < j, lambda: lower.at(i, j).write(0.0)))
-    run_routine("tile_cholesky", _factor, _factor_backward, lower)

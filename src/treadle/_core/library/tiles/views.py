@@ -92,8 +92,4 @@ def tile_squeeze(t: TileTerm, axis: Any = None) -> TileTerm:
 @intrinsic(python=False)
 def tile_broadcast(a: TileTerm, shape: Any) -> TileTerm:
     """A view that repeats the elements to fill `shape`, as `numpy.broadcast_to` does."""
-    shape = checked_shape(shape)
-    added = len(shape) - a.ndim
-    if added < 0 or any(extent not in (1, wanted) for extent, wanted in zip(a.shape, shape[added:], strict=True)):
-        raise TileValueError(f"a tile of shape {a.shape} cannot be broadcast to {shape}")
-    return a.view(shape, [0] * added + [stride * (n > 1) for n, stride in zip(a.shape, a.strides, strict=True)])
+    return a.broadcast_to(checked_shape(shape))

@@ -140,12 +140,21 @@ def require_zero(b: Builder, seed: Adjoint, problem: str, kind: str = "runtime")
         b.check(b.op("eq", scalar, 0.0), kind, message)
 
 
+def extremum_refusal(atomic: Node) -> str:
+    """No run of a parallel loop can know the value that the others will leave in an element of a tile."""
+    return f"atomic_{atomic.attr.operation} on a tile has a derivative only where each lane gives one index and value"
+
+
 def _reverse_extremum(sweep: Sweep, node: Node, operands: AccessOperands, gradient: _Gradient) -> list[Value]:
     """The gradient goes to one of the threads whose value is the one that the element was left with."""
     b, analysis = sweep.b, sweep.analysis
-    if shared_root(node.args[0]) is not None:
-        raise analysis.refuse(node, f"atomic_{node.attr.operation} on a tile has no derivative")
-    final = read_again(sweep, node, operands, analysis.outcome_of(node))
+    is_tile = shared_root(node.args[0]) is not None
+    if is_tile and sweep.tiles.parallel is not None:
+        raise analysis.refuse(node, extremum_refusal(node))
+    if is_tile:
+        final = b.access("load", node.attr._replace(operation=""), operands._replace(values=()))
+    else:
+        final = read_again(sweep, node, operands, analysis.outcome_of(node))
     taken = []
     for k, (value, winner) in enumerate(zip(operands.values, final, strict=True)):
         zero = [b.zero(value.type)]

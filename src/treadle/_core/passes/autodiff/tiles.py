@@ -233,6 +233,8 @@ class Tiles:
 
     def is_read_as_left(self, node: Node, tile: Value) -> bool:
         """Whether the reversal of a node wants a tile as the node left it, and not as the node found it."""
+        if node.op == "atomic":
+            return node.attr.operation in ("min", "max")
         if node.op != "parallel":
             return node.op == "scope" and node.attr.has_adjoint
         reads, writes = self._accesses(node, tile)

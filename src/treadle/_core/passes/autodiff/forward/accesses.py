@@ -10,7 +10,7 @@ from treadle._core.ir import PTR, Access, AccessOperands, ArrayView, Node, Value
 from treadle._core.ir.blocks import shared_root
 from treadle._core.ir.folding import made_by
 from treadle._core.passes.autodiff.adjoints import Adjoint
-from treadle._core.passes.autodiff.memory import GRADIENT_SUFFIX, require_zero
+from treadle._core.passes.autodiff.memory import GRADIENT_SUFFIX, extremum_refusal, require_zero
 
 if TYPE_CHECKING:
     from treadle._core.passes.autodiff.forward.tangents import Tangents
@@ -98,14 +98,20 @@ class _Access:
             for k in () if node.attr.name.endswith(GRADIENT_SUFFIX) else used:
                 require_zero(self.b, Adjoint(old[k]), problem, "gradient")
             return old
-        if operation == "cas" or used or self.is_tile or not forward.setting.is_replayed:
+        if operation == "cas" or used or not (self.is_tile or forward.setting.is_replayed):
             raise forward.refuse(problem)
+        if self.is_tile and forward.is_in_parallel:
+            raise forward.refuse(extremum_refusal(node))
         return self._extremum(values)
 
     def _extremum(self, tangents: Sequence[Value]) -> list[Value]:
         """The element takes the tangent of one of the threads whose value it was left with."""
         b = self.b
-        final = b.access("atomic", Outcome(*self.node.attr), self.primal)
+        if self.is_tile:
+            b.append("barrier", (), ())
+            final = b.access("load", self.node.attr._replace(operation=""), self.primal._replace(values=()))
+        else:
+            final = b.access("atomic", Outcome(*self.node.attr), self.primal)
         for k, (value, winner, tangent) in enumerate(zip(self.primal.values, final, tangents, strict=True)):
             b.branch(b.op("eq", value, winner), functools.partial(self._access, [tangent], "store", k))
         return [b.zero(value.type) for value in final]

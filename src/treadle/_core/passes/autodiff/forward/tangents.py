@@ -81,6 +81,7 @@ class Tangents(Rewriter):
         self.never_null: set[Value] = set()  # among the tangents of pointers
         self._transposer = Transposer(accesses.TangentAccess if setting.is_replayed else Access)
         self._loops: list[Node] = []  # around the current node
+        self.is_in_parallel = False
 
     def of(self, value: Value) -> Tangent:
         return self.tangents.get(value, {})
@@ -218,7 +219,9 @@ class Tangents(Rewriter):
         summed = [node.results[k] for k in sums]
         with b.inside(Region([count.type for count in counts])) as body:
             self.bind(old.params, body.params)
+            self.is_in_parallel = True
             body.yields = [*self.splice(old), *self._flatten([old.yields[k] for k in sums], summed)]
+            self.is_in_parallel = False
         more = [kinds[k] for k in sums for _ in directions(self.needs(node.results[k]))]
         attr = node.attr._replace(reductions=(*kinds, *more))
         results = b.append("parallel", counts, [value.type for value in body.yields], attr, (body,))
