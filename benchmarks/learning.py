@@ -34,28 +34,23 @@ def backward_pass(kernel, dim, inputs, seed, expected):
     return compare(tape.backward, gradients, lambda: flat(expected()))
 
 
-@wp.func
-def across(column: wp.tile[float, BLOCK]):
-    return wp.tile_broadcast(wp.tile_reshape(column, (BLOCK, 1)), (BLOCK, DEPTH))
-
-
 @wp.kernel
 def attention_kernel(q: wp.array3d[float], k: wp.array3d[float], v: wp.array3d[float], out: wp.array3d[float]):
     head, i = wp.tid()
     queries = wp.tile_load(q[head], (BLOCK, DEPTH), (i * BLOCK, 0)) * SCALE
-    peak = wp.tile_full(BLOCK, -1e30, dtype=float)
-    weight = wp.tile_zeros(BLOCK, dtype=float)
-    total = wp.tile_zeros((BLOCK, DEPTH), dtype=float)
+    peak = wp.tile_full((BLOCK, 1), -1e30)
+    weight = wp.tile_zeros((BLOCK, 1))
+    total = wp.tile_zeros((BLOCK, DEPTH))
     for start in range(0, k.shape[1], BLOCK):
-        scores = wp.tile_matmul(queries, wp.tile_transpose(wp.tile_load(k[head], (BLOCK, DEPTH), (start, 0))))
-        higher = wp.tile_map(wp.max, peak, wp.tile_max(scores, axis=1))
-        weights = wp.tile_map(wp.exp, scores - across(higher))
-        decay = wp.tile_map(wp.exp, peak - higher)
-        weight = weight * decay + wp.tile_sum(weights, axis=1)
-        total = total * across(decay)
+        scores = queries @ wp.tile_load(k[head], (BLOCK, DEPTH), (start, 0)).T
+        higher = wp.max(peak, scores.max(axis=1, keepdims=True))
+        weights = wp.exp(scores - higher)
+        decay = wp.exp(peak - higher)
+        weight = weight * decay + weights.sum(axis=1, keepdims=True)
+        total = total * decay
         wp.tile_matmul(weights, wp.tile_load(v[head], (BLOCK, DEPTH), (start, 0)), total)
         peak = higher
-    wp.tile_store(out[head], total / across(weight), (i * BLOCK, 0))
+    wp.tile_store(out[head], total / weight, (i * BLOCK, 0))
 
 
 @workload
@@ -77,8 +72,8 @@ def attention():
 def layer_norm_kernel(x: wp.array2d[float], gain: wp.array[float], bias: wp.array[float], out: wp.array2d[float]):
     i = wp.tid()
     row = wp.tile_load(x[i], FEATURES)
-    centred = row - wp.tile_broadcast(wp.tile_sum(row) / float(FEATURES), (FEATURES,))
-    scale = 1.0 / wp.sqrt(wp.tile_sum(centred * centred)[0] / float(FEATURES) + EPSILON)
+    centred = row - row.sum() / float(FEATURES)
+    scale = 1.0 / wp.sqrt((centred * centred).sum()[0] / float(FEATURES) + EPSILON)
     wp.tile_store(out[i], centred * scale * wp.tile_load(gain, FEATURES) + wp.tile_load(bias, FEATURES))
 
 

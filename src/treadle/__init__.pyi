@@ -1430,14 +1430,20 @@ def thread_idx() -> vec3i:
 def tid() -> Any:
     """The index of this thread. Unpack it into two to four names for a launch with that many dimensions."""
 
+def tile_all(a: Any, axis: Any = None, keepdims: Any = False) -> Any:
+    """Whether every element, or every one along `axis`, is true."""
+
+def tile_any(a: Any, axis: Any = None, keepdims: Any = False) -> Any:
+    """Whether any element, or any along `axis`, is true."""
+
 def tile_arange(*args: Any, dtype: Any = float, storage: Any = "register") -> Any:
     """The tile of `range(stop)`, `range(start, stop)` or `range(start, stop, step)`, for constant numbers."""
 
-def tile_argmax(a: Any) -> Any:
-    """The row-major position of the first largest element, as a tile of one int32."""
+def tile_argmax(a: Any, axis: Any = None, keepdims: Any = False) -> Any:
+    """The row-major position of the first largest element, as a tile of one int32, or the positions along `axis`."""
 
-def tile_argmin(a: Any) -> Any:
-    """The row-major position of the first smallest element, as a tile of one int32."""
+def tile_argmin(a: Any, axis: Any = None, keepdims: Any = False) -> Any:
+    """The row-major position of the first smallest element, as a tile of one int32, or the positions along `axis`."""
 
 def tile_assign(dst: Any, src: Any, offset: Any = None) -> None:
     """Copy `src` into `dst`, starting at `offset`. The two may overlap."""
@@ -1445,10 +1451,12 @@ def tile_assign(dst: Any, src: Any, offset: Any = None) -> None:
 def tile_astype(t: Any, dtype: Any) -> Any:
     """A copy of a tile of scalars, converted to another scalar type."""
 
-def tile_atomic_add(a: Any, t: Any, offset: Any = None, bounds_check: Any = True) -> Any:
-    """Atomically add each element of a tile to `a`, from `offset` on. Gives the tile of the old values."""
+def tile_atomic_add(a: Any, t: Any, offset: Any = None, bounds_check: Any = True, *, mask: Any = None) -> Any:
+    """Like `tile_store`, but it adds each element atomically. Gives the old values, and zeros for those left out."""
 
-def tile_atomic_add_indexed(a: Any, indices: Any, t: Any, offset: Any = None, axis: Any = 0) -> Any:
+def tile_atomic_add_indexed(
+    a: Any, indices: Any, t: Any, offset: Any = None, axis: Any = 0, *, mask: Any = None
+) -> Any:
     """Like `tile_atomic_add`, but the positions along `axis` are `offset[axis] + indices`, which may repeat."""
 
 def tile_axpy(alpha: Any, src: Any, dest: Any) -> None:
@@ -1466,11 +1474,17 @@ def tile_bvh_query_next(query: Any) -> Any:
 def tile_bvh_query_ray(id: int, start: vec3, dir: vec3) -> Any:
     """`bvh_query_ray` for a whole block, whose threads all pass the same arguments."""
 
-def tile_cholesky(A: Any, fill_mode: Any = "lower") -> Any:
-    """The lower triangular `L` with `L @ L.T == A`, or for "upper" its transpose. Only that triangle of `A` is read."""
+def tile_cholesky(A: Any, fill_mode: Any = "lower", *, pivot_floor: Any = None) -> Any:
+    """The lower triangular `L` with `L @ L.T == A`, or for "upper" its transpose. Only that triangle of `A` is read.
 
-def tile_cholesky_inplace(A: Any, fill_mode: Any = "lower", zero_opposite: Any = True) -> None:
-    """Replace `A` by `tile_cholesky(A, fill_mode)`. Without `zero_opposite`, the other triangle keeps its values."""
+    A pivot, which is `L[k, k] ** 2`, is raised to `pivot_floor`: a number, or a tile with one for each row. One that is
+    not positive is a ValueError; see the option `check_pivots`.
+    """
+
+def tile_cholesky_inplace(
+    A: Any, fill_mode: Any = "lower", zero_opposite: Any = True, *, pivot_floor: Any = None
+) -> None:
+    """Replace `A` by its `tile_cholesky`. Without `zero_opposite`, the other triangle keeps its values."""
 
 def tile_cholesky_solve(L: Any, y: Any, fill_mode: Any = "lower") -> Any:
     """The `x` with `A @ x == y`, where `L` is `tile_cholesky(A, fill_mode)`."""
@@ -1481,8 +1495,8 @@ def tile_cholesky_solve_inplace(L: Any, y: Any, fill_mode: Any = "lower") -> Non
 def tile_diag_add(a: Any, d: Any) -> Any:
     """A copy of the square tile `a` with the elements of `d` added to its diagonal."""
 
-def tile_dot(a: Any, b: Any) -> Any:
-    """The sum of the products of all matching scalars, as a tile of one element."""
+def tile_dot(a: Any, b: Any, axis: Any = None, keepdims: Any = False) -> Any:
+    """The sum of the products of all matching scalars, as a tile of one element, or those sums along `axis`."""
 
 def tile_empty(shape: Any, dtype: Any = float, storage: Any = "register") -> Any:
     """A tile whose elements have no particular values until they are assigned."""
@@ -1515,17 +1529,34 @@ def tile_ldlt(A: Any, fill_mode: Any = "lower") -> Any:
     """
 
 def tile_load(
-    a: Any, shape: Any, offset: Any = None, storage: Any = "register", bounds_check: Any = True, aligned: Any = False
+    a: Any,
+    shape: Any,
+    offset: Any = None,
+    storage: Any = "register",
+    bounds_check: Any = True,
+    aligned: Any = False,
+    *,
+    mask: Any = None,
+    fill: Any = None,
 ) -> Any:
-    """The tile of the elements of `a` from `offset` on. Those beyond its edges are zero.
+    """The tile of the elements of `a` from `offset` on. Those beyond its edges, or where `mask` is false, are `fill`.
 
-    With `bounds_check=False` they are an error, as for `a[i]`. `aligned` is accepted, and never needed.
+    That is zero by default. Both may be single values or tiles, which are broadcast. With `bounds_check=False` an
+    element beyond the edges is an error, as for `a[i]`, unless it is masked. `aligned` is accepted, and never needed.
     """
 
 def tile_load_indexed(
-    a: Any, indices: Any, shape: Any, offset: Any = None, axis: Any = 0, storage: Any = "register"
+    a: Any,
+    indices: Any,
+    shape: Any,
+    offset: Any = None,
+    axis: Any = 0,
+    storage: Any = "register",
+    *,
+    mask: Any = None,
+    fill: Any = None,
 ) -> Any:
-    """Like `tile_load`, but the positions along `axis` are `offset[axis] + indices`. Those out of range give zeros."""
+    """Like `tile_load`, but the positions along `axis` are `offset[axis] + indices`. Those out of range give `fill`."""
 
 def tile_lower_solve(L: Any, y: Any) -> Any:
     """The `z` with `L @ z == y`, where only the lower triangle of `L` counts. `y` has one or two axes."""
@@ -1542,7 +1573,7 @@ def tile_lu(A: Any) -> Any:
 
 @typing.overload
 def tile_map(op: Any, a: Any, *args: Any) -> Any:
-    """The tile of `op(a[i], ...)`. Each further argument is a tile of the same shape, or one value for all elements."""
+    """The tile of `op(a[i], ...)`. Tiles are broadcast together, and any other argument serves all elements."""
 
 @typing.overload
 def tile_map(op: Any, a: Any, b: Any) -> Any:
@@ -1559,7 +1590,7 @@ def tile_matmul(a: Any, b: Any, alpha: float = 1.0, precision: Any = "default") 
 def tile_matmul(a: Any, b: Any, out: Any, alpha: Any = 1.0, beta: Any = 1.0, precision: Any = "default") -> None:
     """Do `out = alpha * a @ b + beta * out`. If `beta` is zero, `out` is not read."""
 
-def tile_max(a: Any, axis: Any = None) -> Any:
+def tile_max(a: Any, axis: Any = None, keepdims: Any = False) -> Any:
     """The largest element as a tile of one element, or the largest along `axis`. A NaN loses to a number."""
 
 def tile_mesh_query_aabb(id: int, low: vec3, high: vec3) -> Any:
@@ -1568,7 +1599,7 @@ def tile_mesh_query_aabb(id: int, low: vec3, high: vec3) -> Any:
 def tile_mesh_query_aabb_next(query: Any) -> Any:
     """A tile with another face for each thread, and -1 where they have run out."""
 
-def tile_min(a: Any, axis: Any = None) -> Any:
+def tile_min(a: Any, axis: Any = None, keepdims: Any = False) -> Any:
     """The smallest element as a tile of one element, or the smallest along `axis`. A NaN loses to a number."""
 
 def tile_ones(shape: Any, dtype: Any = float, storage: Any = "register") -> Any:
@@ -1583,7 +1614,7 @@ def tile_randf(shape: Any, rng: int, min: Any = None, max: Any = None, storage: 
 def tile_randi(shape: Any, rng: int, min: Any = None, max: Any = None, storage: Any = "register") -> Any:
     """A tile of random int32, in [min, max) if those are given. `rng` is left as it is."""
 
-def tile_reduce(op: Any, a: Any, axis: Any = None) -> Any:
+def tile_reduce(op: Any, a: Any, axis: Any = None, keepdims: Any = False) -> Any:
     """All elements, or those along `axis`, combined by `op`, which must be associative and commutative."""
 
 def tile_reshape(t: Any, shape: Any) -> Any:
@@ -1650,14 +1681,19 @@ def tile_stack_pop(s: Any) -> Any:
 def tile_stack_push(s: Any, value: Any, has_value: bool) -> int:
     """Each thread that has a value pushes it. Gives its slot, or -1 if it had none or the stack was full."""
 
-def tile_store(a: Any, t: Any, offset: Any = None, bounds_check: Any = True, aligned: Any = False) -> None:
-    """Copy a tile into `a`, from `offset` on. Elements beyond its edges are left out; see `tile_load`."""
+def tile_store(
+    a: Any, t: Any, offset: Any = None, bounds_check: Any = True, aligned: Any = False, *, mask: Any = None
+) -> None:
+    """Copy a tile into `a`, from `offset` on. Elements beyond its edges, or where `mask` is false, are left out."""
 
-def tile_store_indexed(a: Any, indices: Any, t: Any, offset: Any = None, axis: Any = 0) -> None:
+def tile_store_indexed(a: Any, indices: Any, t: Any, offset: Any = None, axis: Any = 0, *, mask: Any = None) -> None:
     """Like `tile_store`, but along `axis` it writes at `offset[axis] + indices`, where that is in range."""
 
-def tile_sum(a: Any, axis: Any = None) -> Any:
-    """The sum of all elements as a tile of one element, or the sums along `axis`."""
+def tile_sum(a: Any, axis: Any = None, keepdims: Any = False) -> Any:
+    """The sum of all elements as a tile of one element, or the sums along `axis`, which may be a tuple of axes.
+
+    With `keepdims` those axes stay, with length one. Truth values are counted, as int32.
+    """
 
 def tile_transpose(a: Any) -> Any:
     """A view of a 2D tile with its axes exchanged."""

@@ -29,9 +29,9 @@ def test_a_call_from_python_does_not_speak_of_a_kernel():
     assert "kernel" not in str(caught.value)
 
 
-def test_an_atomic_on_a_tile_names_what_works():
-    with pytest.raises(wp.WarpCodegenError, match="tile_scatter_add"):
-        result("wp.atomic_add(wp.tile_zeros(2), 0, 1.0)")
+def test_an_atomic_on_a_tile_counts_its_indices():
+    with pytest.raises(wp.WarpCodegenError, match=r"an integer for each axis of tile\(dtype=float32"):
+        result("wp.atomic_add(wp.tile_zeros((2, 2)), 0, 1.0)")
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,9 @@ def call_with_tiles(callee: Any, args: Sequence[Any], keywords: Mapping[str, Any
     overloads = [found.overload] if isinstance(found, Choice) else callee.overloads
     if callee.is_builtin():
         is_for_tiles = any(overload.definition.func.__module__.startswith(__package__) for overload in overloads)
-        return NotImplemented if is_for_tiles or _chooses_a_tile(callee, found) else _for_each_element(callee, given, tiles)
+        if is_for_tiles or _chooses_a_tile(callee, found):
+            return NotImplemented
+        return _for_each_element(callee, given, tiles)
     mapped = [key for key in tiles if not any(_declares_tile(overload, key) for overload in overloads)]
     if not mapped:
         return NotImplemented
