@@ -2,8 +2,8 @@
 
     python examples/flash_attention.py --tokens 1000 --causal
 
-A block takes 64 queries and goes over the keys 64 at a time, with a running maximum and sum for the softmax, so the
-matrix of all scores is never stored. The backward pass is derived from the kernel. Lengths need not be multiples of 64.
+A block takes a tile of queries and goes over the keys a tile at a time, with a running maximum and sum for the softmax,
+so the matrix of all scores is never stored. The backward pass is derived from the kernel. Any lengths will do.
 """
 
 import argparse
@@ -14,26 +14,27 @@ import torch
 
 import treadle as wp
 
-BLOCK = 64
+CPU_ROWS = 64  # of a tile
+CUDA_ELEMENTS = 512  # of a tile. The backward pass keeps some forty of them in shared memory.
 
 
 @functools.cache
-def operator_for(depth: int, value_depth: int, causal: bool) -> Any:
+def operator_for(rows: int, depth: int, value_depth: int, causal: bool) -> Any:
     """Tiles have constant shapes, so each size of head gets its own kernel."""
     scale = depth**-0.5
 
     @wp.kernel(module="unique")
     def attend(q: wp.array3d[float], k: wp.array3d[float], v: wp.array3d[float], out: wp.array3d[float]) -> None:
         head, block = wp.tid()
-        first = block * BLOCK
-        queries = wp.tile_load(q[head], (BLOCK, depth), (first, 0)) * scale
-        steps = wp.tile_arange(BLOCK, dtype=int)
-        peak = wp.tile_full((BLOCK, 1), -wp.inf)
-        weight = wp.tile_zeros((BLOCK, 1))
-        total = wp.tile_zeros((BLOCK, value_depth))
-        end = wp.min(k.shape[1], first + BLOCK) if causal else k.shape[1]
-        for start in range(0, end, BLOCK):
-            scores = queries @ wp.tile_load(k[head], (BLOCK, depth), (start, 0)).T
+        first = block * rows
+        queries = wp.tile_load(q[head], (rows, depth), (first, 0)) * scale
+        steps = wp.tile_arange(rows, dtype=int)
+        peak = wp.tile_full((rows, 1), -wp.inf)
+        weight = wp.tile_zeros((rows, 1))
+        total = wp.tile_zeros((rows, value_depth))
+        end = wp.min(k.shape[1], first + rows) if causal else k.shape[1]
+        for start in range(0, end, rows):
+            scores = queries @ wp.tile_load(k[head], (rows, depth), (start, 0)).T
             is_seen = start + steps < end
             if causal:
                 is_seen = is_seen & (start + steps <= first + steps[:, None])
@@ -43,13 +44,13 @@ def operator_for(depth: int, value_depth: int, causal: bool) -> Any:
             decay = wp.exp(peak - higher)
             weight = weight * decay + weights.sum(axis=1, keepdims=True)
             total = total * decay
-            wp.tile_matmul(weights, wp.tile_load(v[head], (BLOCK, value_depth), (start, 0)), total)
+            wp.tile_matmul(weights, wp.tile_load(v[head], (rows, value_depth), (start, 0)), total)
             peak = higher
         wp.tile_store(out[head], total / weight, (first, 0))
 
     return wp.torch_op(
         attend,
-        launch_dims=lambda q, k, v: (q.shape[0], (q.shape[1] + BLOCK - 1) // BLOCK),
+        launch_dims=lambda q, k, v: (q.shape[0], (q.shape[1] + rows - 1) // rows),
         output_dims=lambda q, k, v: (q.shape[0], q.shape[1], value_depth),
         block_dim=128,
     )
@@ -61,7 +62,8 @@ def flash_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_causal
     if not fits or q.shape[-1] != k.shape[-1] or 0 in (*k.shape[-2:], v.shape[-1]):
         raise ValueError(f"cannot attend with the shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}")
     heads = [x.reshape(q.shape[:-2].numel(), *x.shape[-2:]) for x in (q, k, v)]
-    out: torch.Tensor = operator_for(q.shape[-1], v.shape[-1], is_causal)(*heads)
+    rows = min(max(CUDA_ELEMENTS // max(q.shape[-1], v.shape[-1]), 1), 16) if q.is_cuda else CPU_ROWS
+    out: torch.Tensor = operator_for(rows, q.shape[-1], v.shape[-1], is_causal)(*heads)
     return out.reshape(*q.shape[:-1], v.shape[-1])
 
 

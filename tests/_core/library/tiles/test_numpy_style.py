@@ -30,6 +30,15 @@ def folded(x: Any):
     return x if x > 0.0 else type(x)(-2.0) * x
 
 @wp.func
+def cubed(x: Any):
+    v = wp.vec2d(x, x * x)
+    return v.x * v.y
+
+@wp.func
+def product(a: Any, b: Any):
+    return a @ b
+
+@wp.func
 def centred(x: Any):
     return x - x.sum(axis=-1, keepdims=True) / 18.0
 
@@ -49,6 +58,7 @@ def kernel(x: wp.array2d[wp.float64], out: wp.array3d[wp.float64]):
 IN_NUMPY = {
     "leaky": lambda x, slope=0.25: np.where(x > 0, x, slope * x),
     "folded": lambda x: np.where(x > 0, x, -2 * x),
+    "cubed": lambda x: x**3,
     "centred": lambda x: x - x.mean(axis=-1, keepdims=True),
     "polar": lambda x, y: (np.hypot(x, y), np.arctan2(y, x)),
     "looked_up": lambda x, table: x * table[(x > 0) + 2],
@@ -61,7 +71,7 @@ SMOOTH = [
     ("wp.clamp(0.1, -column, t)", "np.minimum(0.1, t)"),
     ("wp.dot(wp.vec3d(t, row, 1.0), wp.vec3d(1.0, 2.0, 3.0))", "t + 2 * row + 3"),
     "leaky(t) + leaky(row, slope=column)",
-    "folded(t) * centred(t)",
+    "folded(t) * centred(t) + cubed(row)",
     "polar(t, row)[0] * polar(row, column)[1]",
     "looked_up(t, row)",
     "(t.T * column.T).T",
@@ -74,7 +84,7 @@ SMOOTH = [
 ]
 DISCRETE = [
     "(t > 0.0) & ~(row <= t) | (t == t.max())",
-    "(t * 10.0).astype(int) << 2",
+    "(t * 10.0).astype(np.int32) << 2",
     "(t > 0.0).sum(axis=0) + (t != row).sum()",
     "(t > 0.9).any(axis=1, keepdims=True) ^ (t > -0.5).all(axis=0)",
     "t.argmax(axis=1, keepdims=True) * 100 + t.argmin(0) + t.argmax(keepdims=True)",
@@ -197,7 +207,8 @@ def test_reductions_over_several_axes_leave_out_inactive_lanes():
         ("wp.tile_load(x, (2, 2), mask=row > 0.0)", r"mask of shape \(18,\) cannot be broadcast to \(2, 2\)"),
         ("wp.tile_load(x, (3, 18), mask=t)", "truth values"),
         ("wp.tile_load(x, (3, 18), fill=wp.vec3())", "cannot be filled with vec3"),
-        ("wp.exp(t.astype(int))", r"exp\(int32\)"),
+        ("wp.exp(t.astype(int))", r"for an element of a tile: cannot call exp\(int32\)"),
+        ("product(t, t)", r"\(3, 18\) and \(3, 18\)"),
         ("leaky(t.astype(float))", "must be float64, but is float32"),
         ("u = 0.0 < t < 1.0", "neither true nor false"),
         ("t.sum(axis=(1, -1))", "only once"),

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from treadle._core.errors import WarpCodegenError, WarpCodegenTypeError, WarpCodegenValueError
 from treadle._core.frontend.composites import CompositeTerm
 from treadle._core.frontend.conversions import describe, known
@@ -55,7 +57,8 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
 
 
 def checked_dtype(dtype: Any) -> Any:
-    t = canonical_type(dtype)
+    is_numpy = isinstance(dtype, type) and issubclass(dtype, np.number | np.bool_)
+    t = scalars.dtype_from_numpy(dtype) if is_numpy else canonical_type(dtype)
     is_number = isinstance(t, type) and (t in scalars.SCALAR_TYPES or (is_composite_type(t) and not is_generic(t)))
     if not (is_number or isinstance(t, Struct)):
         raise TileTypeError(f"a tile holds numbers, vectors, matrices or structs, not {type_repr(t)}")

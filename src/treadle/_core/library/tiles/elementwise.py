@@ -14,6 +14,7 @@ from treadle._core.ir.blocks import COOPERATIVE, reachable_nodes
 from treadle._core.library.define import Constant, intrinsic, wp
 from treadle._core.library.tiles import loops
 from treadle._core.library.tiles.arguments import (
+    NeedsElementError,
     TileTypeError,
     TileValueError,
     broadcast_shape,
@@ -61,7 +62,7 @@ def operate(name: str, operands: Sequence[Any]) -> TileTerm:
     if name == "matmul":
         return wp.tile_matmul(*operands)
     if name in ("mul", "div") and all(map(_is_composite, operands)):
-        raise TileTypeError(
+        raise NeedsElementError(
             f"'{name}' of {' and '.join(map(describe, operands))} needs scalars on one side; "
             "wp.tile_map applies any other function to the elements"
         )

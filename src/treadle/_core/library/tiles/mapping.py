@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from treadle._core.errors import WarpCodegenError
+from treadle._core.errors import USER_ERRORS, WarpCodegenError
 from treadle._core.frontend.calls import call, call_overload
 from treadle._core.frontend.functions import Function, Overload
 from treadle._core.frontend.overloads import Choice, Temporary, find_overload, value_of
 from treadle._core.frontend.terms import Place
 from treadle._core.library.tiles import loops
 from treadle._core.library.tiles.annotations import tile
-from treadle._core.library.tiles.arguments import NeedsElementError, TileTypeError, broadcast_shape
+from treadle._core.library.tiles.arguments import NeedsElementError, TileTypeError, TileValueError, broadcast_shape
 from treadle._core.library.tiles.elementwise import call_for_element
 from treadle._core.library.tiles.term import TileTerm, tabulate
 
@@ -45,10 +45,12 @@ def call_with_tiles(callee: Any, args: Sequence[Any], keywords: Mapping[str, Any
         return _for_each_element(callee, given, mapped)
     try:  # A generic function gets whole tiles, unless it turns out to be written for single values.
         return call_overload(found)
-    except NeedsElementError as problem:
+    except USER_ERRORS as problem:
+        if isinstance(problem, TileTypeError | TileValueError) and not isinstance(problem, NeedsElementError):
+            raise  # It does work on tiles, and `a @ b` of their elements would mean something else.
         try:
             return _for_each_element(callee, given, mapped)
-        except WarpCodegenError:
+        except USER_ERRORS:
             raise problem from None
 
 
@@ -102,6 +104,10 @@ def _for_each_element(callee: Any, given: Mapping[Key, Any], mapped: Sequence[Ke
     def result(*index: Any) -> Any:
         args = [argument(key, index) for key in given if isinstance(key, int)]
         keywords = {key: argument(key, index) for key in given if isinstance(key, str)}
-        return call_for_element(name, lambda: call(callee, *args, **keywords))
+        try:
+            return call_for_element(name, lambda: call(callee, *args, **keywords))
+        except WarpCodegenError as error:
+            error.args = (f"for an element of a tile: {error}",)
+            raise
 
     return tabulate(shape, result)
