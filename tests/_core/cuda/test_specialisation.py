@@ -1,5 +1,6 @@
 """Code that is specialised on the facts of a launch is right for it, and has the shape that it is meant to have."""
 
+import random
 from unittest import mock
 
 import numpy as np
@@ -10,6 +11,8 @@ import treadle as wp
 from treadle._core.cuda import compiler, nvrtc
 from treadle._core.cuda.target import Target
 from treadle._core.cuda.thread_mapping import ThreadMapping
+from treadle._core.ir.interpreter import run_kernel
+from treadle._core.runtime.devices.device import HEADER
 
 from double import cubins
 
@@ -123,6 +126,39 @@ def test_rows_of_several_types(device, length):
     assert "4 neighbours along axis 1" in wp.explain(mixed, device=device)
 
 
+STREAMS = """
+@wp.kernel
+def stream(a: {0}, b: {1}, scale: wp.array[int], out: {0}):
+    {2} = wp.tid()
+    x, y = a[{2}], b[{2}]
+    b[{2}] = y + y
+    out[{2}] = x + x if (i + scale[-1]) & 2 == 0 else x
+"""
+ELEMENTS = ["uint8", "int16", "float16", "float32", "float64", "vec2ub", "vec3s", "vec2f", "vec3f", "vec4i", "vec3d"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_streams_give_what_the_interpreter_does(device, seed):
+    choose = random.Random(seed)
+    types, rank = choose.sample(ELEMENTS, 2), choose.randint(1, 3)
+    source = STREAMS.format(*(f"wp.array(dtype=wp.{x}, ndim={rank})" for x in types), ", ".join("kji"[-rank:]))
+    kernel = wp.exec_source(source, {"wp": wp, "__name__": f"streams{seed}"})["stream"]
+    shape = (*(choose.randint(1, 3) for _ in range(rank - 1)), 48)
+    dim, outcomes = (*shape[:-1], choose.randint(9, 48)), []
+    for where in (device, "cpu"):
+        a, b, out = arrays = [wp.zeros(shape, dtype=getattr(wp, types[k]), device=where) for k in (0, 1, 0)]
+        for each in (a, b):
+            each.assign(np.abs(numbers(*each.numpy().shape)).astype(each.numpy().dtype))
+        args = [a, b, wp.array([0, seed], dtype=int, device=where), out]
+        if where is device:
+            wp.launch(kernel, dim, args)
+        else:
+            build = kernel.compiled(wp.get_device(where))
+            run_kernel(build.ir, dim, build.pack(dim, args)[HEADER.size :])
+        outcomes.append([each.numpy().tobytes() for each in arrays])
+    assert outcomes[0] == outcomes[1]
+
+
 @pytest.mark.parametrize("shift", [0, 1])
 def test_parts_of_elements_that_may_not_be_aligned(device, shift):
     bodies, matrices, order = np.zeros(5, Body.numpy_dtype()), numbers(5 * 16 + 1), np.array([4, -2, 0, 1, 1], np.int32)
@@ -144,7 +180,7 @@ def test_thread_indices(device, config):
 def test_multipliers_divide_every_index():
     random = np.random.default_rng(0)
     for extent in [1, 2, 3, 7, 641, 2**16, 2**16 + 1, 2**31 - 2**12, *random.integers(1, 2**31, 100).tolist()]:
-        _, _, _, _, factor, _, _, shift, _, _ = np.frombuffer(ThreadMapping(256, 2).numbering((1, extent)), np.uint32)
+        _, _, _, _, factor, _, _, shift, _, _ = np.frombuffer(ThreadMapping(256, 2).number((1, extent))[1], np.uint32)
         edges = random.integers(0, 2**31, 100) // extent * extent
         turns = np.concatenate([edges, np.maximum(edges - 1, 0), [2**31 - 1]]).astype(np.uint64)
         assert_array_equal(((turns * factor >> 32) + turns).astype(np.uint32) >> shift, turns // extent)

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "LLVM text, assembly, CUDA C++ or PTX",
     )
     parser.add_argument(
-        "--arch", type=int, metavar="SM", help="the GPU architecture for cuda, ptx or passes, such as 90"
+        "--arch", type=int, metavar="SM", help="the GPU architecture for explain, cuda, ptx or passes, such as 90"
     )
     parser.add_argument("--block-dim", type=int, metavar="N", help="the threads in a block, for a kernel with tiles")
     parser.add_argument("--skip", metavar="PASS,...", help="optimisations to leave out, as the option skip_passes")
@@ -36,7 +36,7 @@ def execute(options: argparse.Namespace) -> None:
         kernel.module.options["skip_passes"] = options.skip
     try:
         if options.show == "explain":
-            print(wp.explain(kernel, block_dim=options.block_dim))
+            print(wp.explain(kernel, block_dim=options.block_dim, arch=options.arch))
         else:
             print(wp.inspect(kernel, options.show, arch=options.arch, block_dim=options.block_dim))
     except (*_COMPILE_ERRORS, errors.ArgumentValueError, ImportError, NotImplementedError) as error:

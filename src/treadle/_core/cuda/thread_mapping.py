@@ -6,6 +6,7 @@ multiplier for each division, as Granlund and Montgomery describe.
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 from treadle._core.ir.primitives import define_lowered
 
-_NUMBERING = struct.Struct("10I")  # `Numbering` in prelude/core.cuh
+_COUNT, _DIVISORS = struct.Struct("I"), struct.Struct("9I")  # `Numbering` in prelude/core.cuh
 
 # That loop, in a function that has work to do before and after it.
 define_lowered("each_thread", 0, effect="control", rule=lambda x, y, attr: not y)
@@ -27,23 +28,25 @@ class ThreadMapping(NamedTuple):
     group: int = 1  # Each turn runs so many neighbours along the last axis.
     resident: int = 0  # The grid has about so many threads for each multiprocessor at most, unless this is zero.
 
-    def turns(self, dim: Sequence[int]) -> int:
-        return math.prod(self._extents(dim))
-
     def most_blocks(self, multiprocessors: int, max_blocks: int) -> int:
         """Zero is no limit, as for `max_blocks`."""
         own = multiprocessors * -(-self.resident // self.width)
         return min(own, max_blocks) if own and max_blocks else own or max_blocks
 
-    def numbering(self, dim: Sequence[int]) -> bytes:
-        extents = [*self._extents(dim), 1, 1, 1][1:4]
-        shifts = [(extent - 1).bit_length() for extent in extents]
-        factors = [((1 << shift) - extent << 32) // extent + 1 for extent, shift in zip(extents, shifts, strict=True)]
-        count = self.turns(dim) if self.ndim else -(-self.turns(dim) // self.width)
-        return _NUMBERING.pack(count, *extents, *factors, *shifts)
+    def number(self, dim: Sequence[int]) -> tuple[int, bytes]:
+        """The blocks that would give each turn a thread of its own, and the `Numbering`."""
+        last = -(-dim[-1] // self.group)
+        turns = math.prod(dim[:-1]) * last
+        blocks = -(-turns // self.width)
+        return blocks, _COUNT.pack(turns if self.ndim else blocks) + _divisors((*dim[:-1], last)[1:])
 
-    def _extents(self, dim: Sequence[int]) -> list[int]:
-        return [*dim[:-1], -(-dim[-1] // self.group)]
+
+@functools.lru_cache(256)
+def _divisors(extents: tuple[int, ...]) -> bytes:
+    extents = (*extents, 1, 1, 1)[:3]
+    shifts = [(extent - 1).bit_length() for extent in extents]
+    factors = [(((1 << shift) - extent) << 32) // extent + 1 for extent, shift in zip(extents, shifts, strict=True)]
+    return _DIVISORS.pack(*extents, *factors, *shifts)
 
 
 def thread_loop(mapping: ThreadMapping | None, width: int, cooperates: bool, repeats: bool) -> list[str]:

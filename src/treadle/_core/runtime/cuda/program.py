@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from treadle._core import ir
 from treadle._core.cuda.compiler import Binary, compile_kernel
@@ -29,6 +29,7 @@ from treadle._core.settings.launch import STREAM, LaunchConfig
 if TYPE_CHECKING:
     from treadle._core.runtime.cuda.device import CudaDevice
 
+_T = TypeVar("_T")
 _PLAIN = LaunchSettings()
 _MOST_KEPT_LAUNCHES = 256
 _MOST_FACTS = 6  # Launches with yet others get code for their `coarse` facts.
@@ -81,7 +82,9 @@ class CudaProgram:
         self._variants: dict[tuple[BlockLayout | None, LaunchFacts], Variant] = {}
         self._adopted: dict[LaunchFacts, Binary] = {}
         self._launches: dict[tuple[Any, ...], _Prepared] = {}  # by the arrays' addresses and shapes
-        self._prepared: dict[tuple[Any, ...], _Prepared] = {}  # by the facts, for arrays that come and go
+        # For arrays and sizes that come and go:
+        self._chosen: dict[tuple[Any, ...], Variant] = {}
+        self._shapes: dict[tuple[Any, ...], Shape] = {}
         with build_lock:
             function = simplify(kernel.function)
             origins = access_origins(function, kernel.arrays)
@@ -129,7 +132,7 @@ class CudaProgram:
     def launch(self, block: bytes, settings: LaunchSettings = _PLAIN) -> None:
         stream = self.device.stream if settings is _PLAIN else self.stream_for(settings)
         key = (self._finder.key(block), stream.cuda_stream, settings.max_blocks, id(settings.config))
-        prepared = self._launches.get(key) or _keep(self._launches, key, self._find_launch(block, key[1], settings))
+        prepared = self._launches.get(key) or _keep(self._launches, key, self._prepare_launch(block, key[1], settings))
         variant = prepared.variant
         if variant.interface.records is None:
             variant.start(prepared.shape, prepared.header + block)
@@ -176,32 +179,35 @@ class CudaProgram:
                     f"sm_{compiled_for}"
                 )
 
-    def _find_launch(self, block: bytes, stream: int, settings: LaunchSettings) -> _Prepared:
-        chooses_grid = settings.config is None and (self.options["grid_stride"] or not settings.max_blocks)
-        facts = self._finder.find(block, self.device.sm_count, chooses_grid)
-        key = (facts, block[: HEADER.size], stream, settings.max_blocks, id(settings.config))
-        return self._prepared.get(key) or _keep(
-            self._prepared, key, self._prepare_launch(block, facts, stream, settings)
-        )
-
-    def _prepare_launch(self, block: bytes, facts: LaunchFacts, stream: int, settings: LaunchSettings) -> _Prepared:
-        ndim, *extents = HEADER.unpack_from(block)
-        dim, config, width = extents[:ndim], settings.config, self.options["block_dim"]
+    def _prepare_launch(self, block: bytes, stream: int, settings: LaunchSettings) -> _Prepared:
+        header, (_, max_blocks, config), width = HEADER.unpack_from(block), settings, self.options["block_dim"]
         if config is not None:
             self._check_architecture(config)
-        variant = self.variant(block_layout(dim, width) if self._cooperates else None, facts)
-        threads, max_blocks, header = math.prod(dim), settings.max_blocks, variant.header
-        if mapping := variant.interface.mapping:
-            threads, max_blocks = mapping.turns(dim), mapping.most_blocks(self.device.sm_count, max_blocks)
-            header = mapping.numbering(dim) + header
-        geometry = plan(variant.interface, threads, width, max_blocks, config)
+        dim = header[1 : 1 + header[0]]
+        chooses_grid = config is None and (self.options["grid_stride"] or not max_blocks)
+        layout = block_layout(dim, width) if self._cooperates else None
+        wanted = layout, self._finder.find(block, self.device.sm_count, chooses_grid)
+        variant = self._chosen.get(wanted) or _keep(self._chosen, wanted, self.variant(*wanted))
+        if (mapping := variant.interface.mapping) is None:
+            general = self._shape(variant, math.prod(dim), stream, max_blocks, config)
+            return _Prepared(variant, general, variant.header, config)
+        blocks, numbering = mapping.number(dim)
+        if (shape := self._shapes.get(key := (variant, blocks, stream, max_blocks))) is None:
+            most = mapping.most_blocks(self.device.sm_count, max_blocks)
+            shape = _keep(self._shapes, key, self._shape(variant, blocks * width, stream, most, None))
+        return _Prepared(variant, shape, numbering + variant.header, None)
+
+    def _shape(
+        self, variant: Variant, threads: int, stream: int, max_blocks: int, config: LaunchConfig | None
+    ) -> Shape:
+        geometry = plan(variant.interface, threads, self.options["block_dim"], max_blocks, config)
         shape = Shape(geometry, stream, config, variant.interface.limits.block is not None)
         variant.allow(geometry, config)
-        return _Prepared(variant, shape, header, config)
+        return shape
 
 
-def _keep(kept: dict[tuple[Any, ...], _Prepared], key: tuple[Any, ...], prepared: _Prepared) -> _Prepared:
+def _keep(kept: dict[tuple[Any, ...], _T], key: tuple[Any, ...], value: _T) -> _T:
     if len(kept) >= _MOST_KEPT_LAUNCHES:
         kept.clear()
-    kept[key] = prepared
-    return prepared
+    kept[key] = value
+    return value
