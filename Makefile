@@ -42,6 +42,7 @@ bench: $(VENV)/.has-bench torch
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/examples.py
 	$(BIN)/python benchmarks/simulators.py
+	$(BIN)/python benchmarks/gpu.py
 
 stubs: $(VENV)/.has-dev
 	$(BIN)/python tools/describe_builtins.py

@@ -11,7 +11,7 @@ import numpy as np
 
 import treadle as wp
 
-ROW, TILE = 1024, 32
+ROW, TILE, BINS = 1024, 32, 256
 
 
 @wp.kernel(enable_backward=False)
@@ -42,6 +42,17 @@ def product(x: wp.array2d[float], y: wp.array2d[float], out: wp.array2d[float]):
         left = wp.tile_load(x, shape=(TILE, TILE), offset=(TILE * i, k))
         wp.tile_matmul(left, wp.tile_load(y, shape=(TILE, TILE), offset=(k, TILE * j)), total)
     wp.tile_store(out, total, offset=(TILE * i, TILE * j))
+
+
+@wp.kernel(enable_backward=False)
+def loss(x: wp.array2d[float], y: wp.array2d[float], out: wp.array[float]):
+    i, j = wp.tid()
+    wp.atomic_add(out, 0, (x[i, j] - y[i, j]) * (x[i, j] - y[i, j]))
+
+
+@wp.kernel(enable_backward=False)
+def histogram(keys: wp.array[int], out: wp.array[int]):
+    wp.atomic_add(out, keys[wp.tid()] & (BINS - 1), 1)
 
 
 def array_softmax(xp, x, y):
@@ -100,6 +111,42 @@ def measure(name, rows, repeats):
     return times
 
 
+def measure_reductions(rows, repeats):
+    """Treadle alone, after a copy of as many integers to compare with. Yields each name and time."""
+    random = np.random.default_rng(0)
+    (x, y), numbers = random.random((2, rows, ROW), np.float32), random.integers(0, 1 << 30, rows * ROW, np.int32)
+    source, out, floats, count = (
+        wp.array(numbers),
+        wp.zeros(numbers.size, dtype=int),
+        [wp.array(x), wp.array(y)],
+        x.size,
+    )
+    total, bins, keys, values = wp.zeros(1), *(wp.zeros(n, dtype=int) for n in (BINS, 2 * count, 2 * count))
+    work = {
+        "copy": (lambda: wp.copy(out, source), out, numbers),
+        "loss": (
+            lambda: (total.zero_(), wp.launch(loss, x.shape, [*floats, total])),
+            total,
+            np.square(x - y).sum(dtype=float),
+        ),
+        "histogram": (
+            lambda: (bins.zero_(), wp.launch(histogram, count, [source, bins])),
+            bins,
+            np.bincount(numbers % BINS),
+        ),
+        "scan": (lambda: wp.utils.array_scan(source, out), out, numbers.cumsum(dtype=np.int32)),
+        "sort": (
+            lambda: (wp.copy(keys, source), wp.utils.radix_sort_pairs(keys, values, count)),
+            keys[:count],
+            np.sort(numbers),
+        ),
+    }
+    for name, (run, result, expected) in work.items():
+        elapsed = milliseconds(run, repeats)
+        np.testing.assert_allclose(result.numpy(), expected, rtol=1e-3 * (result is total))
+        yield name, elapsed
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=16384, help=f"a multiple of {TILE}, and at least {ROW}")
@@ -115,6 +162,8 @@ def main():
     for name in WORKLOADS:
         times = measure(name, options.rows, options.repeats)
         print(f"{name:10}", *(f"{who} {time:9.3f}" for who, time in times.items()), sep="   ")
+    for name, elapsed in measure_reductions(options.rows, options.repeats):
+        print(f"{name:10}   treadle {elapsed:9.3f}")
 
 
 if __name__ == "__main__":

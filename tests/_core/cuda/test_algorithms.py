@@ -68,6 +68,7 @@ def test_a_sort_reads_and_writes_whole_sectors(double):
     with double.counting() as counts:
         wp.utils.radix_sort_pairs(keys, values, TILE, 0, 8)
     assert counts.load_sectors == counts.store_sectors == 2 * TILE // 8 and counts.global_atomics == 0
+    assert counts.barriers <= 8
 
 
 def test_segments_in_any_order_with_gaps(device):
