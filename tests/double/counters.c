@@ -28,6 +28,7 @@ void double_access(AccessKind kind, const void* address, unsigned bytes, const v
     if (!double_is_counting) return;
     tally.host_atomics += kind == ATOMIC && is_pinned(address);
     const long offset = shared_offset(address);
+    watch_for_races(kind, offset, bytes);
     if (offset < 0 && !is_in_arena(address)) return;
     if (length == capacity) accesses = realloc(accesses, (capacity = 2 * capacity + 1024) * sizeof *accesses);
     const size_t at = offset < 0 ? (size_t)address : (size_t)offset;

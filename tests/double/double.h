@@ -155,7 +155,8 @@ long shared_offset(const void* address); /* negative outside the block's dynamic
 
 #define COUNTERS(X)                                                                                                \
     X(threads) X(blocks) X(barriers) X(load_requests) X(load_sectors) X(store_requests) X(store_sectors)           \
-    X(wide_requests) X(global_atomics) X(shared_requests) X(shared_atomics) X(bank_conflicts) X(host_atomics)
+    X(wide_requests) X(global_atomics) X(shared_requests) X(shared_atomics) X(bank_conflicts) X(host_atomics)       \
+    X(shared_races)
 #define DECLARE_COUNTER(name) unsigned long name;
 typedef struct {
     COUNTERS(DECLARE_COUNTER)
@@ -167,4 +168,6 @@ extern bool double_is_counting;
 
 void double_access(AccessKind kind, const void* address, unsigned bytes, const void* site);
 void count_requests(void);
+void watch_for_races(AccessKind kind, long offset, unsigned bytes);
+unsigned long running_epoch(void); /* It is another for each block, and after each of its barriers. */
 void write_counts(const char* entry);

@@ -49,6 +49,7 @@ typedef struct {
 
 typedef struct {
     Dim3 index;
+    unsigned long serial;
     unsigned rank, started, finished;
     Barrier barrier, running_barrier, *cluster_barrier;
     unsigned votes[2];
@@ -172,6 +173,10 @@ void double_trap(void) { fail_launch(CUDA_ERROR_LAUNCH_FAILED); }
 unsigned running_lane(void) { return lane; }
 unsigned long running_warp(void) { return (unsigned long)&block->warps[lane / WARP]; }
 
+unsigned long running_epoch(void) {
+    return (block->serial << 32) + block->barrier.phase + block->running_barrier.phase;
+}
+
 long shared_offset(const void* address) {
     const long offset = (const char*)address - grid->shared_memory();
     return offset < (long)grid->shared_bytes ? offset : -1;
@@ -258,6 +263,7 @@ void double_wait_for_copies(unsigned groups_left) {
             link = &copy->earlier;
             continue;
         }
+        watch_for_races(STORE, shared_offset(copy->target), copy->bytes);
         memcpy(copy->target, copy->source, copy->bytes);
         *link = copy->earlier;
         free(copy);
@@ -302,7 +308,8 @@ static void run_clusters(unsigned long first, unsigned count, Dim3 clusters) {
         const Dim3 at = unravel(first + k / size, clusters), within = unravel(k % size, shape);
         barriers[k / size] = (Barrier){size * width};
         blocks[k].index = (Dim3){at.x * shape.x + within.x, at.y * shape.y + within.y, at.z * shape.z + within.z};
-        blocks[k].rank = k % size;
+        static unsigned long serial;
+        blocks[k].serial = ++serial, blocks[k].rank = k % size;
         blocks[k].barrier.expected = blocks[k].running_barrier.expected = width;
         for (unsigned n = 0; n < width; ++n) blocks[k].warps[n / WARP].running |= 1u << n % WARP;
         blocks[k].cluster_barrier = &barriers[k / size];

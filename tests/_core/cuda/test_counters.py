@@ -17,10 +17,13 @@ extern "C" __global__ void probe(const Arguments a) {
     if (a.kind == 1) ((float*)shared_memory)[at] = 1.0f;
     if (a.kind == 2) { const float4 v = {1, 2, 3, 4}; *(float4*)(shared_memory + 4 * at) = v; }
     if (a.kind == 3) { const float4 v = *(float4*)(a.data + at); if (threadIdx.x < 5) atomicAdd(a.data, v.x); }
+    if (a.kind >= 4) ((float*)shared_memory)[threadIdx.x] = 1.0f;
+    if (a.kind == 4) a.data[at] = ((float*)shared_memory)[threadIdx.x ^ 1];
     __syncthreads();
+    if (a.kind == 5) a.data[at] = ((float*)shared_memory)[threadIdx.x ^ 1];
 }
 """
-GLOBAL, SHARED, WIDE_SHARED, WIDE_GLOBAL = range(4)
+GLOBAL, SHARED, WIDE_SHARED, WIDE_GLOBAL, SWAP, SWAP_AFTER_BARRIER = range(6)
 
 
 @pytest.fixture
@@ -55,6 +58,11 @@ def test_bank_conflicts(double, run):
 def test_wide_requests_and_atomics(double, run):
     counts = counted(double, run, WIDE_GLOBAL, 4)
     assert (counts.wide_requests, counts.load_sectors, counts.global_atomics, counts.store_requests) == (4, 64, 10, 0)
+
+
+def test_races(double, run):
+    cases = {(SHARED, 1): 0, (SHARED, 0): 2 * 63, (SWAP, 1): 2 * 64, (SWAP_AFTER_BARRIER, 1): 0}
+    assert {case: counted(double, run, *case).shared_races for case in cases} == cases
 
 
 @pytest.mark.parametrize("kind", [WIDE_SHARED, WIDE_GLOBAL])
