@@ -98,8 +98,10 @@ class Identified:
             self._copy_in(record)
 
     def _copy_in(self, record: bytes) -> None:
-        if record != self._latest[0]:  # Most builds of a grid have the same one as the last.
-            staged = wp.empty(len(record), dtype=wp.uint8, device="cpu", pinned=self.device.is_cuda)
+        # Pinning takes the driver far longer than a small build takes, so it is kept for graphs.
+        pinned = self.device.is_cuda and self.device.stream.is_capturing
+        if record != self._latest[0] or pinned > self._latest[1].pinned:  # Most builds of a grid repeat the last one.
+            staged = wp.empty(len(record), dtype=wp.uint8, device="cpu", pinned=pinned)
             ctypes.memmove(address(staged), record, len(record))
             self._latest = record, staged
         wp.copy(self._record, self._latest[1])

@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 
 _ATTACHED_TO_ALL_STREAMS = 1
 _PORTABLE_AND_MAPPED = 3  # pinned for, and visible to, every GPU
+_OF_KIND = [
+    getattr(api.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
+    for name in ("MEMORY_TYPE", "IS_MANAGED", "MEMPOOL_HANDLE")
+]
 
 
 class Allocation:
@@ -122,9 +126,7 @@ class Memory:
         return int(self.device.cu.cuPointerGetAttributes(1, asked, address)[0])
 
     def kind_at(self, address: int) -> MemoryKind:
-        names = ("MEMORY_TYPE", "IS_MANAGED", "MEMPOOL_HANDLE")
-        asked = [getattr(api.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
-        where, is_managed, pool = map(int, self.device.cu.cuPointerGetAttributes(len(asked), asked, address))
+        where, is_managed, pool = map(int, self.device.cu.cuPointerGetAttributes(len(_OF_KIND), _OF_KIND, address))
         if is_managed:
             return MemoryKind.CUDA_MANAGED
         if where == api.CUmemorytype.CU_MEMORYTYPE_DEVICE:

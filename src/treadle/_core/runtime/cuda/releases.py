@@ -10,12 +10,11 @@ event can stand for that work, so the memory is held until the host next waits f
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle._core.cuda.driver import api, cu
@@ -27,18 +26,19 @@ if TYPE_CHECKING:
 
 _Call = tuple[Callable[..., Any], tuple[Any, ...]]
 _MOST_HELD = 1 / 8  # of the device's memory
+_RELAXED = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 lock = threading.Lock()  # No capture begins while it is held. Collections, which may happen anywhere, only try it.
 
 
-@contextlib.contextmanager
-def outside_graphs() -> Iterator[None]:
+class outside_graphs:
     """Lets this thread make the calls that a capture forbids because it would not record them."""
-    earlier = cu.cuThreadExchangeStreamCaptureMode(api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-    try:
-        yield
-    finally:
-        cu.cuThreadExchangeStreamCaptureMode(earlier)
+
+    def __enter__(self) -> None:
+        self._earlier = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuThreadExchangeStreamCaptureMode(self._earlier)
 
 
 class _Keeper:

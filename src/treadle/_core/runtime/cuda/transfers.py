@@ -31,7 +31,7 @@ def _row_major(span: Span) -> tuple[int, ...]:
 
 
 def _is_packed(span: Span) -> bool:
-    return all(
+    return span.strides == (span.element_size,) or all(
         n == 1 or step == dense for n, step, dense in zip(span.shape, span.strides, _row_major(span), strict=True)
     )
 
@@ -148,8 +148,8 @@ class Transfers:
     def fill(self, dest: Span, element: bytes) -> None:
         device = self.device
         device.keep_for_graphs(dest)
-        for size, function in _FILLS.items():
-            if _is_packed(dest) and element == element[:size] * (len(element) // size) and dest.ptr % size == 0:
+        for size, function in _FILLS.items() if _is_packed(dest) else ():
+            if element == element[:size] * (len(element) // size) and dest.ptr % size == 0:
                 word = int.from_bytes(element[:size], "little")
                 getattr(device.cu, function)(dest.ptr, word, _size(dest) // size, device.stream.cuda_stream)
                 return
