@@ -8,6 +8,8 @@ import treadle as wp
 from treadle._core.utils.blockwise import radix
 from treadle._core.utils.blockwise.support import TILE
 
+from double import cubins
+
 
 def integers(count, high, dtype=np.int32, low=0):
     return np.random.default_rng(count).integers(low, high, count).astype(dtype)
@@ -68,7 +70,7 @@ def test_a_sort_reads_and_writes_whole_sectors(double):
     with double.counting() as counts:
         wp.utils.radix_sort_pairs(keys, values, TILE, 0, 8)
     assert counts.load_sectors == counts.store_sectors == 2 * TILE // 8 and counts.global_atomics == 0
-    assert counts.barriers <= 8
+    assert counts.barriers <= 8 and not counts.shared_races
 
 
 def test_segments_in_any_order_with_gaps(device):
@@ -182,9 +184,23 @@ def test_a_mesh_has_the_dipoles_of_the_cpu(device):
         assert_allclose(found[name], expected[name], rtol=1e-4, atol=1e-4, err_msg=name)
 
 
-def test_the_nodes_of_a_tree_are_read_in_wide_loads():
-    @wp.kernel
-    def cast(mesh: wp.uint64, depth: wp.array[float]):
-        depth[wp.tid()] = wp.mesh_query_ray(mesh, wp.vec3(), wp.vec3(1.0), 9.0).t
+@wp.kernel(module="unique", enable_backward=False)
+def cast(mesh: wp.uint64, rays: wp.array[wp.vec3], depth: wp.array[float]):
+    depth[wp.tid()] = wp.mesh_query_ray(mesh, wp.vec3(), rays[wp.tid()], 9.0).t
 
+
+def test_a_walk_has_wide_loads_and_few_registers_and_leaves_its_stack_uncleared(tmp_path):
     assert "16-byte loads" in wp.explain(cast, arch=90)
+    cubin = wp.compile_aot_module(cast.module, arch=90, module_dir=tmp_path)[0].read_bytes()
+    assert [entry.registers <= 64 for entry in cubins.entries(cubin).values()] == [True]
+    assert ".at[k] = " not in next(tmp_path.glob("*.cu")).read_text()
+
+
+def test_only_a_graph_pins_the_record_of_a_grid(double):
+    points, grid = wp.zeros(9, dtype=wp.vec3), wp.HashGrid(2, 2, 2)
+    with double.recording() as plain:
+        grid.build(points, 1.0)
+    with double.recording() as captured:
+        replayed(lambda: grid.build(points, 1.0))
+    pins = [any(call["call"] == "cuMemHostAlloc" for call in calls) for calls in (plain, captured)]
+    assert pins == [False, True]

@@ -218,3 +218,31 @@ def test_saxpy_is_no_longer_than_in_warp_and_has_wide_loads():
 def test_explain_names_the_wide_accesses():
     text = wp.explain(gather, arch=90)
     assert "on sm_90" in text and "'matrices': 16-byte loads" in text and "'out': 16-byte stores" in text
+
+
+@wp.struct
+class Particle:
+    position: wp.vec3
+    kind: int
+
+
+@wp.kernel(enable_backward=False)
+def weigh(particles: wp.array[Particle], out: wp.array[float]):
+    particle = particles[wp.tid()]
+    out[wp.tid()] = wp.length_sq(particle.position) * float(particle.kind)
+
+
+def test_fields_of_different_types_share_a_load(device):
+    @wp.kernel(enable_backward=False)
+    def weigh_changed(particles: wp.array[Particle], same: wp.array[Particle], out: wp.array[float]):
+        i = wp.tid()
+        position = particles[i].position
+        same[i].kind = 7
+        out[i] = wp.length_sq(position) * float(particles[i].kind)
+
+    assert wp.inspect(weigh, "ptx", arch=90).count("ld.global") == 1
+    particles, out = wp.array([Particle(wp.vec3(k, 1, 2), -k) for k in range(5)], dtype=Particle), wp.zeros(5)
+    wp.launch(weigh, 5, [particles, out])
+    assert out.list() == [(k * k + 5) * -k for k in range(5)]
+    wp.launch(weigh_changed, 5, [particles, particles, out])
+    assert out.list() == [(k * k + 5) * 7 for k in range(5)]

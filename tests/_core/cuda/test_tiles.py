@@ -41,9 +41,16 @@ def multiplied(kernel, shape, left, right, **settings):
     return c.numpy()
 
 
-@pytest.mark.parametrize("seed", [0, 3, 11, 14])
+@pytest.mark.parametrize("seed", [0, 3, 11])
 def test_random_tile_kernels(device, seed):
     check_tile_kernel(device, seed, most=1 << 12)
+
+
+@pytest.mark.parametrize("seed", [5, 14])
+def test_random_tile_kernels_have_no_race(double, seed):
+    with double.counting() as counts:
+        check_tile_kernel("cuda:0", seed, most=1 << 12)
+    assert counts.shared_requests and not counts.shared_races
 
 
 @pytest.mark.parametrize(
@@ -239,3 +246,59 @@ def test_a_product_meets_the_values_of_lanes_in_shared_memory(device):
     values, c = whole_numbers(16, 16), wp.zeros((16, 16))
     wp.launch_tiled(weighted, 1, [wp.array(values, wp.float16), c], block_dim=32)
     np.testing.assert_array_equal(c.numpy(), 2 * values @ values * (np.arange(256) % 32).reshape(16, 16))
+
+
+def fourier(dtype, shape):
+    @wp.kernel(module="unique")
+    def transform(x: wp.array2d[dtype], out: wp.array2d[dtype]):
+        tile = wp.tile_load(x, shape)
+        wp.tile_fft(tile)
+        wp.tile_store(out, tile)
+
+    return transform
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "tolerance"),
+    [(wp.vec2f, (1, 1024), 4e-7), (wp.vec2d, (3, 42), 1e-15), (wp.vec2f, (2, 22), 4e-7)],
+)
+def test_fourier_transforms_and_their_gradients(device, dtype, shape, tolerance):
+    values, seed = whole_numbers(2, *shape, 2).astype(float)
+    x, out = (wp.array(values, dtype, requires_grad=True) for _ in range(2))
+    with wp.Tape() as tape:
+        wp.launch_tiled(fourier(dtype, shape), 1, [x, out], block_dim=64)
+    tape.backward(grads={out: wp.array(seed, dtype)})
+    for found, expected in (out, np.fft.fft(values @ [1, 1j])), (x.grad, np.fft.ifft(seed @ [1, 1j], norm="forward")):
+        assert np.linalg.norm(found.numpy() @ [1, 1j] - expected) < tolerance * np.linalg.norm(expected)
+
+
+def test_a_transform_of_1024_points_takes_three_passes(double):
+    x = wp.zeros((1, 1024), dtype=wp.vec2)
+    with double.counting() as counts:
+        wp.launch_tiled(fourier(wp.vec2, x.shape), 1, [x, x], block_dim=128)
+    assert counts.barriers <= 3 + 2 and counts.bank_conflicts == counts.shared_races == 0
+    assert counts.shared_requests <= (2 * 3 + 2) * 1024 // 32  # A point moves in one piece.
+
+
+def sorter(dtype, size):
+    @wp.kernel(module="unique", enable_backward=False)
+    def sort(keys: wp.array[dtype], order: wp.array[int]):
+        positions = wp.tile_arange(size, dtype=int)
+        wp.tile_sort(wp.tile_load(keys, size), positions)
+        wp.tile_store(order, positions)
+
+    return sort
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(wp.int32, 5), (wp.float32, 512), (wp.float64, 1100)])
+def test_a_sort_of_a_tile_is_stable(device, dtype, size):
+    keys, order = rng.integers(-size // 4, size // 4, size), wp.zeros(size, dtype=int)
+    wp.launch_tiled(sorter(dtype, size), 1, [wp.array(keys, dtype), order], block_dim=64)
+    np.testing.assert_array_equal(order.numpy(), np.argsort(keys, kind="stable"))
+
+
+def test_a_sort_takes_several_of_its_45_steps_between_barriers(double):
+    arrays = [wp.zeros(512), wp.zeros(512, dtype=int)]
+    with double.counting() as counts:
+        wp.launch_tiled(sorter(wp.float32, 512), 1, arrays, block_dim=64)
+    assert counts.barriers <= 20 and not counts.shared_races

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 from treadle._core.cuda import nvrtc
 from treadle._core.cuda.target import CLUSTER_ARCH, Target
 from treadle._core.errors import ArgumentValueError, WarpCodegenError
+from treadle._core.ir import Function
+from treadle._core.ir.blocks import reachable_nodes
 from treadle._core.settings import log
 from treadle._core.settings.launch import KernelAttributes, launch_bounds_of
 
 Dim3 = tuple[int, ...]
+_MOST_NODES_OF_A_WALK, _REGISTERS_OF_A_WALK = 1500, 64  # Half of a multiprocessor's threads then fit.
 _warned_of_llvm = False
 
 
@@ -61,6 +64,19 @@ def qualifiers(name: str, options: Mapping[str, Any], target: Target) -> tuple[s
     if attributes.max_registers_per_thread:
         words.append(f"__maxnreg__({attributes.max_registers_per_thread})")
     return "".join(word + " " for word in words), Limits(most_threads, most_blocks, cluster, block)
+
+
+def register_limit_for_walks(function: Function, options: Mapping[str, Any]) -> str:
+    """A qualifier, or nothing. A kernel is given the registers of its greediest path, however rare that is.
+
+    A short one that keeps a stack mostly waits for memory, and needs many resident threads more than it needs those.
+    """
+    is_whole_program = options["mode"] != "debug" and options["optimization_level"] in (None, 3)
+    own, reached = list(function.body.walk()), list(reachable_nodes(function))
+    rare = (x for node in reached if node.op == "call" and node.attr.rare for x in node.attr.body.walk())
+    walks = all(any(x.op == "buffer_new" and x.args[0].undefined for x in nodes) for nodes in (own, rare))
+    is_short = len(own) <= _MOST_NODES_OF_A_WALK and not any(node.op == "native" for node in reached)
+    return f"__maxnreg__({_REGISTERS_OF_A_WALK}) " * (is_whole_program and walks and is_short)
 
 
 def _has_clusters(name: str, feature: str, target: Target) -> bool:

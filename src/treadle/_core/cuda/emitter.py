@@ -233,10 +233,9 @@ class BodyEmitter:
         self.define(node.results[0], spellings.cast(stored, type, entry))
 
     def emit_buffer_new(self, node: Node) -> None:
-        buffer = node.results[0]
-        self.line(
-            f"for (int k = 0; k < {buffer.type.length}; ++k) {self.name(buffer)}.at[k] = {self.name(node.args[0])};"
-        )
+        (buffer,), (fill,) = node.results, node.args
+        if not fill.undefined:
+            self.line(f"for (int k = 0; k < {buffer.type.length}; ++k) {self.name(buffer)}.at[k] = {self.name(fill)};")
 
     def emit_buffer_insert(self, node: Node) -> None:
         self.assign(node.results, node.args[:1])
@@ -421,6 +420,8 @@ class BodyEmitter:
     def emit_call(self, node: Node) -> None:
         name, context = self.code.callee(node.attr)
         self.reads_thread |= "thread" in context
+        # What a call refers to lies in local memory. Of a copy, only the paths that make the call pay for that.
+        context = ["Thread(thread)" if each == "thread" else each for each in context]
         self.declare(node.results)
         given = [each for arg in node.args for each in _variables(arg, self.name(arg))]
         self.line(f"{name}({', '.join([*context, *given, *self.read(node.results)])});")

@@ -19,7 +19,7 @@ from treadle._core.cuda.routines import call_mathdx, is_handed_over
 from treadle._core.cuda.snippets import accompany_snippets, reserve_unread_tiles
 from treadle._core.cuda.specialise import specialise
 from treadle._core.cuda.target import Target, shared_bytes_to_count_on
-from treadle._core.cuda.wide import widen_accesses
+from treadle._core.cuda.wide import widen_accesses, widen_tile_accesses
 from treadle._core.ir import Function, Location
 from treadle._core.ir.blocks import reachable_nodes
 from treadle._core.ir.warps import WARP
@@ -132,6 +132,7 @@ BLOCK_PASSES: list[Pass[Job]] = [
     Pass("distribute_runs", lambda f, job: tiles.distribute_runs(f, job.block)),
     Pass("allocate_shared_memory", lambda f, job: tiles.allocate_shared_memory(f, job.block)),
     Pass("insert_barriers", _insert_barriers),
+    Pass("widen_tile_accesses", lambda f, job: widen_tile_accesses(f, job.facts), optional=True),
     Pass("swizzle_tiles", lambda f, job: tiles.swizzle_tiles(f, job.block), optional=True),
     Pass("copy_asynchronously", lambda f, job: tiles.copy_asynchronously(f), optional=True),
 ]

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from treadle._core.cuda import pipeline
-from treadle._core.cuda.attributes import Limits, qualifiers, uses_llvm
+from treadle._core.cuda.attributes import Limits, qualifiers, register_limit_for_walks, uses_llvm
 from treadle._core.cuda.emitter import BodyEmitter, KernelCode
 from treadle._core.cuda.facts import NO_FACTS, LaunchFacts
 from treadle._core.cuda.mathdx import DeviceFunction
@@ -86,6 +86,7 @@ def translate(
     ordering = plan_ordering(function, kernel.arrays, options)
     code = KernelCode(options, offsets, ordering)
     words, limits = qualifiers(name, options, target)
+    words = words or register_limit_for_walks(function, options)
     snippets = snippet_texts(function, options)
     is_external = options["entry_point_abi"] != "warp"
     has_dynamic_memory = (shared_bytes and not is_external) or job.lends_memory

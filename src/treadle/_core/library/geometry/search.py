@@ -8,6 +8,7 @@ lower than the bound of its leaf, and of equal ones the first item wins.
 import math
 from typing import Any
 
+from treadle._core.frontend.context import machine
 from treadle._core.library.define import wp
 from treadle._core.library.geometry.drift import face_of, shift_of, slack_beside, triangle_now
 from treadle._core.library.geometry.nodes import MAX_DEPTH, Node, subtree
@@ -15,6 +16,7 @@ from treadle._core.library.geometry.records import MeshRecord
 from treadle._core.library.geometry.support import (
     any_lane,
     helper,
+    intrinsic_helper,
     larger,
     lowest_lane,
     peek,
@@ -25,6 +27,11 @@ from treadle._core.library.geometry.support import (
 from treadle._core.library.geometry.triangles import Triangle
 
 _LARGEST_FLOAT = 3.4028234663852886e38
+
+
+@intrinsic_helper
+def _has_packets() -> bool:
+    return machine().vector_lanes
 
 
 @helper
@@ -49,20 +56,24 @@ def _search(
         floor = floors[depth]
         if any_lane(floor <= best):
             index = lowest_lane(waiting[depth])
-            link = peek(nodes, Node, index).link
+            link, end = peek(nodes, Node, index).link, peek(nodes, Node, index).end
             while (link >= 0) & any_lane(floor <= best):
                 left_node, right_node = peek(nodes, Node, index + 1), peek(nodes, Node, link)
                 left, right = bound(left_node, outline), bound(right_node, outline)
                 left_link, right_link = left_node.link, right_node.link
                 is_left_first = any_lane((left < right) & (left <= best))
-                # Memory puts them in order, since a choice between scalar floats would be a branch to mispredict.
-                floors[depth + int(is_left_first)], floors[depth + 1 - int(is_left_first)] = left, right
-                floor, later = floors[depth + 1], floors[depth]
+                if _has_packets():  # Memory puts them in order: a choice between scalar floats would be a branch.
+                    floors[depth + int(is_left_first)], floors[depth + 1 - int(is_left_first)] = left, right
+                    floor, later = floors[depth + 1], floors[depth]
+                else:
+                    floor, later = wp.where(is_left_first, left, right), wp.where(is_left_first, right, left)
+                    floors[depth] = later
                 waiting[depth] = wp.where(is_left_first, link, index + 1)
                 depth += int(any_lane(later <= best))
                 index, link = wp.where(is_left_first, index + 1, link), wp.where(is_left_first, left_link, right_link)
+                end = wp.where(is_left_first, left_node.end, right_node.end)  # It comes with a GPU's wide loads.
             if floor <= best:
-                for item in range(~link, peek(nodes, Node, index).end):
+                for item in range(~link, peek(nodes, Node, index).end if _has_packets() else end):
                     value = larger(floor, measure(fetch(source, item), probe, best))
                     is_better = (value < best) | ((value == best) & (item < found))
                     found, best = wp.where(is_better, item, found), smaller(value, best)

@@ -1,13 +1,18 @@
 """Fourier transforms of any length.
 
-A row is folded into a matrix. Its columns are transformed side by side; it is transposed, with a phase for each entry;
-and its columns are transformed again. So all but one of the passes go along contiguous memory.
+A GPU's threads take a few points each through their registers, in a few passes. For the CPU's vectors, and for lengths
+with a large prime factor, a row is folded into a matrix. Its columns are transformed side by side; it is
+transposed, with a phase for each entry; and its columns are transformed again. So all but one of the passes go along
+contiguous memory.
 """
 
+import cmath
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from treadle._core.frontend.composites import compose, repeat
+from treadle._core.frontend.context import machine
 from treadle._core.frontend.conversions import as_term, zero
 from treadle._core.library.define import intrinsic, wp
 from treadle._core.library.tiles import loops
@@ -17,6 +22,7 @@ from treadle._core.library.tiles.term import TileTerm, new_tile
 from treadle._core.types.annotations import type_repr
 
 _SHORTEST_FOLDED = 64
+_LARGEST_PRIME, _LARGEST_RADIX = 7, 16  # in registers
 
 
 def _prime_powers(number: int) -> dict[int, int]:
@@ -107,7 +113,78 @@ class _Columns:
         loops.each([self.rows, self.length, self.width], output)
 
 
+def _turned(x: Any, sign: int, k: int, order: int) -> Any:
+    """Times a constant power of a root of unity. Quarter turns are exact."""
+    if 4 * k % order:
+        root = cmath.rect(1.0, sign * math.tau * math.remainder(k, order) / order)
+        return _times(x, (root.real, root.imag))
+    for _ in range(sign * 4 * k // order % 4):
+        x = compose(x.type, [-x[1], x[0]])
+    return x
+
+
+def _in_registers(points: Sequence[Any], sign: int) -> list[Any]:
+    """Cooley and Tukey's decimation in time, as straight-line code."""
+    length = len(points)
+    if length == 1:
+        return list(points)
+    prime = min(_prime_powers(length))
+    parts, bins = [_in_registers(points[start::prime], sign) for start in range(prime)], dict[int, Any]()
+    for k, column in enumerate(zip(*parts, strict=True)):
+        first, *others = (_turned(x, sign, n * k, length) for n, x in enumerate(column))
+        for q in range(prime):
+            bins[k + q * length // prime] = sum(
+                (_turned(x, sign, n * q, prime) for n, x in enumerate(others, 1)), first
+            )
+    return [bins[k] for k in range(length)]
+
+
+def _radices(length: int) -> list[int]:
+    """As few and as even as the prime factors easily allow. The largest come first, where no phases are needed."""
+    primes = [prime for prime, power in _prime_powers(length).items() for _ in range(power)]
+    radices: list[int] = []
+    while math.prod(radices) < length or max(radices, default=1) > _LARGEST_RADIX:
+        radices = [1] * (len(radices) + 1)
+        for prime in reversed(primes):
+            radices[radices.index(min(radices))] *= prime
+    return sorted(radices, reverse=True)
+
+
+def _pass_in_registers(source: TileTerm, target: TileTerm, sign: int, done: int, radix: int) -> None:
+    """Stockham's, from transforms of `done` points to those of `done * radix`. The last writes just where it reads."""
+    *leading, length = source.shape
+
+    def butterfly(*index: Any) -> None:
+        *row, slot = index
+        k = slot & (done - 1) if done.bit_count() == 1 else slot % done
+        points = [source.get(*row, slot + n * (length // radix)) for n in range(radix)]
+        phases: dict[int, Any] = {}
+        for n in range(1, radix if done > 1 else 0):
+            # Most phases are products of others, but of so few that their errors stay small.
+            part = 4 if n > 4 else 1
+            if n in (1, 4):
+                phases[n] = _root(source.dtype, sign, n * k, done * radix)
+            else:
+                phases[n] = _times(phases[part], phases[n - part])
+            points[n] = _times(points[n], phases[n])
+        for n, value in enumerate(_in_registers(points, sign)):
+            target.at(*row, (slot - k) * radix + k + n * done).write(value)
+
+    loops.each([*leading, length // radix], butterfly)
+
+
 def _transform(tile: TileTerm, sign: int) -> None:
+    if machine().serial_blocks or max(_prime_powers(tile.shape[-1]), default=1) > _LARGEST_PRIME:
+        _transform_folded(tile, sign)
+        return
+    radices, source = _radices(tile.shape[-1]), tile
+    for number, radix in enumerate(radices):
+        target = tile.allocate() if source is tile and radices[number + 1 :] else tile
+        _pass_in_registers(source, target, sign, math.prod(radices[:number]), radix)
+        source = target
+
+
+def _transform_folded(tile: TileTerm, sign: int) -> None:
     *leading, length = tile.shape
     rows, dtype = math.prod(leading), tile.dtype
     divisors = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]

@@ -1,18 +1,21 @@
 """Sorts the positions of the keys with a bitonic network, and then moves keys and values once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from treadle._core import ir
 from treadle._core.frontend.constructors import convert
 from treadle._core.frontend.context import builder, machine
-from treadle._core.frontend.conversions import select
+from treadle._core.frontend.conversions import primitive, select
 from treadle._core.frontend.terms import IR_TYPES, ScalarTerm
 from treadle._core.library.define import intrinsic, wp
 from treadle._core.library.tiles import loops
 from treadle._core.library.tiles.arguments import require_numbers, require_same_shape
 from treadle._core.library.tiles.reductions import widened
 from treadle._core.library.tiles.term import TileTerm, new_tile, tabulate
+
+_STEPS = 3  # of the network, for each of a GPU's passes through memory
 
 
 def _rank(key: ScalarTerm) -> Any:
@@ -62,26 +65,51 @@ def _each_step(levels: int, step: Callable[[Any, Any], None]) -> None:
 
 
 def _sort_in_place(keys: TileTerm) -> Callable[[Any], Any]:
-    """Gives the position of the n-th key. Each comparison puts the smaller first, so no padding is needed."""
-    size, levels, entries = keys.size, (keys.size - 1).bit_length(), _Entries(keys, keys.size)
+    """Gives the position of the n-th key. Each comparison puts the smaller first, so no padding is needed.
+
+    A run takes a group of entries through several steps in registers. A step that is repeated changes nothing.
+    """
+    size, entries = keys.size, _Entries(keys, keys.size)
+    levels, group = max((size - 1).bit_length(), _STEPS), 1 << _STEPS
     loops.each([size], lambda slot: entries.put(slot, entries.of_key(slot)))
 
-    def order(low: Any, high: Any) -> None:
-        x, y = entries.get(low), entries.get(high)
-        entries.put(low, select(entries.precedes(x, y), x, y))
-        entries.put(high, select(entries.precedes(x, y), y, x))
+    def get(slot: Any) -> Entry:
+        return loops.either(size == 1 << levels or slot < size, lambda: entries.get(slot), entries.after_all)
 
-    def step(level: Any, turn: Any) -> None:
-        distance = 1 << (level - turn)
-        flipped = select(turn == 0, 2 * distance - 1, distance)
+    def sweep(distance: Any, flips: Sequence[int]) -> None:
+        """Over groups whose members lie `distance` apart. Each step compares member m with member `m ^ flip`."""
 
-        def compare(pair: Any) -> None:
-            low = pair + (pair & -distance)
-            loops.when(low ^ flipped < size, lambda: order(low, low ^ flipped))
+        def run(number: Any) -> None:
+            low = number & (distance - 1)
+            slots = [(number - low) * group + m * distance + low for m in range(group)]
+            if flips[0] == group - 1:  # A merge starts by comparing mirror images.
+                slots[group // 2 :] = [slot ^ (distance - 1) for slot in slots[group // 2 :]]
+            members = list(map(get, slots))
+            for m, n in ((m, m ^ flip) for flip in flips for m in range(group) if m < m ^ flip):
+                x, y = members[m], members[n]
+                is_ordered = entries.precedes(x, y)
+                members[m], members[n] = select(is_ordered, x, y), select(is_ordered, y, x)
+            for slot, member in zip(slots, members, strict=True):
+                loops.when(size == 1 << levels or slot < size, partial(entries.put, slot, member))
 
-        loops.each([1 << levels >> 1], compare)
+        loops.each([1 << (levels - _STEPS)], run)
 
-    _each_step(levels, step)
+    def halvings(count: int) -> list[int]:
+        return [1 << bit for bit in reversed(range(count))]
+
+    def merging(level: int) -> list[int]:
+        return [(2 << level) - 1, *halvings(level)]
+
+    def merge(done: Any) -> None:
+        distance = 2 << done
+        sweep(distance, merging(_STEPS - 1))
+        loops.in_turn(
+            done / _STEPS + 1,
+            lambda turn: sweep(primitive("max", distance >> _STEPS * (turn + 1), 1), halvings(_STEPS)),
+        )
+
+    sweep(1, [flip for level in range(_STEPS) for flip in merging(level)])
+    loops.in_turn(levels - _STEPS, merge)
     return entries.position
 
 
