@@ -11,7 +11,7 @@ import numpy as np
 
 import treadle as wp
 
-ROW, TILE, BINS = 1024, 32, 256
+ROW, TILE, HALF_TILE, BINS = 1024, 32, 128, 256
 
 
 @wp.kernel(enable_backward=False)
@@ -45,6 +45,16 @@ def product(x: wp.array2d[float], y: wp.array2d[float], out: wp.array2d[float]):
 
 
 @wp.kernel(enable_backward=False)
+def half_product(x: wp.array2d[wp.float16], y: wp.array2d[wp.float16], out: wp.array2d[wp.float16]):
+    i, j = wp.tid()
+    total = wp.tile_zeros((HALF_TILE, HALF_TILE), dtype=float)
+    for k in range(0, ROW, TILE):
+        left = wp.tile_load(x, (HALF_TILE, TILE), offset=(HALF_TILE * i, k))
+        wp.tile_matmul(left, wp.tile_load(y, (TILE, HALF_TILE), offset=(k, HALF_TILE * j)), total)
+    wp.tile_store(out, wp.tile_astype(total, wp.float16), offset=(HALF_TILE * i, HALF_TILE * j))
+
+
+@wp.kernel(enable_backward=False)
 def loss(x: wp.array2d[float], y: wp.array2d[float], out: wp.array[float]):
     i, j = wp.tid()
     wp.atomic_add(out, 0, (x[i, j] - y[i, j]) * (x[i, j] - y[i, j]))
@@ -74,6 +84,10 @@ WORKLOADS = {
         lambda args: wp.launch_tiled(product, (args[0].shape[0] // TILE, ROW // TILE), args, block_dim=128),
         lambda xp, x, y: x @ y[:ROW],
     ),
+    "product16": (
+        lambda args: wp.launch_tiled(half_product, [n // HALF_TILE for n in args[0].shape], args, block_dim=256),
+        lambda xp, x, y: x @ y[:ROW],
+    ),
 }
 
 
@@ -101,13 +115,14 @@ def peers():
 def measure(name, rows, repeats):
     launch, formula = WORKLOADS[name]
     x, y = np.random.default_rng(0).random((2, rows, ROW), np.float32)
-    expected, arrays = formula(np, x, y), [wp.array(x), wp.array(y), wp.empty(x.shape, dtype=float)]
+    dtype, rtol = (wp.float16, 5e-3) if name.endswith("16") else (wp.float32, 1e-3)
+    expected, arrays = formula(np, x, y), [wp.array(each, dtype=dtype) for each in (x, y, 0 * x)]
     times = {"treadle": milliseconds(lambda: launch(arrays), repeats)}
-    np.testing.assert_allclose(arrays[2].numpy(), expected, rtol=1e-3, atol=1e-6)
+    np.testing.assert_allclose(arrays[2].numpy(), expected, rtol=rtol, atol=1e-6)
     for peer, xp in peers():
         operands = [xp.from_dlpack(array) for array in arrays[:2]]
         times[peer] = milliseconds(lambda xp=xp, operands=operands: formula(xp, *operands), repeats)
-        np.testing.assert_allclose(wp.from_dlpack(formula(xp, *operands)).numpy(), expected, rtol=1e-3, atol=1e-6)
+        np.testing.assert_allclose(wp.from_dlpack(formula(xp, *operands)).numpy(), expected, rtol=rtol, atol=1e-6)
     return times
 
 
@@ -147,13 +162,25 @@ def measure_reductions(rows, repeats):
         yield name, elapsed
 
 
+def measure_host(repeats):
+    """Work so small that Python and the driver set the pace. Yields each name and time."""
+    arrays = [wp.ones((1, ROW)) for _ in range(3)]
+    work = {
+        "launch": lambda: wp.launch(saxpy, (1, ROW), arrays),
+        "zeros": lambda: wp.zeros(ROW),
+        "numpy": arrays[0].numpy,
+    }
+    for name, run in work.items():
+        yield name, milliseconds(run, 10 * repeats)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=16384, help=f"a multiple of {TILE}, and at least {ROW}")
+    parser.add_argument("--rows", type=int, default=16384, help=f"a multiple of {HALF_TILE}, and at least {ROW}")
     parser.add_argument("--repeats", type=int, default=100)
     options = parser.parse_args()
-    if options.rows < ROW or options.rows % TILE or options.repeats < 1:
-        parser.error(f"--rows is a multiple of {TILE} from {ROW}, and --repeats is at least 1")
+    if options.rows < ROW or options.rows % HALF_TILE or options.repeats < 1:
+        parser.error(f"--rows is a multiple of {HALF_TILE} from {ROW}, and --repeats is at least 1")
     if not wp.is_cuda_available():
         print("There is no GPU, so nothing was measured.")
         return
@@ -162,7 +189,7 @@ def main():
     for name in WORKLOADS:
         times = measure(name, options.rows, options.repeats)
         print(f"{name:10}", *(f"{who} {time:9.3f}" for who, time in times.items()), sep="   ")
-    for name, elapsed in measure_reductions(options.rows, options.repeats):
+    for name, elapsed in (*measure_reductions(options.rows, options.repeats), *measure_host(options.repeats)):
         print(f"{name:10}   treadle {elapsed:9.3f}")
 
 
