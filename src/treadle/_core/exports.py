@@ -7,6 +7,7 @@ from treadle._core.accel.tree import BvhConstructor, is_cubql_available
 from treadle._core.alias import install_as_warp
 from treadle._core.aot.library import export
 from treadle._core.aot.modules import compile_aot_module, load_aot_module
+from treadle._core.autograd.jets.spaces import JetSpace, JetSpace2
 from treadle._core.fields.texture import (
     Texture,
     Texture1D,

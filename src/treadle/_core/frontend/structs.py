@@ -88,6 +88,9 @@ class StructTerm(Term):
         parts[_spans(self.type)[name]] = value.parts
         return self.with_parts(parts)
 
+    def with_item(self, indices: tuple[Any, ...], value: Any) -> Term:
+        raise WarpCodegenError(f"cannot assign to an item of the struct {self.type.__name__}; assign to a field")
+
     def printed(self) -> tuple[str, Sequence[ir.Value]]:
         shown = {name: field.printed() for name, field in self.fields.items()}
         text = ", ".join(f"{name}={text.strip()}" for name, (text, _) in shown.items())

@@ -120,18 +120,18 @@ def _power_adjoints(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, ...]:
 
 
 def _arcsine_adjoint(f: Any, g: Any, x: Any) -> Any:
-    return _unless(f, abs(x) >= 1.0, g / f("sqrt", (1.0 - x) * (1.0 + x)))  # as in Warp, which clamps the operand
+    return _unless(f, ~(abs(x) < 1.0), g / f("sqrt", (1.0 - x) * (1.0 + x)))  # as in Warp, which clamps the operand
 
 
 def _angle_adjoints(f: Any, g: Any, _: Any, y: Any, x: Any) -> tuple[Any, ...]:
     square = x * x + y * y
-    scaled = _unless(f, square == 0.0, g / square)
-    return scaled * x, -scaled * y
+    is_singular, scaled = ~(square > 0.0), g / square  # As in Warp, a NaN counts as the origin.
+    return _unless(f, is_singular, scaled * x), _unless(f, is_singular, -scaled * y)
 
 
 def _angle_tangent(f: Any, _: Any, y: Any, x: Any, dy: Any, dx: Any) -> Any:
     square = x * x + y * y
-    return _unless(f, square == 0.0, (x * dy - y * dx) / square)
+    return _unless(f, ~(square > 0.0), (x * dy - y * dx) / square)
 
 
 def _bell(f: Any, x: Any) -> Any:

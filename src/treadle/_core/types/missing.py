@@ -10,7 +10,7 @@ from typing import Any
 # A name that Treadle defines is never looked for here.
 WARP_NAMES = frozenset(
     """
-    GLTextureResource RegisteredGLBuffer JetSpace JetSpace2
+    GLTextureResource RegisteredGLBuffer
     fabricarray fabricarrayarray indexedfabricarray indexedfabricarrayarray
     from_ipc_handle event_from_ipc_handle
     capture_save capture_load capture_load_from_bytes capture_debug_dot_print get_cpu_kernel_cache_key

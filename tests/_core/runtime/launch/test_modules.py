@@ -134,7 +134,7 @@ def test_every_public_name_exists():
 @pytest.mark.parametrize(
     ("use", "name"),
     [
-        (lambda: next(iter(wp.JetSpace.TABLE)), "warp.JetSpace.TABLE"),
+        (lambda: next(iter(wp.GLTextureResource.TABLE)), "warp.GLTextureResource.TABLE"),
         (lambda: wp.zeros(1).ipc_handle(), "warp.array.ipc_handle"),
         (lambda: wp.render.UsdRenderer("a.usd"), "warp.render.UsdRenderer"),
         (lambda: importlib.import_module("treadle.sparse").bsr_zeros(1, 1), "warp.sparse.bsr_zeros"),
