@@ -13,7 +13,7 @@ real, vec3, mat33 = wp.float64, wp.vec3d, wp.mat33d
 POINTS = np.random.default_rng(0).uniform(0.3, 1.0, (3, 6))
 
 
-def launched(body, values=POINTS, shape=(), **names):
+def launched(body, values=POINTS, shape=(), block_dim=None, **names):
     """`body` sets `result` from the vectors `a` and `b`, which hold a row of `values`, or from the array `x`."""
     dtype = wp.types.matrix(shape, real) if len(shape) == 2 else wp.types.vector(*shape, real) if shape else real
     lines = ["i = wp.tid()", "a = vec3(x[i, 0], x[i, 1], x[i, 2])", "b = vec3(x[i, 3], x[i, 4], x[i, 5])"]
@@ -23,7 +23,7 @@ def launched(body, values=POINTS, shape=(), **names):
 
     def run(x):
         out = wp.zeros(len(x), dtype=dtype, requires_grad=True)
-        wp.launch(kernel, len(x), [x, out])
+        wp.launch(kernel, len(x), [x, out], block_dim=block_dim)
         return [out]
 
     return run if values is None else run(wp.array(values, dtype=real))[0].numpy()
@@ -238,7 +238,10 @@ def test_effects_happen_once():
     np.testing.assert_allclose(x.numpy()[:, 5], POINTS[:, 5] + 2)
 
 
-def test_a_function_may_use_tiles():
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_a_function_may_use_tiles(anywhere, lanes):
+    wp.config.enable_cpu_blocks = True
+
     @wp.func
     def f(x: wp.array2d[real], p: real, q: real):
         t = wp.tile_map(wp.sin, wp.tile_load(x, shape=(3, 6)) * p) * q
@@ -247,7 +250,7 @@ def test_a_function_may_use_tiles():
     sines, cosines = np.sin(POINTS * POINTS[0, 0]), np.cos(POINTS * POINTS[0, 0]) * POINTS
     top, q = np.unravel_index(sines.argmax(), sines.shape), POINTS[0, 1]
     mixed = 2 * q * (cosines.sum() * sines[top] + sines.sum() * cosines[top])
-    found = launched("result = wp.hessian(f)(x, x[0, 0], x[0, 1])", shape=(2, 2), f=f)[0]
+    found = launched("result = wp.hessian(f)(x, x[0, 0], x[0, 1])", shape=(2, 2), block_dim=lanes, f=f)[0]
     np.testing.assert_allclose(found[1], [mixed, 2 * sines.sum() * sines[top]])
 
 

@@ -17,6 +17,7 @@ from treadle._core.frontend.custom_gradients import Derivative, ones
 from treadle._core.frontend.functions import Function
 from treadle._core.frontend.structs import StructTerm
 from treadle._core.frontend.terms import USER_TYPES, ScalarTerm, Term
+from treadle._core.ir.blocks import uses_blocks
 from treadle._core.ir.derivative import is_differentiable
 from treadle._core.passes.autodiff.adjoints import scalars_of
 from treadle._core.passes.autodiff.backward import finished
@@ -224,6 +225,10 @@ class hessian(_OverAxes):
                 f"wp.hessian needs a function that gives one float, but '{self.func.__name__}' gives "
                 f"{describe(subject.result)}"
             )
+        if uses_blocks(subject.function) and current().options.get("block_dim", 1) > 1:
+            # An adjoint would give each lane only its own share of the gradient of a tile.
+            row = self._matrix(subject.function, values, varied, is_symmetric=False).function
+            return _called(self._matrix(row, values, varied, is_symmetric=True), values)
         if functions.has_effects(subject.function):
             moves = [{0: part} if at in varied else {} for at, part in enumerate(parts_of(values))]
             functions.require_no_round_trip(functions.for_tangents(subject.function), moves)
