@@ -30,9 +30,9 @@ def fw(request):
     def random(*shape):
         return names.asarray(np.random.default_rng(sum(shape)).uniform(0.5, 1.5, shape).astype(np.float32))
 
-    def close(got, expected):
+    def close(got, expected, atol=1e-6):
         for a, b in zip(leaves(got), leaves(expected), strict=True):
-            np.testing.assert_allclose(np.asarray(a), np.asarray(b), rtol=1e-4, atol=1e-6, strict=True)
+            np.testing.assert_allclose(np.asarray(a), np.asarray(b), rtol=1e-4, atol=atol, strict=True)
 
     def agree(ours, theirs, *inputs):
         """In their values and in the gradients of all inputs."""
@@ -51,7 +51,8 @@ class _Launches(observers.Observer):
         self.counts = collections.Counter()
 
     def before_launch(self, launch):
-        self.counts["backward" if launch.adjoint else "forward"] += 1
+        if not launch.kernel.__module__.startswith("treadle."):
+            self.counts["backward" if launch.adjoint else "forward"] += 1
 
 
 @contextlib.contextmanager
@@ -248,12 +249,64 @@ def test_a_python_function_that_does_not_repeat_itself_has_no_gradient(fw):
         np.asarray(pullback(x)[0])
 
 
+def _all_derivatives(fw, f, *inputs):
+    """By all inputs: in forward mode, and the second ones in every order of the two modes."""
+    every, func = tuple(range(len(inputs))), fw.func
+    modes = [lambda f: func.jacfwd(f, every), lambda f: func.jacrev(f, every)]
+
+    def curved(*inputs):  # so that tangents and seeds depend on the inputs too
+        return fw.np.sin(f(*(x * x for x in inputs)))
+
+    return modes[0](f)(*inputs), [outer(inner(curved))(*inputs) for outer in modes for inner in modes]
+
+
+def _iterated(np, x, y):
+    for _ in range(2):
+        x = 1.5 * np.sin(x) * y
+    return 2 * x
+
+
+@pytest.mark.parametrize("case", ["batch", "in place", "summed", "function"])
+def test_forward_mode_and_second_derivatives(fw, case):
+    wp.config.optimization_level = 0
+    x, y, sin, vmap = fw.random(2), fw.random(3)[1:], fw.np.sin, fw.func.vmap
+    wave, iterate, sums = fw.op(kernels.wave), fw.op(kernels.iterate), fw.op(kernels.exponentials, 2)
+    ours, theirs, *inputs = {
+        "batch": (vmap(lambda x, s: wave(x, x, s), (0, None)), lambda x, s: s * sin(x) * x, fw.random(2, 2), y[0]),
+        "in place": (fw.op(kernels.multiply_in_place, in_out_argnames=["values"]), lambda a, b: a * b * b, x, y),
+        "summed": (lambda x: sums(x)[1], lambda x: fw.np.exp(x[:, None] * x).sum(1) ** 2, x / 3),
+        "function": (lambda x, y: iterate(x, y, 2), lambda x, y: _iterated(fw.np, x, y), x, y),
+    }[case]
+    fw.close(*fw.jit(lambda: [_all_derivatives(fw, f, *inputs) for f in (ours, theirs)])(), atol=1e-3)
+
+
+def test_tangents_skip_integers_unused_inputs_and_empty_launches(fw):
+    polar, points = fw.op(kernels.polar, 3), fw.random(3, 2)
+    ours, theirs = lambda p: polar(p)[0], lambda p: (p * p).sum(1) ** 0.5
+    fw.close(*(fw.func.hessian(f)(points) for f in (ours, theirs)), atol=1e-5)
+
+    def ignore(unused: wp.array[float], kept: wp.array[float]):
+        pass
+
+    x, v = fw.random(3), fw.random(4)[1:]
+    idle = fw.op(kernels.multiply_in_place, in_out_argnames=["values"], launch_dims=0)
+    for op in (fw.op(ignore, in_out_argnames=["kept"]), idle):
+        fw.close(fw.func.jvp(op, (x, x), (x, v)), (x, v))
+    fw.close(fw.func.jvp(fw.op(kernels.double), (x[:0],), (v[:0],)), (x[:0], v[:0]))
+
+
+def test_forward_mode_does_not_run_the_kernel_again(fw):
+    x = fw.random(3)
+    with counted_launches() as counts:
+        fw.close(fw.func.jvp(fw.op(kernels.double), (x,), (x * x,)), (2 * x, 2 * x * x))
+    assert counts == {"forward": 1}
+
+
 def test_derivatives_that_do_not_exist_are_errors(fw):
-    double, x = fw.op(kernels.double), fw.random(3)
-    with pytest.raises(NotImplementedError, match="forward mode"):
-        fw.func.jacfwd(double)(x)
-    with pytest.raises(NotImplementedError, match="differentiated again"):
-        fw.func.jacrev(fw.func.jacrev(double))(x)
+    double, x, func = fw.op(kernels.double), fw.random(3), fw.func
+    for outer in (func.jacfwd, func.jacrev):
+        with pytest.raises(NotImplementedError, match=r"'double.*no third"):
+            outer(func.hessian(double))(x)
 
     def scaled(x: wp.array[float], scale: float, out: wp.array[float]):
         wp.launch(kernels.wave, len(x), [x, x, scale, out])

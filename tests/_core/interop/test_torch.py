@@ -179,11 +179,11 @@ def test_an_operator_leaves_an_active_tape_alone():
     assert not tape.launches
 
 
-def test_a_second_derivative_is_an_error():
+def test_a_gradient_penalty_has_a_gradient():
     x = random(3)
     (gradient,) = torch.autograd.grad(wp.torch_op(kernels.wave)(x, x, 1.0).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="backward"):
-        gradient.sum().backward()
+    gradient.sum().backward()
+    torch.testing.assert_close(x.grad, 2 * x.cos() - x * x.sin())
 
 
 @pytest.mark.parametrize(
@@ -283,9 +283,20 @@ def test_elements_that_share_memory_cannot_share_a_gradient(view):
     assert wp.from_torch(tensor, requires_grad=False).ptr == tensor.data_ptr()
 
 
-def test_dual_tensors_are_refused():
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
-        wp.torch_op(kernels.double)(torch.autograd.forward_ad.make_dual(torch.ones(2), torch.ones(2)))
+def test_dual_tensors_and_double_backward():
+    wp.config.optimization_level = 0
+    products, table = wp.torch_op(kernels.row_products), random(2, 3, dtype=torch.float64)
+    assert torch.autograd.gradcheck(products, table, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(products, table, check_fwd_over_rev=True)
+
+
+@pytest.mark.parametrize("name", ["jvp", "hvp", "vhp", "hessian"])
+def test_the_functional_interface_needs_no_third_derivative(name):
+    wp.config.optimization_level = 0
+    products, table = wp.torch_op(kernels.row_products), random(2, 3, dtype=torch.float64)
+    derive, direction = getattr(torch.autograd.functional, name), [table.detach().cos()] * (name != "hessian")
+    ours, theirs = (derive(lambda t, f=f: f(t).sin().sum(), table, *direction) for f in (products, lambda t: t.prod(1)))
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_the_registered_operator_transforms_too():

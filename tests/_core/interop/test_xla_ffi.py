@@ -135,6 +135,24 @@ def test_a_python_function_and_its_gradient(double, xla, mode):
     np.testing.assert_allclose(gradient.numpy(), 3 * np.cos(2.0), rtol=1e-5)
 
 
+def test_a_tangent_and_a_product_with_the_hessian(double, xla):
+    op = wp.jax_kernel(kernels.multiply_in_place, in_out_argnames=["values"])
+
+    def gradient(x):
+        return jax.vjp(lambda x: op(X[0, 0], x)[0], x)[1](X[0, 1])
+
+    traced = jax.jit(lambda x: jax.jvp(gradient, (x,), (x,))).trace(X[0, 2])
+    by_modes = {tuple(x.mode for x in each.params["operation"].derivatives): each for each in equations(traced)}
+    assert targets(traced)[-1] == "treadle_cuda"
+    theirs, token = their_stream(wp.get_device()), wp.zeros(1, dtype=int)
+    factors, seed, x, v, out = (wp.array(each) for each in (*X[0], *X[1, :2]))
+    xla.execute(by_modes[()], theirs, factors, x, out, token)
+    for modes, given, expected in [(("jvp",), [v], X[0, 2]), (("vjp", "jvp"), [seed, v], X[0, 1])]:
+        xla.execute(by_modes[modes], theirs, factors, x, token, *given, out)
+        wp.synchronize()
+        np.testing.assert_allclose(out.numpy(), 2 * X[0, 0] * X[1, 0] * expected, rtol=1e-5)
+
+
 def test_what_a_command_buffer_may_hold(xla):
     assert [xla.traits(target) for target in xla_ffi.TARGETS] == [0, 0, 1]
     x, plain, replayable = X[0, 0], "treadle_cuda", "treadle_cuda_replayable"

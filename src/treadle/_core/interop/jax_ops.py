@@ -133,11 +133,12 @@ def _lower(context: Any, *operands: Any, operation: Operation, platform: str) ->
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, operation: Operation) -> tuple[list[Any], list[Any]]:
-    """Reverse mode takes only the transpose of the "jvp" that this binds, and never runs it."""
+    """Forward mode runs the "jvp" that this binds. Reverse mode takes only its transpose."""
     described = list(map(_describe, primals))
     recording, count = operation.recording(described), len(operation.results(described))
     results = _bind(recording, primals)
     inputs = [at for at, x in enumerate(tangents) if type(x) is not ad.Zero and described[at].has_gradient]
+    inputs = [at for at in inputs if at not in operation.fixed]
     outputs = [at for at, x in enumerate(results) if _describe(x).has_gradient]
     pushed = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results[:count]]
     if inputs and outputs:
@@ -149,17 +150,22 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, operation: Operatio
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, operation: Operation) -> list[Any]:
     mode, inputs, outputs = operation.derivatives[-1] if operation.derivatives else (None, (), ())
-    known = operands[: len(operands) - len(inputs)]
-    if mode != "jvp" or any(map(ad.is_undefined_primal, known)):
+    # A "jvp" is linear in its last operands, and the transpose of a "vjp" of the same parent.
+    linear, resulting = (inputs, outputs) if mode == "jvp" else (outputs, inputs)
+    known = operands[: len(operands) - len(linear)]
+    if mode is None or any(map(ad.is_undefined_primal, known)):
         name = operation.function.signature.name
         raise NotImplementedError(f"the operator '{name}' is not known to be linear; use jax.vjp to transpose it")
-    seeds = {at: x for at, x in zip(outputs, cotangents, strict=True) if type(x) is not ad.Zero}
-    wanted = [at for at, x in zip(inputs, operands[len(known) :], strict=True) if ad.is_undefined_primal(x)]
-    gradients = {}
-    if seeds:
-        pulled = _bind(operation.parent.derivative("vjp", wanted, list(seeds)), [*known, *seeds.values()])
-        gradients = dict(zip(wanted, pulled, strict=True))
-    return [None] * len(known) + [gradients.get(at) for at in inputs]
+    given = {at: x for at, x in zip(resulting, cotangents, strict=True) if type(x) is not ad.Zero}
+    wanted = [at for at, x in zip(linear, operands[len(known) :], strict=True) if ad.is_undefined_primal(x)]
+    found = {}
+    if given:
+        parent = operation.parent
+        other = (
+            parent.derivative("vjp", wanted, [*given]) if mode == "jvp" else parent.derivative("jvp", [*given], wanted)
+        )
+        found = dict(zip(wanted, _bind(other, [*known, *given.values()]), strict=True))
+    return [None] * len(known) + [found.get(at) for at in linear]
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, operation: Operation) -> tuple[list[Any], list[int]]:

@@ -138,9 +138,9 @@ def _apply(operation: Operation, device: torch.device, operands: Sequence[torch.
     operation.require()
     # A transformation of `torch.func` hides from its inner ones whether the outer ones want a gradient.
     is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
-    if not (is_tracked or torch._C._are_functorch_transforms_active()):
-        may_have_tangents = torch.autograd.forward_ad._current_level >= 0
-        return (_Transformable.apply if may_have_tangents else _Transformable.forward)(operation, device, *operands)
+    may_have_tangents = torch.autograd.forward_ad._current_level >= 0
+    if not (is_tracked or may_have_tangents or torch._C._are_functorch_transforms_active()):
+        return _Transformable.forward(operation, device, *operands)
     recording = operation.recording(list(map(_describe, operands)))
     results = _Transformable.apply(recording, device, *operands)
     return results if recording is operation else results[:-1]
@@ -168,6 +168,8 @@ class _Transformable(torch.autograd.Function):
     def backward(context: Any, *seeds: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         needs = context.needs_input_grad[2:]
         inputs = [at for at, need in enumerate(needs) if need]
+        if context.operation.derivatives:  # What nobody has asked for may be of the third order.
+            inputs = [at for at in inputs if _is_asked_for(context.next_functions[at][0])]
         outputs = [at for at in context.outputs if seeds[at] is not None]
         gradients = _derive(context, "vjp", inputs, outputs, [seeds[at] for at in outputs])
         return None, None, *map(gradients.get, range(len(needs)))
@@ -193,9 +195,21 @@ class _Transformable(torch.autograd.Function):
 _Transformable.forward.__signature__ = inspect.signature(_Transformable.forward)  # type: ignore[attr-defined]
 
 
+def _is_asked_for(node: Any) -> bool:
+    """Whether the backward pass that is running uses the gradient that goes to this node of its graph."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # for a leaf whose gradient `torch.autograd.grad` returns
+        return True
+
+
 def _derive(
     context: Any, mode: Any, inputs: list[int], outputs: list[int], given: list[Any]
 ) -> dict[int, torch.Tensor]:
+    fixed = context.operation.fixed
+    if mode == "jvp":
+        given = [tangent for at, tangent in zip(inputs, given, strict=True) if at not in fixed]
+    inputs = [at for at in inputs if at not in fixed]
     if not (inputs and outputs):
         return {}
     derivative = context.operation.derivative(mode, inputs, outputs)

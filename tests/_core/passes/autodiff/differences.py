@@ -3,6 +3,8 @@
 import numpy as np
 
 import treadle as wp
+from treadle._core.runtime.tape.forward.second_tangents import SecondTangentSweep
+from treadle._core.runtime.tape.forward.steps import Steps
 
 
 def differentiable(values, dtype=wp.float64):
@@ -38,8 +40,11 @@ def assert_matches_differences(work, inputs, directions=3, step=1e-6, tolerance=
     return slopes
 
 
-def assert_forward_mode_holds(work, inputs, step=1e-6, tolerance=1e-5, seed=0):
-    """As `assert_matches_differences`, for `jvp` and `hvp`. Gives a first and a second directional derivative."""
+def assert_forward_mode_holds(work, inputs, step=1e-6, tolerance=1e-5, seed=0, twice=False):
+    """As `assert_matches_differences`, for `jvp` and `hvp`. Gives a first and a second directional derivative.
+
+    `twice` also checks forward mode over forward mode, which only operators use.
+    """
     random = np.random.default_rng(seed)
     inputs = [given if isinstance(given, tuple) else (given, wp.float64) for given in inputs]
     moves, others = ([random.normal(size=np.shape(values)) for values, _ in inputs] for _ in range(2))
@@ -67,6 +72,13 @@ def assert_forward_mode_holds(work, inputs, step=1e-6, tolerance=1e-5, seed=0):
     close = {"rtol": tolerance, "atol": tolerance, "equal_nan": False}
     curvature = dot([products[x] for x in arrays], others)
     np.testing.assert_allclose(curvature, dot([transposed[x] for x in arrays], moves), err_msg="symmetry", **close)
+    if twice:
+        first, second = ({x.grad: wp.array(move, x.dtype) for x, move in each.items()} for each in (along, across))
+        sweep = SecondTangentSweep(Steps(tape.launches, tape._history, [*arrays, *seeds]), second)
+        sweep.seed(first)
+        sweep.run()
+        bent = dot([sweep.second.shadows.view(y.grad) for y in seeds], [weights.numpy() for weights in seeds.values()])
+        np.testing.assert_allclose(bent, curvature, err_msg="second tangents", **close)
     moved = [tangents.get(y, wp.array(along[y], y.dtype) if y in along else None) for y in seeds]
     slope = dot(moved, [weights.numpy() for weights in seeds.values()])
     tape.backward(grads=seeds)

@@ -134,13 +134,28 @@ def held_fixed(x):
     return [z]
 
 
-@pytest.mark.parametrize("work", [copied, updated, in_order, extreme, with_history, through_structs, held_fixed])
+def sorted_and_scanned(x):
+    keys, sums, z = blank(12), blank(), blank()
+    wp.launch(wave, 6, [x, keys])
+    wp.utils.radix_sort_pairs(keys, wp.zeros(12, dtype=int), 6)
+    wp.utils.array_scan(keys[:6], sums)
+    wp.launch(wave, 6, [sums, z])
+    return [z]
+
+
+@pytest.mark.parametrize("work", [sorted_and_scanned, copied, updated, in_order, extreme, with_history, held_fixed])
 def test_products_match_differences(work):
-    assert all(assert_forward_mode_holds(work, [X]))
+    assert all(assert_forward_mode_holds(work, [X], twice=True))
+
+
+def test_tangents_pass_arrays_of_structs_once():
+    assert all(assert_forward_mode_holds(through_structs, [X]))
+    with pytest.raises(NotImplementedError, match=r"twice through a mesh, grid or struct field.*jacfwd\(jacrev"):
+        assert_forward_mode_holds(through_structs, [X], twice=True)
 
 
 def test_buffers_may_be_swapped(anywhere):
-    assert all(assert_forward_mode_holds(swapped, [X]))
+    assert all(assert_forward_mode_holds(swapped, [X], twice=True))
 
 
 @wp.kernel

@@ -95,6 +95,7 @@ class Arguments:
     outputs: dict[str, Buffer]
     saved: dict[str, Buffer]  # in a backward pass, outputs as the forward call left them
     token: Buffer | None
+    slots: tuple[dict[str, Buffer], ...] = ()  # of a term of a derivative, shaped like the buffers of their paths
 
     @property
     def buffers(self) -> dict[str, Buffer]:
@@ -133,8 +134,9 @@ class Arguments:
             yield from self._mapped(self.batch[1:], lambda buffer: buffer.item(index)).parts(depth)  # noqa: B023
 
     def _mapped(self, batch: Shape, change: Callable[[Buffer], Buffer]) -> Arguments:
-        inputs, outputs, saved = (
-            {path: change(buffer) for path, buffer in each.items()} for each in (self.inputs, self.outputs, self.saved)
-        )
+        tables = self.inputs, self.outputs, self.saved, *self.slots
+        inputs, outputs, saved, *slots = ({path: change(buffer) for path, buffer in each.items()} for each in tables)
         token = None if self.token is None else change(self.token)
-        return dataclasses.replace(self, batch=batch, inputs=inputs, outputs=outputs, saved=saved, token=token)
+        return dataclasses.replace(
+            self, batch=batch, inputs=inputs, outputs=outputs, saved=saved, token=token, slots=tuple(slots)
+        )

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import abc
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle._core.errors import ArgumentValueError
 from treadle._core.interop.pure.buffers import Arguments, Buffer
 from treadle._core.interop.pure.signatures import Operand, Shape, Signature, element, outer_shape
+from treadle._core.interop.pure.taping import CompleteTape
 from treadle._core.settings.option import suggestion
 from treadle._core.types import layout, scalars
 from treadle._core.types.annotations import ArrayType, describe_value
@@ -167,6 +168,10 @@ class Function(abc.ABC):
     @abc.abstractmethod
     def backward(self, arguments: Arguments) -> None:
         """Add to the gradients of the inputs. Those of the outputs hold the seeds; the outputs hold nothing yet."""
+
+    @abc.abstractmethod
+    def on_tapes(self, arguments: Arguments, use: Callable[[CompleteTape, Arguments], None]) -> None:
+        """Record each part of the batch on a tape, and `use` that. The outputs hold nothing yet."""
 
 
 def _as_shape(dims: Any) -> Shape:

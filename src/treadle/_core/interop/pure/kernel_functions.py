@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import treadle as wp
@@ -15,6 +15,7 @@ from treadle._core.interop.pure.functions import Function
 from treadle._core.interop.pure.lifted_kernels import lifted
 from treadle._core.interop.pure.readings import Readings
 from treadle._core.interop.pure.signatures import Shape, Signature, outer_shape
+from treadle._core.interop.pure.taping import CompleteTape
 from treadle._core.ir.blocks import reachable_nodes, uses_blocks
 from treadle._core.ir.building import build_lock
 from treadle._core.ir.grid import uses_grid
@@ -172,6 +173,23 @@ class KernelFunction(Function):
             if reruns or outputs & traffic.reads.keys() or (backward and backward.recorder):
                 part.start_outputs()
             wp.Tape().reverse_at_once(command, command.launch if reruns else part.restore_outputs)
+
+    def on_tapes(self, arguments: Arguments, use: Callable[[CompleteTape, Arguments], None]) -> None:
+        key, dim = self._concrete(arguments.types), self._dim(arguments)
+        for part in arguments.parts(self._depth(arguments, dim)):
+            assert part.token is not None
+            tape = CompleteTape(part.buffers.values())
+            if 0 not in dim:
+                command = self._command(part, dim)
+                self._readings.recall(command, key, part.token)
+                traffic = traffic_of(command)
+                reruns = traffic.derivatives.footprints.has_snippets or not part.outputs.keys().isdisjoint(
+                    traffic.reads
+                )
+                if reruns:
+                    part.start_outputs()
+                tape.add(command, reruns)
+            use(tape, part)
 
     def _dim(self, arguments: Arguments) -> Shape:
         """Of one item. Where a thread index chooses a tile, each of its values gets a block, as from `launch_tiled`."""

@@ -8,8 +8,8 @@
 The residuals of a call are the outputs that its backward pass reads, and the token. All operands and results start with
 the axes of `batch`. An operand that the items share has an extent of 1 there, and so has its summed gradient.
 
-Any chain of derivatives can be described, batched and transposed, so an unused one costs nothing. Only `require` and
-`run` say which can be computed.
+Any chain of derivatives can be described, batched and transposed, so an unused one costs nothing. It is computed as the
+sum of its `terms`, which must be of the first or second order.
 """
 
 from __future__ import annotations
@@ -18,20 +18,15 @@ import dataclasses
 import functools
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from treadle._core.interop.pure import functions
-from treadle._core.interop.pure.buffers import Buffer
+from treadle._core.interop.pure.buffers import Arguments, Buffer
 from treadle._core.interop.pure.functions import Call, Function
 from treadle._core.interop.pure.signatures import Operand, Shape
+from treadle._core.interop.pure.terms import Derivative, Term, expand
 from treadle._core.runtime import observers
 from treadle._core.types import scalars
-
-
-class Derivative(NamedTuple):
-    mode: Literal["jvp", "vjp"]
-    inputs: tuple[int, ...]  # among the parent's operands
-    outputs: tuple[int, ...]  # among its results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +55,22 @@ class Operation:
     def residuals(self) -> tuple[int, ...]:
         """The results that its derivatives take after its operands."""
         return () if self.derivatives or self.saved is None else (*self.saved, len(self.call.results))
+
+    @property
+    def root(self) -> Operation:
+        """The call itself."""
+        return dataclasses.replace(self, derivatives=())
+
+    @property
+    def fixed(self) -> range:
+        """The operands that are residuals. It has no derivative by them, since that by the inputs accounts for all."""
+        count = len(self.call.operand_paths)
+        return range(count, count + len(self.root.residuals)) if self.derivatives else range(0)
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        fixed = self.fixed
+        return expand(fixed.start, len(fixed), len(self.call.results), self.derivatives) if self.derivatives else ()
 
     @property
     def in_out(self) -> dict[int, int]:
@@ -112,24 +123,26 @@ class Operation:
 
     def require(self) -> None:
         """Raise unless it can be run."""
-        name, modes = self.function.signature.name, [each.mode for each in self.derivatives]
-        if "jvp" in modes:
-            raise NotImplementedError(f"the operator '{name}' has no forward mode (jvp, jacfwd); use reverse mode")
-        if len(modes) > 1:
-            raise NotImplementedError(f"the backward pass of the operator '{name}' cannot be differentiated again")
-        if modes:
+        for term in self.terms:
+            if term.order > 2:
+                raise NotImplementedError(
+                    f"the operator '{self.function.signature.name}' has first and second derivatives, but no third. "
+                    "Let a kernel compute the first with wp.grad or wp.jvp, and make an operator of that"
+                )
             paths = self.call.operand_paths
-            self.function.require_gradient([paths[at] for at in self.derivatives[0].inputs])
+            self.function.require_gradient([paths[at] for at in sorted(term.varied)])
 
     def can_replay(self, operands: Sequence[Operand]) -> bool:
         """Whether a CUDA graph of one run does what another run would."""
+        if not all(term.is_gradient for term in self.terms):
+            return False
         return self.function.can_replay(self._types(operands), self.call.operand_paths, bool(self.derivatives))
 
     def run(self, device: Any, operands: Sequence[Buffer], results: Sequence[Buffer]) -> None:
         """On the current stream. No tape that is recording around it sees the work."""
         outer, observers.thread.scope = observers.thread.scope, object()
         try:
-            (self._run_backward if self.derivatives else self._run_forward)(device, operands, results)
+            (self._run_terms if self.derivatives else self._run_forward)(device, operands, results)
         finally:
             observers.thread.scope = outer
 
@@ -141,31 +154,69 @@ class Operation:
         if 0 not in self.batch:
             function.forward(arguments.merged())
 
-    def _run_backward(self, device: Any, operands: Sequence[Buffer], results: Sequence[Buffer]) -> None:
-        assert self.saved is not None
-        function, parent, (_, wanted, seeded) = self.function, self.parent, self.derivatives[0]
-        count = parent.operand_count
-        end = count + len(parent.residuals)
-        inputs, (*saved, token) = list(operands[:count]), operands[count:end]
-        seeds, gradients = dict(zip(seeded, operands[end:], strict=True)), dict(zip(wanted, results, strict=True))
+    def _run_terms(self, device: Any, operands: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+        terms = self.terms
+        if len(terms) == 1 and terms[0].is_gradient and len(terms[0].slots[1]) == len(results):
+            self._run_backward(terms[0], device, operands, results)
+            return
+        from treadle._core.interop.pure import products
+
+        for result in results:
+            result.assign(None)
+        for term in terms if 0 not in self.batch else ():
+            if term.is_gradient:
+                parts = {at: results[at].empty_like() for at in term.slots[1].values()}
+                self._run_backward(term, device, operands, parts)
+                for at, part in parts.items():
+                    products.add_to(results[at], part)
+            else:
+                arguments = self._with_slots(term, device, operands, results)
+                self.function.on_tapes(arguments.merged(), functools.partial(products.add_term, term.open))
+
+    def _run_backward(self, term: Term, device: Any, operands: Sequence[Buffer], results: Any) -> None:
+        """Write the `results` at the positions that the term names."""
+        root, inputs = self.root, list(operands[: self.fixed.start])
+        seeds = {output: operands[at] for output, at in term.slots[0].items()}
+        gradients = {wanted: results[at] for wanted, at in term.slots[1].items()}
         # An input that is also an output ends with what the pass leaves of that output's gradient.
-        of_outputs = {result: gradients.pop(at) for at, result in parent.in_out.items() if at in gradients}
+        of_outputs = {result: gradients.pop(at) for at, result in root.in_out.items() if at in gradients}
         for at, gradient in gradients.items():
             gradient.assign(None)
             inputs[at] = inputs[at].with_gradient(gradient)
         outputs = []
-        for at, result in enumerate(parent.results(())[:-1]):
+        for at, result in enumerate(root.results(())[:-1]):
             output = Buffer.allocate(device, *result)
             if result.has_gradient:  # The pass uses up the seeds, so it gets copies.
                 gradient = of_outputs.get(at) or output.empty_like()
                 gradient.assign(seeds.get(at))
                 output = output.with_gradient(gradient)
             outputs.append(output)
-        arguments = function.arguments(self.call, device, self.batch, inputs, outputs)
-        arguments.saved = {self.call.results[at][0]: each for at, each in zip(self.saved, saved, strict=True)}
-        arguments.token = token
         if 0 not in self.batch:
-            function.backward(arguments.merged())
+            self.function.backward(self._with_residuals(device, inputs, outputs, operands).merged())
+
+    def _with_slots(self, term: Term, device: Any, operands: Sequence[Buffer], results: Sequence[Buffer]) -> Arguments:
+        """Its gradients hold nothing. They only tell a tape which arrays have tangents."""
+        inputs, varied = operands[: self.fixed.start], term.varied
+        inputs = [x.with_gradient(x.empty_like()) if at in varied else x for at, x in enumerate(inputs)]
+        outputs = []
+        for result in self.root.results(())[:-1]:
+            output = Buffer.allocate(device, *result)
+            outputs.append(output.with_gradient(output.empty_like()) if result.has_gradient else output)
+        arguments = self._with_residuals(device, inputs, outputs, operands)
+        for position, slot in enumerate(term.slots):
+            paths = self.call.operand_paths if position else list(arguments.outputs)
+            buffers = results if position == term.open else operands
+            arguments.slots += ({paths[key]: buffers[at] for key, at in slot.items()},)
+        return arguments
+
+    def _with_residuals(
+        self, device: Any, inputs: Sequence[Buffer], outputs: Sequence[Buffer], operands: Sequence[Buffer]
+    ) -> Arguments:
+        assert self.saved is not None
+        arguments = self.function.arguments(self.call, device, self.batch, inputs, outputs)
+        *saved, arguments.token = operands[len(inputs) : len(inputs) + len(self.saved) + 1]
+        arguments.saved = {self.call.results[at][0]: each for at, each in zip(self.saved, saved, strict=True)}
+        return arguments
 
     # As text, which is how compiled programs hold it
 

@@ -1,4 +1,4 @@
-"""A Python function that launches kernels, as a pure function. Its backward pass runs it again, on a tape."""
+"""A Python function that launches kernels, as a pure function. Its derivatives run it again, on a tape."""
 
 from __future__ import annotations
 
@@ -85,6 +85,9 @@ class PythonFunction(Function):
                     self.graphs.run(self._call, item, _key(item))
 
     def backward(self, arguments: Arguments) -> None:
+        self.on_tapes(arguments, lambda tape, _: tape.backward())
+
+    def on_tapes(self, arguments: Arguments, use: Callable[[CompleteTape, Arguments], None]) -> None:
         arguments.start_outputs()
         with _one_at_a_time, _as_default(arguments.device):
             for item in map(self._with_plain_numbers, arguments.parts(0)):
@@ -97,7 +100,7 @@ class PythonFunction(Function):
                             f"{self.signature.name}() runs again for its gradient, but its launches, their numbers or "
                             "the globals of their kernels differ from the first time. Pass what changes as an argument"
                         )
-                    tape.backward()
+                    use(tape, item)
 
     def _with_plain_numbers(self, item: Arguments) -> Arguments:
         numbers = {path: buffer for path, buffer in item.inputs.items() if path not in self.signature.arrays}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import zlib
-from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from treadle._core.interop.pure.buffers import Buffer
 from treadle._core.runtime import observers
@@ -18,6 +19,9 @@ from treadle._core.runtime.tape.recording import Tape
 from treadle._core.types import layout, scalars
 from treadle._core.types.annotations import ArrayLikeType
 from treadle._core.types.structs import Struct
+
+if TYPE_CHECKING:
+    from treadle._core.runtime.tape.forward.steps import Steps
 
 
 class LaunchChecksum(observers.Observer):
@@ -80,6 +84,20 @@ class CompleteTape(Tape):
             held.grad = None
         self.gradients.clear()  # `reset` would zero them.
         self.reset()
+
+    def add(self, command: Launch, runs: bool) -> None:
+        """Record a launch whose arrays nothing will change. It need not run if it reads nothing that it writes."""
+        inputs = self._record(command).inputs
+        if runs:
+            command.launch()
+        if inputs.probe is not None:
+            inputs.probe.finish()
+
+    @contextlib.contextmanager
+    def sweeping(self, arrays: Sequence[array]) -> Iterator[Steps]:
+        """Its steps, for forward mode. The `arrays` can be given tangents whether or not it uses them."""
+        with self._paused():
+            yield self._steps("an operator's forward mode or second derivative", arrays)
 
     def before_launch(self, launch: Launch) -> None:
         if self.is_recording and launch.record_tape and not launch.adjoint:

@@ -346,14 +346,14 @@ class Tape(observers.Observer):
             self.is_recording = was_recording
             self._history.scratch.release()
 
-    def _steps(self, what: str) -> Steps:
+    def _steps(self, what: str, others: Sequence[array] = ()) -> Steps:
         from treadle._core.runtime.tape.forward.steps import Steps
 
         if recordings.active and recordings.of_this_thread():
             raise RuntimeError(f"{what} cannot be captured in a graph. Call it outside the capture")
         if self._rerun is not None:
             self._rerun.check()
-        return Steps(self.launches, self._history)
+        return Steps(self.launches, self._history, others)
 
     @contextlib.contextmanager
     def _forward_mode(self, what: str) -> Iterator[Steps]:

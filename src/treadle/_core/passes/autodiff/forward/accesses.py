@@ -1,4 +1,7 @@
-"""The tangents of loads, stores and atomics: the same access again, through the tangent of the pointer."""
+"""Shadow memory: the tangent of a load, store or atomic is the same access, through the tangent of the pointer.
+
+v = x[i]; y[j] += v   ->   v = x[i]; dv = dx[i]; y[j] += v; dy[j] += dv
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Forward mode for a function that a kernel calls: a tangent along given directions, or along every axis."""
+"""Vector forward mode, for a function that a kernel calls: tangents along given directions, or along every axis.
+
+y = a * b   ->   y = a * b; dy = (b, a)  # from da = (1, 0) and db = (0, 1)
+"""
 
 from __future__ import annotations
 

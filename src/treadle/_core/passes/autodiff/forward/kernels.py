@@ -1,13 +1,17 @@
-"""Forward mode for a launch that a tape has recorded: its tangents, and those of its backward pass.
+"""Tangent-linear and second-order adjoint kernels, for a launch that a tape has recorded.
 
-Both are kernels like a backward one, which take each value from where the tape has kept it. They have another array
+    y[i] = sin(x[i])   ->   dy[i] = dx[i] * cos(x[i])
+
+The second order is forward mode over that, or over the backward pass.
+
+All are kernels like a backward one, which take each value from where the tape has kept it. They have another array
 for each that has a tangent, named with `TANGENT_SUFFIX`. Memory that no argument names finds its tangents in `TABLE`.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from treadle._core.ir import (
     ACCESSES,
@@ -23,6 +27,7 @@ from treadle._core.ir import (
     Node,
     Value,
 )
+from treadle._core.ir.blocks import pointer_root
 from treadle._core.ir.expression import Expr, loop_while, select, wrap
 from treadle._core.passes.autodiff import memory
 from treadle._core.passes.autodiff.analysis import INDIRECT, Analysis
@@ -49,33 +54,70 @@ from treadle._core.passes.dead_code import remove_dead_code
 TABLE = "table of tangents"
 """Rows of three int64, in rising order: the ends of a range of addresses, and how far from there its tangents lie."""
 
+FIRST_SUFFIX = " (first)"
 
-def tangent_pass(kernel: Kernel, request: Request, block_dim: int, target: str) -> Backward:
+
+def tangent_pass(
+    kernel: Kernel, request: Request, block_dim: int, target: str, purpose: Purpose = Purpose.GRADIENT
+) -> Backward:
     """It writes nothing but tangents. Here the `gradients` of the request name the arrays that have one."""
     prepared, has_raw_arrays = prepare_kernel(kernel, request, target, Purpose.TANGENT)
     dual = _dual(prepared, request.gradients, is_replayed=True)
-    made = from_saved_values(dual, _replay, request, block_dim, target, has_raw_arrays)
-    function = finished(made.kernel.function)
+    made = from_saved_values(dual, _replay, request, block_dim, target, has_raw_arrays, purpose)
+    function = finished(made.kernel.function, purpose)
     function.name += "_tangent"
     return with_function(made, function)
 
 
 def second_order_pass(
+    kernel: Kernel, request: Request, block_dim: int, target: str, tangents: frozenset[str], inputs: frozenset[str]
+) -> Backward:
+    """The backward pass, with a tangent for each gradient, and for the journal and the arrays named in `tangents`.
+
+    Of the gradients of `inputs`, only the tangents are wanted.
+    """
+    made = differentiate(kernel, request, block_dim, target, Purpose.COMPOSITION)
+    gradients = {name + memory.GRADIENT_SUFFIX for name in request.gradients}
+    unwanted = [array.grad for array in kernel.arrays if array.name in inputs]
+    return _each_kernel(made, lambda first: _with_tangents(first, tangents, gradients, unwanted))
+
+
+def second_tangent_pass(
     kernel: Kernel, request: Request, block_dim: int, target: str, tangents: frozenset[str]
 ) -> Backward:
-    """The backward pass, with a tangent for each gradient, and for the journal and the arrays named in `tangents`."""
-    made = differentiate(kernel, request, block_dim, target, Purpose.COMPOSITION)
-    names = {JOURNAL, *tangents, *(name + SAVED_SUFFIX for name in tangents)}
-    names |= {name + memory.GRADIENT_SUFFIX for name in request.gradients}
+    """The tangent pass, with tangents along another direction for its own, the journal and the arrays in `tangents`.
+
+    Its own are told apart by `FIRST_SUFFIX`, in front of the usual one.
+    """
+    made = tangent_pass(kernel, request, block_dim, target, Purpose.COMPOSITION)
+    names = {name + TANGENT_SUFFIX: name + FIRST_SUFFIX + TANGENT_SUFFIX for name in request.gradients}
 
     def with_tangents(first: Kernel) -> Kernel:
-        dual = _dual(first._replace(function=for_tangents(first.function)), names, is_replayed=False)
-        function = finished(remove_dead_code(dual.function, private_memory))
-        function.name += "_tangent"
-        return dual._replace(function=function)
+        arrays = tuple(array._replace(name=names.get(array.name, array.name)) for array in first.arrays)
+        return _with_tangents(first._replace(arrays=arrays), tangents, names.values())
 
-    recorder = made.recorder and made.recorder._replace(kernel=with_tangents(made.recorder.kernel))
-    return made._replace(kernel=with_tangents(made.kernel), recorder=recorder)
+    return _each_kernel(made, with_tangents)
+
+
+def _each_kernel(made: Backward, change: Callable[[Kernel], Kernel]) -> Backward:
+    recorder = made.recorder and made.recorder._replace(kernel=change(made.recorder.kernel))
+    return made._replace(kernel=change(made.kernel), recorder=recorder)
+
+
+def _with_tangents(
+    first: Kernel, values: Collection[str], derivatives: Collection[str], unwanted: Sequence[int] = ()
+) -> Kernel:
+    """Of a pass that reads `values` and writes `derivatives`. Writes through the `unwanted` parameters go."""
+    names = {JOURNAL, *values, *(name + SAVED_SUFFIX for name in values), *derivatives}
+    dual = _dual(first._replace(function=for_tangents(first.function)), names, is_replayed=False)
+    roots = {dual.function.body.params[position] for position in unwanted}
+
+    def scratch(pointer: Value) -> Value | None:
+        return root if (root := pointer_root(pointer)) in roots else private_memory(pointer)
+
+    function = finished(remove_dead_code(dual.function, scratch))
+    function.name += "_tangent"
+    return dual._replace(function=function)
 
 
 def _dual(kernel: Kernel, names: Collection[str], is_replayed: bool) -> Kernel:

@@ -1,4 +1,4 @@
-"""Copies a function with a tangent beside each value that varies, in any number of directions at once.
+"""Forward-mode differentiation: puts a tangent beside each value that varies, in any number of directions at once.
 
     y = a * b   ->   y = a * b; dy = da * b + db * a
 

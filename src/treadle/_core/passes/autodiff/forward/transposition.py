@@ -1,4 +1,4 @@
-"""Turns a declared adjoint into a rule for tangents.
+"""Linear transposition: turns a declared adjoint into a rule for tangents.
 
 An adjoint is linear in its seeds, so its own adjoint by those is its transpose: the map from the tangents of the
 arguments to those of the results. What it adds to the gradient of an array becomes a read of that array's tangent.

@@ -1,4 +1,6 @@
-"""Finds the directions in which each value needs a tangent: those in which it varies, if anything uses that.
+"""Activity analysis: a value needs a tangent in the directions in which it varies, if anything uses that.
+
+    s = a * 2; t = b * b; return s + c   ->   along a and b: s needs a tangent along a, and t needs none
 
 A set of directions is a mask of bits. A pointer varies if there is memory for the tangents of what it points to. The
 pointer to a tile stands for all of the tile.

@@ -90,25 +90,31 @@ class CurvatureSweep:
         )
         names = self.tangents.names[step] | ({INDIRECT} if step.graded.get(INDIRECT) else set())
         kept = [name for name in outputs if any(self.steps.group(held) in seeded for held in step.graded[name])]
-        made = derive(step, second_order_pass, traffic.request(traffic.gradients), kept, names)
+        written = self.steps.written_groups
+        inputs_only = frozenset(name for name in direct if self.steps.group(step.graded[name][0]) not in written)
+        made = derive(step, second_order_pass, traffic.request(traffic.gradients), kept, names, inputs_only)
         addresses = self.tangents.addresses(step, names)
         products = {name + GRADIENT_SUFFIX: self.products.address(gradient) for name, gradient in direct.items()}
-        run_pass(step, traffic, made, _Arguments(self, step, made, addresses, products).complete, self)
+        before = self.tangents.overwritten.get(step, {})
+        table = self.table if step.graded.get(INDIRECT) else None
+        run_pass(step, traffic, made, DualArguments(step, made, before, addresses, products, table).complete, self)
 
 
-class _Arguments:
-    """Gives one backward pass and its recorder the tangents, as old as the values that those read."""
+class DualArguments:
+    """Gives one pass of the second order and its recorder the tangents, as old as the values that those read."""
 
     def __init__(
         self,
-        sweep: CurvatureSweep,
         step: LaunchStep,
         made: Backward,
+        before: Mapping[Area, Snapshot],
         tangents: dict[str, int],
         products: dict[str, int],
+        table: Table | None,
     ) -> None:
-        self.sweep, self.step, self.made, self.tangents, self.products = sweep, step, made, tangents, products
-        self.before = sweep.tangents.overwritten.get(step, {})
+        """`before` has the tangents that the launch overwrote. `products` are the addresses that the pass writes to."""
+        self.step, self.made, self.before = step, made, before
+        self.tangents, self.products, self.table = tangents, products, table
         self.journal: array | None = None
 
     def complete(self, block: Block) -> None:
@@ -123,8 +129,8 @@ class _Arguments:
             addresses[JOURNAL] = self.journal._ptr or 0
         for name, address in addresses.items():
             block.set_address(name + TANGENT_SUFFIX, address)
-        if self.step.graded.get(INDIRECT):
-            block.set_array(TABLE, self.sweep.table.on(self.step.inputs.device))
+        if self.table is not None:
+            block.set_array(TABLE, self.table.on(self.step.inputs.device))
 
     def _turn_back(self) -> None:
         for snapshot in self.before.values():

@@ -46,7 +46,7 @@ def _by_gradient(steps: Steps, given: Any, what: str) -> dict[array, array]:
         if held.grad is None:
             raise ArgumentValueError(f"{held!r} cannot be given a {what}; make it with requires_grad=True")
         if held.size and steps.layout.find(held.grad) is None:
-            raise ArgumentValueError(f"{held!r} is given a {what}, but the tape has no step that uses its floats")
+            raise ArgumentValueError(f"{held!r} is given a {what}, but the tape has no step that uses it")
     values = {gradient_of(held): shaped_like(held, value, what) for held, value in given.items() if held.size}
     return {gradient: each if isinstance(each, array) else each.contiguous() for gradient, each in values.items()}
 
@@ -55,12 +55,11 @@ def jvp(steps: Steps, tangents: Any) -> Results:
     sweep = TangentSweep(steps)
     sweep.seed(_by_gradient(steps, tangents, "tangent"))
     sweep.run()
-    written = set(map(steps.group, steps.written))
 
     def find(held: array) -> array | None:
         if held.grad is None:
             return sweep.ends.view(held) if sweep.knows_output(held) else None
-        if steps.layout.find(held.grad) not in written:
+        if steps.layout.find(held.grad) not in steps.written_groups:
             return None
         sweep.require_no_gap(held)
         return sweep.shadows.view(held.grad)

@@ -88,14 +88,18 @@ def gradient_of(held: array) -> array:
 
 
 class Steps:
-    def __init__(self, recorded: Sequence[Any], history: History) -> None:
+    def __init__(self, recorded: Sequence[Any], history: History, others: Sequence[array] = ()) -> None:
+        """`others` are arrays with a gradient that may have tangents even if no step uses them."""
         self.history, self.all = history, list(_steps_of(recorded, history))
         self.launches = [step for step in self.all if isinstance(step, LaunchStep)]
-        self.arrays = list(dict.fromkeys(held for step in self.all for held in (*step.reads, *step.writes)))
+        used = [held for step in self.all for held in (*step.reads, *step.writes)]
+        given = (plain(step.inputs.arrays[name]) for step in self.launches for name in step.traffic.gradients)
+        self.arrays = list(dict.fromkeys([*used, *given, *others]))
         self.written = list(dict.fromkeys(held for step in self.all for held in step.writes))
         self.indirect = list(dict.fromkeys(held for step in self.launches for held in step.graded.get(INDIRECT, ())))
         self.gradients = list(dict.fromkeys(whole_of(gradient_of(held)) for held in self.arrays))
         self.layout = Shadows(self.gradients)
+        self.written_groups = set(map(self.group, self.written))
 
     def group(self, held: array) -> int:
         """Of one of its arrays."""

@@ -84,12 +84,11 @@ class TangentSweep:
 
     def seed(self, tangents: Mapping[array, array]) -> None:
         """For each gradient that has a shadow, the tangent of its array."""
-        written = set(map(self.steps.group, self.steps.written))
         counts = collections.Counter(self.shadows.group(gradient._ptr) for gradient in tangents)
         for gradient, tangent in tangents.items():
             group = self.shadows.group(gradient._ptr)
             is_alike = tangent.device is gradient.device and tangent.is_contiguous and gradient.is_contiguous
-            is_only_read = counts[group] == 1 and group not in written and not self.steps.indirect
+            is_only_read = counts[group] == 1 and group not in self.steps.written_groups and not self.steps.indirect
             if is_alike and is_only_read and self.shadows.is_all_of_group(gradient):
                 self.shadows.adopt(gradient, tangent)
             else:
@@ -98,7 +97,10 @@ class TangentSweep:
 
     def run(self) -> None:
         for step in self.steps.all:
-            self._copy(step) if isinstance(step, CopyStep) else self._launch(step)
+            self.take(step)
+
+    def take(self, step: Step) -> None:
+        self._copy(step) if isinstance(step, CopyStep) else self._launch(step)
 
     def _spread(self, step: Step, gap: str | None = None) -> bool:
         """Whether it reads a tangent. `gap` names an array without a gradient that it reads in the place of one."""
