@@ -19,7 +19,7 @@ def example(monkeypatch):
     return importlib.import_module
 
 
-@pytest.mark.parametrize("name", ["sph", "cloth", "raytrace", "fit_drag"])
+@pytest.mark.parametrize("name", ["sph", "cloth", "raytrace", "fit_drag", "soft_body"])
 def test_an_example_saves_a_picture(name, tmp_path):
     subprocess.run([sys.executable, EXAMPLES / f"{name}.py", "--frames", "2"], cwd=tmp_path, check=True)
     (saved,) = tmp_path.iterdir()
@@ -61,3 +61,15 @@ def test_the_fit_finds_the_drag(example):
     for _ in range(40):
         fit.step()
     assert fit.drags[-1] == pytest.approx(fit_drag.TRUE_DRAG, rel=0.01)
+
+
+def test_the_soft_beam_sags_in_steps_that_converge(example):
+    body = example("soft_body").Body()
+    rest = body.points.copy()
+    for _ in range(4):
+        body.step()
+        assert len(body.residuals) <= 8 and body.residuals[-1] < 1e-3 * body.residuals[0]
+    at_wall, at_tip = rest[:, 0] == 0, rest[:, 0] == 1
+    np.testing.assert_array_equal(body.points[at_wall], rest[at_wall])
+    free_fall = 9.81 * (1 + 2 + 3 + 4) / 30**2  # in steps of backward Euler
+    assert (rest - body.points)[at_tip, 1] == pytest.approx(free_fall, rel=0.25)

@@ -39,6 +39,7 @@ from generated.comparison import (
     every_width,
     shaped_for,
 )
+from generated.derivatives import check_derivatives, check_tape_derivatives
 from generated.products import check_product
 from generated.shrinking import shrink
 from generated.whole.check import check_whole_program
@@ -92,7 +93,7 @@ CHECKS: dict[str, tuple[int, Callable[[int], object]]] = {
     "scalar": (15, lambda seed: check_against_interpreter(seed, widths=(False,))),
     "faults": (20, lambda seed: check_against_interpreter(seed, widths=(seed % 3 > 0,), faults=True)),
     "widths": (10, check_widths_agree),
-    "accesses": (280, lambda seed: check_accesses(seed, widths=(width(seed),))),
+    "accesses": (220, lambda seed: check_accesses(seed, widths=(width(seed),))),
     "sums": (40, lambda seed: check_accesses(seed, widths=(width(seed),), faults=seed % 7 == 1, sums=True)),
     "bad-accesses": (50, lambda seed: check_accesses(seed, widths=(width(seed),), faults=True)),
     "large": (6, lambda seed: check_accesses(seed, widths=every_width(), large=True)),
@@ -101,6 +102,8 @@ CHECKS: dict[str, tuple[int, Callable[[int], object]]] = {
     "blocks": (10, check_blocks),
     "brief-gradients": (50, check_brief_program),
     "gradients": (2, check_program),
+    "derivatives": (50, check_derivatives),
+    "tape-derivatives": (10, check_tape_derivatives),
     "cuda": (2, check_cuda),
     "programs": (100, check_whole_program),
 }

@@ -63,6 +63,8 @@ from treadle._core.alias import install_as_warp as install_as_warp
 from treadle._core.aot.library import export as export
 from treadle._core.aot.modules import compile_aot_module as compile_aot_module
 from treadle._core.aot.modules import load_aot_module as load_aot_module
+from treadle._core.autograd.jets.spaces import JetSpace as JetSpace
+from treadle._core.autograd.jets.spaces import JetSpace2 as JetSpace2
 from treadle._core.fields.texture import Texture as Texture
 from treadle._core.fields.texture import Texture1D as Texture1D
 from treadle._core.fields.texture import Texture2D as Texture2D
