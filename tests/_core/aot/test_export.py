@@ -242,6 +242,10 @@ def test_a_launch_is_whole_or_asks_for_its_dim(on_cpu):
         library["spread"](np.ones(1, np.int32), out)
     library["spread"](np.ones(1, np.int32), out, (5,))
     assert out.ravel().tolist() == [1, 1, 1, 1, 1, 0]
+    library["spread"](np.full(1, 2, np.int32), out, (3, 1))
+    assert out.ravel().tolist() == [2, 2, 2, 1, 1, 0]
+    with pytest.raises(ValueError, match="cannot have 2 axes; it takes 1"):
+        library["spread"](np.ones(1, np.int32), out, (3, 2))
     library["place"](np.zeros((0, 4, 3), np.float32), (1, 2, 3), np.zeros(4), 1, True)
 
 
@@ -280,6 +284,14 @@ def test_two_exports_can_have_the_same_snippet(tmp_path):
     library["one_native"](values := np.ones(2, np.int32))
     library["two_native"](values)
     assert values.tolist() == [9, 9]
+
+
+def test_a_function_can_have_a_name_that_the_source_uses(tmp_path):
+    kernels = [wp.Kernel(mark.func, name, wp.get_module("marks")) for name in ("forward", "once")]
+    library = load(wp.export(kernels, tmp_path, target="cpu", name="run"))
+    library["run_forward"](values := np.zeros(3, np.float32), 1.0)
+    library["once"](values[1:], 2.0)
+    assert values.tolist() == [1, 2, 2]
 
 
 def test_the_header_documents_each_function(on_cpu):
@@ -338,11 +350,12 @@ def test_one_export_serves_several_gpus(double, tmp_path):
 
 @pytest.mark.parametrize("name", ["kernels.c", "kernels.h", "libkernels.so"])
 def test_a_file_of_the_user_is_never_replaced(tmp_path, name):
+    mine = "/* My wrapper of the Kernels exported by Treadle 1. */"
     for each in (name, "CMakeLists.txt"):
-        (tmp_path / each).write_text("mine")
+        (tmp_path / each).write_text(mine)
     with pytest.raises(FileExistsError, match=name):
         wp.export(mark, tmp_path, target="cpu").build()
-    assert (tmp_path / name).read_text() == (tmp_path / "CMakeLists.txt").read_text() == "mine"
+    assert (tmp_path / name).read_text() == (tmp_path / "CMakeLists.txt").read_text() == mine
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ("cmake", "make", "c++"))), reason="needs CMake")
@@ -538,7 +551,6 @@ def test_what_cannot_be_exported(tmp_path, monkeypatch):
         (histogram, {"backward": {"histogram": True}}, "no array of floats"),
         (axpy, {"geometry": ["volume"]}, "'volume'"),
         (axpy, {"target": "cpu", "arch": "riscv"}, "aarch64"),
-        (wp.Kernel(mark.func, "fields", wp.get_module("marks")), {"name": "check"}, "check_fields"),
         (bounded, {"config": wp.LaunchConfig(2, 512)}, "launch_bounds of 256"),
         (bounded, {"config": wp.LaunchConfig(2, 256, cluster=2), "arch": 80}, "needs sm_90"),
         (bounded, {"config": wp.LaunchConfig(2, 256, dynamic_smem_bytes=100 << 10), "arch": 86}, "shared memory"),

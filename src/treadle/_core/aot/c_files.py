@@ -10,7 +10,6 @@ from treadle._core.aot import c_config
 from treadle._core.aot.c_text import Definitions, read_part
 from treadle._core.aot.c_wrappers import Function, tvm_ffi_entry
 from treadle._core.aot.embedding import Embedder
-from treadle._core.errors import ArgumentValueError
 from treadle._version import VERSION
 
 TITLE = "Kernels exported by Treadle"
@@ -57,7 +56,7 @@ def source(
     parts.append("\n".join(definitions.texts))
     taken = {word for part in parts for word in _STATIC_NAME.findall(part)}
     for symbol in sorted(taken.intersection(f"{name}_{function.name}" for function in functions)):
-        raise ArgumentValueError(f"the exported source has a use of its own for the name {symbol}; give another name")
+        parts = _with_private_name(parts, symbol)
     # tvm-ffi looks for a function's own name, and for "main". Only a name with the prefix is sure to be this export's.
     shared = {function.name: function for function in functions} | ({"main": main} if main else {})
     entries = shared | {f"{name}_{function.name}": function for function in functions}
@@ -74,3 +73,9 @@ def source(
         f'#define TVM_FFI_LIBRARY "libtvm_ffi{LIBRARY_SUFFIX}"',
     ]
     return "\n\n".join(["\n".join(settings), _BEGIN_C, *parts, _END_C, "#pragma GCC visibility pop\n"])
+
+
+def _with_private_name(parts: Sequence[str], symbol: str) -> list[str]:
+    """The run time has a `run_forward`, and so has an export named "run" of a kernel named "forward"."""
+    renaming, public = f"#define {symbol} treadle_own_{symbol}", re.compile(rf"^TreadleStatus {symbol}\(.*", re.MULTILINE)
+    return [renaming, *(public.sub(rf"#undef {symbol}\n\g<0>\n{renaming}", part) for part in parts)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -13,9 +14,9 @@ def require_absent(path: Path) -> None:
         raise FileExistsError(f"Treadle did not write {path}, so it does not replace it; choose another folder or name")
 
 
-def require_own(path: Path, *signs: bytes) -> None:
-    """Raises unless there is no such file, or it holds one of the `signs` that Treadle wrote it."""
-    if not (path.is_file() and any(sign in path.read_bytes() for sign in signs)):
+def require_own(path: Path, sign: bytes) -> None:
+    """Raises unless there is no such file, or the pattern `sign` shows that Treadle wrote it."""
+    if not (path.is_file() and re.search(sign, path.read_bytes())):
         require_absent(path)
 
 

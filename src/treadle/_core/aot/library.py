@@ -27,8 +27,9 @@ from treadle._core.settings.launch import LaunchConfig
 from treadle._core.types.annotations import ArrayType, describe_value, type_repr
 from treadle._version import VERSION
 
-# Each file that an export or its build writes holds one of these: the title, a line of the snippets, or a message.
-_SIGNS = (c_files.TITLE.encode(), b'#line 1 "extra_cpu_preamble"', b"' of kernel '%s' must be %s, but ")
+# What shows that a file is an export's: a text starts with the title, snippets have this line, and a library a message.
+_TEXT_SIGN, _SNIPPETS_SIGN = rb"\A(/\*|#) %b \d" % c_files.TITLE.encode(), b'#line 1 "extra_cpu_preamble"'
+_LIBRARY_SIGN = b"' of kernel '%s' must be %s, but "
 _TARGETS = ("cpu", "cuda_host")
 
 
@@ -44,7 +45,7 @@ class Export(NamedTuple):
         """Compile the shared library with the C compiler, which the environment variable CC may name."""
         if shutil.which(self.command[0]) is None:
             raise RuntimeError(f"the C compiler '{self.command[0]}' was not found; install one, or name it in CC")
-        files.require_own(self.library, *_SIGNS)
+        files.require_own(self.library, _LIBRARY_SIGN)
         with files.replacing(self.library) as partial:
             command = [str(partial) if word == str(self.library) else word for word in self.command]
             run = subprocess.run(command, capture_output=True, errors="replace")
@@ -99,8 +100,8 @@ def export(
     recipe = cmake.library(name, {ending: flags for ending, (_, flags) in others.items()})
     texts[cmake.ENDING] = f"# {c_files.TITLE} {VERSION}.\n{recipe}"
     contents = {folder / (name + ending): text.encode(errors="replace") for ending, text in texts.items()}
-    for path in contents:
-        files.require_own(path, *_SIGNS)
+    for ending, path in zip(texts, contents, strict=True):
+        files.require_own(path, _SNIPPETS_SIGN if ending in others else _TEXT_SIGN)
     if not os.path.lexists(folder / "CMakeLists.txt"):
         contents[folder / "CMakeLists.txt"] = cmake.LISTS.encode()
     files.write_together(contents)

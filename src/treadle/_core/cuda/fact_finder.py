@@ -15,7 +15,7 @@ from treadle._core.ir.blocks import uses_blocks
 from treadle._core.passes.analysis.argument_use import ArrayUse, argument_use
 
 _HEADER = struct.Struct("=5q")  # in front of the arguments: the number of axes, and four extents
-_MOST_THREADS = 2**31 - 2**12  # leaves room for a last block
+MOST_THREADS = 2**31 - 2**12  # leaves room for a last block
 _MOST_KEPT = 256
 _Range = tuple[int, int, int]  # of an array's bytes, and its position
 
@@ -66,10 +66,14 @@ class FactFinder:
     @property
     def typical(self) -> LaunchFacts:
         """Of a launch with as many axes as the kernel asks for, on whole arrays that are all different."""
+        return self.typical_on(chooses_grid=True)
+
+    def typical_on(self, chooses_grid: bool) -> LaunchFacts:
+        """The same, for a launch that may have a grid of the caller's."""
         if self._options["entry_point_abi"] != "warp":
             return NO_FACTS
         layouts = tuple((bool(each.strides), WIDEST) for each in self.use.arrays)
-        return self._assemble(_Launch(self._has_grid, self._axis + 1, True, layouts, frozenset(), ()))
+        return self._assemble(_Launch(chooses_grid and self._has_grid, self._axis + 1, True, layouts, frozenset(), ()))
 
     def find(self, block: bytes, multiprocessors: int, chooses_grid: bool) -> LaunchFacts:
         """`block` has the header and the arguments. `chooses_grid`: the launch leaves that to Treadle.
@@ -93,7 +97,7 @@ class FactFinder:
             bits |= WIDEST if stride == size else WIDEST | stride
             layouts.append((stride == size, bits & -bits))
         threads = numbers[1] * numbers[2] * numbers[3] * numbers[4]
-        own_grid = chooses_grid and self._has_grid and threads <= _MOST_THREADS
+        own_grid = chooses_grid and self._has_grid and threads <= MOST_THREADS
         bins = self._bins(ranges, numbers, threads, multiprocessors) if self._scattered else ()
         launch = own_grid, numbers[0], small, tuple(layouts), self._overlapping(ranges), bins
         if (facts := self._facts.get(launch)) is None:

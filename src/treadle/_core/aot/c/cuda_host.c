@@ -2,6 +2,7 @@
 
 enum { MOST_DEVICES = 64, PORTABLE_CLUSTER_BLOCKS = 8, SHARED_BY_DEFAULT = 48 << 10 };
 enum { SHARED_SIZE_BYTES = 1, MAX_DYNAMIC_SHARED_SIZE_BYTES = 8, NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14 };
+enum { MULTIPROCESSOR_COUNT = 16, COMPUTE_CAPABILITY_MAJOR = 75 };
 
 typedef struct {
     int32_t id, padding;
@@ -16,26 +17,30 @@ typedef struct {
 } DriverConfig;
 
 typedef struct {
-    void* function;
-    int arch, allowed_bytes;
-    bool allows_large_clusters;
-} Loaded;
-
-typedef struct {
     const void* data;
     const char* entry;
     int arch;
+    uint32_t shared_bytes;
 } Image;
 
 typedef struct {
+    void* function;
+    const Image* image;
+    int allowed_bytes;
+    bool allows_large_clusters;
+} Loaded;
+
+typedef struct CudaCode {
     const Image* images; /* the best first */
     int image_count;
-    uint32_t shared_bytes, most_threads, most_cluster_blocks, cluster[3]; /* zeros where the kernel does not say */
+    uint32_t most_threads, most_cluster_blocks, cluster[3]; /* zeros where the kernel does not say */
     bool requires_block, grid_stride;
     Loaded* loaded; /* on each device */
     /* Of a kernel whose atomics are deterministic: what launches it, and its `RecordDemand`. */
     TreadleStatus (*start_in_order)(Launch* launch, const void* code);
     const void* demand;
+    const struct CudaCode* typical; /* the same kernel, specialised; or NULL */
+    const Facts* facts;             /* that this code counts on; or NULL */
 } CudaCode;
 
 enum { COPY_STRIDED, ORDERED_SUMS }; /* the kernels of the .cu files in runtime/cuda/ */
@@ -46,6 +51,7 @@ static const CudaCode* helper_code(int helper);
     F(cuDriverGetVersion, int*)                               \
     F(cuGetErrorString, int, const char**)                    \
     F(cuDeviceGet, int*, int)                                 \
+    F(cuDeviceGetAttribute, int*, int, int)                   \
     F(cuDevicePrimaryCtxRetain, void**, int)                  \
     F(cuCtxGetCurrent, void**)                                \
     F(cuCtxSetCurrent, void*)                                 \
@@ -66,6 +72,7 @@ static struct {
     DRIVER_FUNCTIONS(DECLARE)
     int version; /* 0 until the driver is open */
     void* contexts[MOST_DEVICES];
+    int multiprocessors[MOST_DEVICES], major_archs[MOST_DEVICES];
 } driver;
 
 static pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -96,6 +103,8 @@ static TreadleStatus find_context(int ordinal, void** context) {
     REQUIRE(ordinal < MOST_DEVICES, "there is no device %d", ordinal);
     if (!driver.contexts[ordinal]) {
         TRY(CALL(cuDeviceGet, &device, ordinal));
+        TRY(CALL(cuDeviceGetAttribute, &driver.multiprocessors[ordinal], MULTIPROCESSOR_COUNT, device));
+        TRY(CALL(cuDeviceGetAttribute, &driver.major_archs[ordinal], COMPUTE_CAPABILITY_MAJOR, device));
         TRY(CALL(cuDevicePrimaryCtxRetain, &driver.contexts[ordinal], device));
     }
     *context = driver.contexts[ordinal];
@@ -114,9 +123,19 @@ static TreadleStatus load(const CudaCode* code, Loaded* loaded) {
     }
     TRY(CALL(cuModuleGetFunction, &function, module, image->entry));
     TRY(CALL(cuFuncGetAttribute, &static_bytes, SHARED_SIZE_BYTES, function));
-    const Loaded fresh = {function, image->arch, SHARED_BY_DEFAULT - static_bytes, false};
+    const Loaded fresh = {function, image, SHARED_BY_DEFAULT - static_bytes, false};
     *loaded = fresh;
     return TREADLE_OK;
+}
+
+/* The best that the device can run. It is loaded when this returns. */
+static TreadleStatus find_image(const Device* device, const CudaCode* code, const Image** image) {
+    Loaded* loaded = &code->loaded[device->ordinal];
+    pthread_mutex_lock(&driver_lock);
+    const TreadleStatus status = loaded->function ? TREADLE_OK : load(code, loaded);
+    *image = loaded->image;
+    pthread_mutex_unlock(&driver_lock);
+    return status;
 }
 
 /* Opts in to what the launch needs, unless its configuration has a rule of its own. */
@@ -124,9 +143,6 @@ static TreadleStatus prepare(const CudaCode* code, Loaded* loaded, const Treadle
     const uint32_t* cluster = config->has_preferred_cluster ? config->preferred_cluster
                               : config->has_cluster         ? config->cluster
                                                             : code->cluster;
-    if (!loaded->function) TRY(load(code, loaded));
-    REQUIRE(loaded->arch >= 90 || !config->has_cluster, "LaunchConfig.cluster needs sm_90, but the code is for sm_%d",
-            loaded->arch);
     if (shared_bytes > loaded->allowed_bytes && !(config->has_shared_memory_mode && config->shared_memory_mode)) {
         TRY(CALL(cuFuncSetAttribute, loaded->function, MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes));
         loaded->allowed_bytes = shared_bytes;
@@ -147,8 +163,7 @@ static TreadleStatus require_driver(const char* field, int needed) {
     return TREADLE_OK;
 }
 
-static void choose_grid(Launch* launch) {
-    const int64_t blocks = divide_up(launch->threads, volume(launch->build->block));
+static void choose_grid(Launch* launch, int64_t blocks) {
     launch->config.grid[0] = (uint32_t)(blocks < INT32_MAX ? blocks : INT32_MAX);
     launch->config.grid[1] = launch->config.grid[2] = 1;
     memcpy(launch->config.block, launch->build->block, sizeof launch->config.block);
@@ -173,8 +188,6 @@ static TreadleStatus check_limits(const Launch* launch, const CudaCode* code) {
                       "the block is not its required one");
     REQUIRE_OF_LAUNCH(code->grid_stride || (launch->threads - 1) / volume(config->block) < volume(config->grid),
                       "it has grid_stride=False, so its grid must hold all its threads");
-    REQUIRE_OF_LAUNCH(!config->has_dynamic_smem_bytes || config->dynamic_smem_bytes >= code->shared_bytes,
-                      "its tiles need dynamic_smem_bytes=%u", code->shared_bytes);
     REQUIRE_OF_LAUNCH(!code->cluster[0] || divides(code->cluster, config->grid),
                       "the grid must be a multiple of its cluster");
     if (config->has_cluster) TRY(check_cluster(kernel, code, "cluster", config->cluster));
@@ -183,12 +196,31 @@ static TreadleStatus check_limits(const Launch* launch, const CudaCode* code) {
     return TREADLE_OK;
 }
 
+static bool has_room(const TreadleLaunchConfig* config, const Image* image) {
+    return !config->has_dynamic_smem_bytes || config->dynamic_smem_bytes >= image->shared_bytes;
+}
+
+/* Older code has no cluster barrier and no wait for dependencies, so it would race on a GPU that overlaps launches. */
+static TreadleStatus check_image(const Launch* launch, const Image* image) {
+    const Kernel* kernel = launch->kernel;
+    const TreadleLaunchConfig* config = &launch->config;
+    const bool overlaps = config->has_programmatic_stream_serialization && config->programmatic_stream_serialization &&
+                          driver.major_archs[launch->device->ordinal] >= 9;
+    REQUIRE_OF_LAUNCH(image->arch >= 90 || !(config->has_cluster || overlaps),
+                      "LaunchConfig.%s needs sm_90, but this device runs its code for sm_%d",
+                      config->has_cluster ? "cluster" : "programmatic_stream_serialization", image->arch);
+    REQUIRE_OF_LAUNCH(has_room(config, image), "its tiles need dynamic_smem_bytes=%u", image->shared_bytes);
+    return TREADLE_OK;
+}
+
 static TreadleStatus send_kernel(const Device* device, const CudaCode* code, TreadleLaunchConfig config,
                                  void* arguments) {
     Loaded* loaded = &code->loaded[device->ordinal];
+    const Image* image;
+    TRY(find_image(device, code, &image));
     Attribute attributes[TREADLE_MOST_ATTRIBUTES];
     memset(attributes, 0, sizeof attributes);
-    DriverConfig encoded = {{0}, {0}, code->shared_bytes, device->stream, attributes, 0};
+    DriverConfig encoded = {{0}, {0}, image->shared_bytes, device->stream, attributes, 0};
     if (config.has_dynamic_smem_bytes) encoded.shared_bytes = config.dynamic_smem_bytes;
     pthread_mutex_lock(&driver_lock);
     const TreadleStatus status = prepare(code, loaded, &config, (int)encoded.shared_bytes);
@@ -216,10 +248,18 @@ static TreadleStatus send_helper(const Device* device, int helper, int64_t threa
 
 static TreadleStatus start_on_cuda(Launch* launch, const void* record) {
     const CudaCode* code = (const CudaCode*)record;
-    if (!launch->has_config) choose_grid(launch);
+    const Device* device = launch->device;
+    const Image* image = NULL;
+    if (!launch->has_config) choose_grid(launch, divide_up(launch->threads, volume(launch->build->block)));
     TRY(check_limits(launch, code));
+    if (code->typical && facts_hold(launch, code->typical->facts)) TRY(find_image(device, code->typical, &image));
+    if (image && has_room(&launch->config, image)) code = code->typical;
+    else TRY(find_image(device, code, &image));
+    TRY(check_image(launch, image));
     if (code->start_in_order) return code->start_in_order(launch, code);
-    return send_kernel(launch->device, code, launch->config, launch->fault_record);
+    if (!code->facts || !code->facts->has_own_grid) return send_kernel(device, code, launch->config, launch->fault_record);
+    choose_grid(launch, number_threads(launch, code->facts, driver.multiprocessors[device->ordinal]));
+    return send_kernel(device, code, launch->config, &launch->numbering);
 }
 
 static TreadleStatus enter_cuda(Device* device) {

@@ -69,6 +69,20 @@ static TreadleStatus run_on_device(Launch* launch, TreadleStatus (*run)(Launch* 
     return status;
 }
 
+/* One of a kernel's arrays. A gradient shares the `descriptor` of its array. A list ends with a row of zeros. */
+typedef struct {
+    size_t pointer, descriptor; /* offsets in the arguments */
+    int ndim;
+    int64_t element_bytes;
+    bool is_written, is_updated /* by atomics */, is_only_updated;
+} Slot;
+
+static View view_at(const Launch* launch, const Slot* slot) {
+    View view = {*(const Array*)(launch->arguments + slot->descriptor), slot->ndim, slot->element_bytes};
+    memcpy(&view.array.data, launch->arguments + slot->pointer, sizeof view.array.data);
+    return view;
+}
+
 static int64_t count_elements(const View* view) {
     int64_t count = 1;
     for (int axis = 0; axis < view->ndim; ++axis) count *= view->array.shape[axis];
@@ -81,7 +95,7 @@ typedef struct {
     bool is_dense, overlaps_itself;
 } Span;
 
-__attribute__((unused)) static Span span_of(const View* view) {
+static Span span_of(const View* view) {
     const Array* array = &view->array;
     const int64_t count = count_elements(view);
     Span span = {0, 0, false, false};
@@ -101,9 +115,7 @@ __attribute__((unused)) static Span span_of(const View* view) {
     return span;
 }
 
-__attribute__((unused)) static bool spans_meet(const Span* a, const Span* b) {
-    return a->begin < b->end && b->begin < a->end;
-}
+static bool spans_meet(const Span* a, const Span* b) { return a->begin < b->end && b->begin < a->end; }
 
 __attribute__((unused)) static bool have_one_layout(const View* a, const View* b) {
     for (int axis = 0; axis < a->ndim; ++axis)

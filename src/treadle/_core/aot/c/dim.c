@@ -53,8 +53,10 @@ static TreadleStatus pack_dim(Launch* launch, TreadleDim dim) {
     const Build* build = launch->build;
     const int64_t width = volume(build->block);
     bool splits_blocks = false;
-    REQUIRE_OF_LAUNCH(dim.ndim >= 1 && dim.ndim <= (build->cooperates ? MOST_AXES : build->axes + !build->axes),
-                      "dim cannot have %d axes", dim.ndim);
+    const int most_axes = build->cooperates ? MOST_AXES : build->axes + !build->axes;
+    while (dim.ndim > most_axes && dim.ndim <= MOST_AXES && dim.extents[dim.ndim - 1] == 1) --dim.ndim;
+    REQUIRE_OF_LAUNCH(dim.ndim >= 1 && dim.ndim <= most_axes, "dim cannot have %d axes; it takes %s%d", dim.ndim,
+                      most_axes > 1 ? "from 1 to " : "", most_axes);
     if (dim.ndim < MOST_AXES && build->block_axes >> (dim.ndim - 1) & 1 && build->lanes_may_repeat)
         dim.extents[dim.ndim++] = width;
     launch->ndim = dim.ndim;

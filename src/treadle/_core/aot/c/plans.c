@@ -2,14 +2,6 @@
 
 enum { MOST_WIDTHS = 3 };
 
-/* One of a kernel's arrays. A gradient shares the `descriptor` of its array. */
-typedef struct {
-    size_t pointer, descriptor; /* offsets in the arguments */
-    int ndim;
-    int64_t element_bytes;
-    bool is_written, is_updated /* by atomics */, is_only_updated;
-} Slot;
-
 typedef struct {
     size_t offset;
     int64_t bytes;
@@ -78,12 +70,6 @@ typedef struct {
     size_t state_bytes;    /* for each thread, of a kernel that calls wp.grid_sync() */
     bool uses_grid, has_atomics, is_atomic_indirectly;
 } CpuCode;
-
-static View view_at(const Launch* launch, const Slot* slot) {
-    View view = {*(const Array*)(launch->arguments + slot->descriptor), slot->ndim, slot->element_bytes};
-    memcpy(&view.array.data, launch->arguments + slot->pointer, sizeof view.array.data);
-    return view;
-}
 
 static uint64_t mix(uint64_t state, uint64_t part) {
     state = (state ^ part ^ state >> 29) * 0x2545F4914F6CDD1Dull;

@@ -76,7 +76,11 @@ struct Launch {
     int64_t threads;
     void* object; /* the mesh, tree or grid that a call is about */
     uint64_t result;
-    /* Code for CUDA reads from here on. These are zeros, so a failed check has nowhere to report, and traps. */
+    /* Code for CUDA reads from here on, if it has a grid of its own. */
+    struct {
+        uint32_t count, extents[3], factors[3], shifts[3];
+    } numbering;
+    /* Other code for CUDA reads from here on. These are zeros, so a failed check has nowhere to report, and traps. */
     uint64_t fault_record[2];
     /* Code for the CPU reads from here on. */
     int64_t ndim, extents[MOST_AXES];
