@@ -1,6 +1,7 @@
 """Exported kernels, called from C and through tvm-ffi."""
 
 import ctypes
+import functools
 import os
 import platform
 import re
@@ -18,6 +19,8 @@ from treadle._core.cli import main
 
 from _core.aot.exporting import build, load, run_c
 from _core.cuda import configs
+from generated.accesses import generate_accesses
+from generated.dependences import generate_dependences
 from generated.programs import generate
 
 tvm_ffi = pytest.importorskip("tvm_ffi")
@@ -249,6 +252,22 @@ def test_a_launch_is_whole_or_asks_for_its_dim(on_cpu):
     library["place"](np.zeros((0, 4, 3), np.float32), (1, 2, 3), np.zeros(4), 1, True)
 
 
+def test_an_output_may_have_room_that_other_indices_fill(tmp_path):
+    @wp.kernel
+    def stack(x: wp.array[float], both: wp.array[float], table: wp.array2d[float]):
+        i = wp.tid()
+        both[i] = x[i]
+        both[i + len(x)] = -x[i]
+        table[i, i] = x[i]
+
+    x, both, table = np.array([1, 2], np.float32), np.zeros(4, np.float32), np.zeros((2, 3), np.float32)
+    library = load(wp.export(stack, tmp_path, target="cpu"))
+    library(x, both, table)
+    assert (both.tolist(), table.tolist()) == ([1, 2, -1, -2], [[1, 0, 0], [0, 2, 0]])
+    with pytest.raises(ValueError, match="'table' calls for 3 threads"):
+        library(x, both, table.T)
+
+
 @pytest.mark.parametrize("number", [0.1, -0.0, 1e-7, 2049.0, 65519.0, -np.inf])
 def test_arguments_arrive_as_from_a_launch(on_cpu, number):
     exported, launched = np.zeros(5), np.zeros(5)
@@ -258,16 +277,32 @@ def test_arguments_arrive_as_from_a_launch(on_cpu, number):
         assert exported.tobytes() == launched.tobytes()
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("EXPORTED_SEEDS", 3))))
-def test_a_generated_kernel_gives_what_its_launch_gives(tmp_path, seed):
-    exported, launched = generate(seed, brief=True), generate(seed, brief=True)
-    kernel = wp.exec_source(exported.source, {"wp": wp, "__name__": f"exported{seed}"})["kernel"]
-    wp.set_module_options({"fuse_fp": False}, kernel.module)
-    library = load(wp.export(kernel, tmp_path, target="cpu"))
-    library(exported.count, *exported.arrays.values(), exported.dim)
-    wp.launch(kernel, launched.dim, [launched.count, *launched.arrays.values()], device="cpu")
-    for name, expected in launched.arrays.items():
-        np.testing.assert_array_equal(exported.arrays[name], expected, err_msg=name)
+GENERATORS = {
+    "program": functools.partial(generate, brief=True),
+    "accesses": generate_accesses,
+    "dependences": generate_dependences,
+}
+
+
+def as_tensor(array):
+    """An array of structs is one of their bytes."""
+    return array[..., None].view(np.uint8) if array.dtype.names else array
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXPORTED_SEEDS", 2))))
+def test_generated_kernels_give_what_their_launches_give(tmp_path, seed):
+    kernels = {}
+    for kind, make in GENERATORS.items():
+        source = make(seed).source.replace("def kernel(", f"def {kind}(")
+        kernels[kind] = wp.exec_source(source, {"wp": wp, "__name__": f"exported_{kind}{seed}"})[kind]
+        wp.set_module_options({"fuse_fp": False}, kernels[kind].module)
+    library = load(wp.export(kernels.values(), tmp_path, target="cpu"))
+    for kind, make in GENERATORS.items():
+        exported, launched = make(seed), make(seed)
+        library[kind](exported.count, *map(as_tensor, exported.arrays.values()), exported.dim)
+        wp.launch(kernels[kind], launched.dim, [launched.count, *launched.arrays.values()], device="cpu")
+        for name, expected in launched.arrays.items():
+            np.testing.assert_array_equal(as_tensor(exported.arrays[name]), as_tensor(expected), f"{name} of {kind}")
 
 
 @pytest.mark.skipif(not shutil.which("nm"), reason="needs nm")
@@ -368,6 +403,9 @@ def test_cmake_builds_the_example_with_two_exports_and_a_mesh(tmp_path):
 
 
 def test_an_export_replaces_its_own_files(tmp_path):
+    (tmp_path / "kernels_snippets.cpp").write_text("// What a snippet can use, on the CPU and on CUDA. NVRTC has")
+    for _ in range(2):
+        assert "x * 3" in wp.export(native, tmp_path, target="cpu").sources[1].read_text()
     for kernel in (mark, spread):
         build(exported := wp.export(kernel, tmp_path, target="cpu"))
     assert "kernels_spread" in exported.header.read_text() and "kernels_mark" not in exported.header.read_text()

@@ -1,5 +1,7 @@
 """An export for CUDA has the specialised code of `wp.launch`, and uses it only where that is right."""
 
+import functools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -46,12 +48,14 @@ def call(function, *args):
     function(*(tvm_ffi.from_dlpack(x) if isinstance(x, wp.array) else x for x in args))
 
 
+@functools.cache
+def built_in(folder):
+    return load(wp.export([saxpy, number, add_up], folder))
+
+
 @pytest.fixture
-def library(double, tmp_path_factory, built={}):  # noqa: B006
-    """The double cannot be a fixture of the module."""
-    if not built:
-        built["library"] = load(wp.export([saxpy, number, add_up], tmp_path_factory.mktemp("typical")))
-    return built["library"]
+def library(double, tmp_path_factory):
+    return built_in(tmp_path_factory.getbasetemp() / "typical_export")
 
 
 def test_only_typical_calls_get_wide_accesses(double, library):

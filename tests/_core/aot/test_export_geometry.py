@@ -133,10 +133,18 @@ def test_bad_input(library, function, args, message):
 
 
 def test_on_cuda(device, tmp_path):
-    library = load(wp.export([], tmp_path, arch=device.arch, geometry=["bvh"]))
+    library = load(wp.export([], tmp_path, arch=device.arch, geometry=["mesh", "bvh", "hash_grid"]))
     lowers, places = uniform(0, 90), uniform(1, 8)
-    corners = [tvm_ffi.from_dlpack(wp.array(each)) for each in (lowers, lowers + np.float32(0.5))]
-    bvh = library["bvh_create"](*corners)
-    inside = ((lowers <= places[:, None]) & (places[:, None] <= lowers + np.float32(0.5))).all(-1)
+    uppers = lowers + np.float32(0.5)
+    tensors = [tvm_ffi.from_dlpack(wp.array(each)) for each in (lowers, uppers, *sphere(12))]
+    bvh, mesh = library["bvh_create"](*tensors[:2]), library["mesh_create"](*tensors[2:], None, None, 0, True)
+    grid = library["hash_grid_create"]((8, 8, 8), tensors[0], 0.1)
+    inside = ((lowers <= places[:, None]) & (places[:, None] <= uppers)).all(-1)
     assert np.array_equal(launched(count_boxes, int, 8, bvh, -1, places, device=device), inside.sum(1))
-    library["bvh_free"](bvh)
+    assert np.array_equal(launched(count_near, int, 90, grid, lowers, device=device), near(lowers))
+    wp.from_dlpack(tensors[2]).assign(2 * sphere(12)[0])
+    library["mesh_refit"](mesh)
+    distances = launched(measure, float, 8, mesh, 3 * places, device=device)
+    np.testing.assert_allclose(distances, 3 * np.linalg.norm(places, axis=1) - 2, atol=0.14)
+    for kind, id in {"bvh": bvh, "mesh": mesh, "hash_grid": grid}.items():
+        library[f"{kind}_free"](id)

@@ -27,8 +27,8 @@ from treadle._core.settings.launch import LaunchConfig
 from treadle._core.types.annotations import ArrayType, describe_value, type_repr
 from treadle._version import VERSION
 
-# What shows that a file is an export's: a text starts with the title, snippets have this line, and a library a message.
-_TEXT_SIGN, _SNIPPETS_SIGN = rb"\A(/\*|#) %b \d" % c_files.TITLE.encode(), b'#line 1 "extra_cpu_preamble"'
+# What shows that a file is an export's: how a text starts, or a message in a library. Old snippets have no title.
+_TEXT_SIGN = rb"\A((/\*|#) %b \d|// What a snippet can use, on the CPU and on CUDA)" % c_files.TITLE.encode()
 _LIBRARY_SIGN = b"' of kernel '%s' must be %s, but "
 _TARGETS = ("cpu", "cuda_host")
 
@@ -95,13 +95,13 @@ def export(
     folder = Path(directory).absolute()
     others = {ending: file for embedder in embedders for ending, file in embedder.other_files().items()}
     texts = {".h": c_files.header(name, functions), ".c": source}
-    texts |= {ending: text for ending, (text, _) in others.items()}
+    texts |= {ending: f"/* {c_files.TITLE} {VERSION}. */\n{text}" for ending, (text, _) in others.items()}
     header, *sources = [folder / (name + ending) for ending in texts]
     recipe = cmake.library(name, {ending: flags for ending, (_, flags) in others.items()})
     texts[cmake.ENDING] = f"# {c_files.TITLE} {VERSION}.\n{recipe}"
     contents = {folder / (name + ending): text.encode(errors="replace") for ending, text in texts.items()}
-    for ending, path in zip(texts, contents, strict=True):
-        files.require_own(path, _SNIPPETS_SIGN if ending in others else _TEXT_SIGN)
+    for path in contents:
+        files.require_own(path, _TEXT_SIGN)
     if not os.path.lexists(folder / "CMakeLists.txt"):
         contents[folder / "CMakeLists.txt"] = cmake.LISTS.encode()
     files.write_together(contents)

@@ -77,11 +77,11 @@ def thread_range(kernel: Kernel, bounds: Mapping[int, Bound] | None = None) -> T
     would_race = bounds is not None and "atomic" not in operations
     is_single = not count and (written.isdisjoint(read) or would_race) and operations.isdisjoint((*_PLACES, "native"))
     outputs = {array.name for array in kernel.arrays if array in written}
-    axes = [() if axis in loose else _merged(walk.uses[axis], outputs) for axis in range(count or 1)]
+    axes = [() if axis in loose else _merged(walk.uses[axis], outputs, walk.roomy) for axis in range(count or 1)]
     if bounds is not None and count and not all(axes):
         second = _Walk(kernel, function, bounds, is_lenient=True)
         _, loose = second.region(function.body, is_certain=True, tile_size=0)
-        axes = [known or (() if k in loose else _merged(second.uses[k], ())) for k, known in enumerate(axes)]
+        axes = [known or (() if k in loose else _merged(second.uses[k], (), ())) for k, known in enumerate(axes)]
     needs_whole_blocks = not count and "parallel" in operations
     return ThreadRange(
         () if is_single else tuple(axes), frozenset(walk.block_axes), walk.lanes_may_repeat, needs_whole_blocks
@@ -96,8 +96,9 @@ class _Use(NamedTuple):
     is_limit: bool
 
 
-def _merged(uses: Iterable[_Use], outputs: Collection[str]) -> tuple[Extent, ...]:
-    """In the order of the parameters. If the first is a limit and there are outputs, later inputs may be longer."""
+def _merged(uses: Iterable[_Use], outputs: Collection[str], roomy: Collection[Bound]) -> tuple[Extent, ...]:
+    """In the order of the parameters. If the first is a limit and there are outputs, later inputs may be longer, and
+    so may the `roomy` axes of outputs."""
     by_axis = defaultdict(list)
     for use in sorted(uses):
         by_axis[use.bound.name, use.bound.axis or 0].append(use)
@@ -106,7 +107,7 @@ def _merged(uses: Iterable[_Use], outputs: Collection[str]) -> tuple[Extent, ...
         shifts = [use.shift for use in group if use.is_limit]
         extents.append(Extent(name, axis, min(use.scale for use in group), max(shifts, default=0), bool(shifts), True))
     if any(extent.array in outputs for extent in extents) and extents[0].is_limit:
-        extents[1:] = [extent._replace(is_needed=extent.array in outputs) for extent in extents[1:]]
+        extents[1:] = [x._replace(is_needed=x.array in outputs and Bound(x.array, x.axis) not in roomy) for x in extents[1:]]
     return tuple(extents)
 
 
@@ -123,6 +124,7 @@ class _Walk:
         self._is_lenient = is_lenient
         self.origins = access_origins(function, kernel.arrays)
         self.uses: dict[int, list[_Use]] = defaultdict(list)  # by the axis of the launch
+        self.roomy: set[Bound] = set()  # Their length does not count threads: `y[i + n] = `, or the second of `y[i, i] = `.
         self.block_axes: set[int] = set()
         self.lanes_may_repeat = True
         params = zip(function.body.params, kernel.offsets, strict=True)
@@ -186,8 +188,12 @@ class _Walk:
             self.block_axes |= address.reached - address.divided
         if node.op == "atomic" and not tile_size:
             self.lanes_may_repeat = False
-        pairs = zip(indices, array.shape, strict=True)
-        bounded = {axis for pair in pairs for axis in self._use(*pair, is_certain, in_tile=tile_size > 0)}
+        bounded = set[int]()
+        for index, extent in zip(indices, array.shape, strict=True):
+            axes = set(self._use(index, extent, is_certain, in_tile=tile_size > 0))
+            if node.op != "load" and axes <= bounded and self._flow([index]).computed and extent in self._bounds:
+                self.roomy.add(self._bounds[extent][1])
+            bounded |= axes
         return bounded, set(_EVERY_AXIS if self._is_lenient and node.op != "load" else address.computed)
 
     def _guards(self, condition: Value, holds: bool) -> Iterator[int]:
