@@ -339,7 +339,7 @@ def test_the_header_documents_each_function(on_cpu):
 def test_the_source_is_also_cpp(on_cpu, double, tmp_path):
     on_cuda = wp.export(axpy, tmp_path, config=wp.LaunchConfig(2, 4, cluster=2))
     sources = [on_cpu[0].sources[0], on_cuda.sources[0]]
-    subprocess.run(["c++", "-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-xc++", *sources], check=True)
+    subprocess.run(["c++", "-std=c++20", "-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-xc++", *sources], check=True)
 
 
 def test_each_overload_is_exported(tmp_path):

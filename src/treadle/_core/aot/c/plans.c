@@ -182,7 +182,7 @@ enum { TRIAL_ROUNDS = 3, TRIAL_PERIOD = 4096, SHORTEST_TRIAL = 15000 /* ns */ };
 static int choose_width(const Way* way, double time, bool* is_trial) {
     Experience* experience = way->experience;
     *is_trial = false;
-    if (way->widths == 1 || time < SHORTEST_TRIAL) return PEEK(experience->best);
+    if (way->widths == 1 || time < (double)SHORTEST_TRIAL) return PEEK(experience->best);
     /* The first launch is no trial, since it meets cold caches. */
     const unsigned turn = (__atomic_fetch_add(&experience->launches, 1, __ATOMIC_RELAXED) - 1) % TRIAL_PERIOD;
     *is_trial = turn < (unsigned)(TRIAL_ROUNDS * way->widths);
