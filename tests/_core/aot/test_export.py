@@ -272,9 +272,11 @@ def test_an_output_may_have_room_that_other_indices_fill(tmp_path):
 def test_arguments_arrive_as_from_a_launch(on_cpu, number):
     exported, launched = np.zeros(5), np.zeros(5)
     wp.launch(echo, 1, [2**64 - 1, number, number, wp.mat22(1, 2, 3, 4), None, launched], device="cpu")
-    for turn in [((1, 2), (3, 4)), [1, 2, 3, 4]]:
+    for turn in [((1, 2), (3, 4)), [1, 2, 3, 4], wp.mat22(1, 2, 3, 4), wp.mat22h(1, 2, 3, 4)]:
         on_cpu[1]["echo"](2**64 - 1, number, number, turn, None, exported)
         assert exported.tobytes() == launched.tobytes()
+    on_cpu[1]["echo"](wp.uint64(2**64 - 1), wp.float16(number), wp.bfloat16(number), turn, None, tagged := np.zeros(5))
+    assert tagged.tobytes() == launched.tobytes()
 
 
 GENERATORS = {
@@ -589,6 +591,7 @@ def test_what_cannot_be_exported(tmp_path, monkeypatch):
         (histogram, {"backward": {"histogram": True}}, "no array of floats"),
         (axpy, {"geometry": ["volume"]}, "'volume'"),
         (axpy, {"target": "cpu", "arch": "riscv"}, "aarch64"),
+        (bounded, {"config": wp.LaunchConfig(32, 256, cluster=32)}, "at most 16 blocks"),
         (bounded, {"config": wp.LaunchConfig(2, 512)}, "launch_bounds of 256"),
         (bounded, {"config": wp.LaunchConfig(2, 256, cluster=2), "arch": 80}, "needs sm_90"),
         (bounded, {"config": wp.LaunchConfig(2, 256, dynamic_smem_bytes=100 << 10), "arch": 86}, "shared memory"),

@@ -16,7 +16,7 @@ from treadle._core.cuda.fact_finder import MOST_THREADS, FactFinder
 from treadle._core.cuda.facts import NO_FACTS, WIDEST, LaunchFacts
 from treadle._core.cuda.launch import ATTRIBUTE_FIELDS, PORTABLE_CLUSTER_BLOCKS, plan
 from treadle._core.cuda.spellings import string_literal
-from treadle._core.cuda.target import CLUSTER_ARCH, DEFAULT_ARCH, Target, explicit_target
+from treadle._core.cuda.target import CLUSTER_ARCH, DEFAULT_ARCH, LARGEST_CLUSTER, Target, explicit_target
 from treadle._core.cuda.translation import Interface
 from treadle._core.errors import ArgumentValueError, WarpDeterminismError
 from treadle._core.passes.simplify import simplify
@@ -146,6 +146,8 @@ def _require_launchable(interface: Interface, arch: int, config: LaunchConfig | 
         shared_bytes = plan(interface, 1, config.block_threads, 0, config).shared_bytes
         if config.cluster and arch < CLUSTER_ARCH:
             raise ArgumentValueError(f"cannot launch kernel '{name}': a cluster needs sm_90, not sm_{arch}")
+        if math.prod(config.cluster or ()) > LARGEST_CLUSTER:
+            raise ArgumentValueError(f"cannot launch kernel '{name}': a cluster has at most {LARGEST_CLUSTER} blocks")
         is_large = math.prod(config.cluster or ()) > PORTABLE_CLUSTER_BLOCKS
         if is_large and config.portable_cluster_size_mode == "require_portable":
             raise ArgumentValueError(f"cannot launch kernel '{name}': the cluster {config.cluster} is not portable")

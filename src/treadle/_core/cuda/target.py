@@ -9,6 +9,7 @@ from treadle._core.cuda import nvrtc
 from treadle._core.errors import ArgumentValueError
 
 CLUSTER_ARCH = 90  # the first with clusters, dependent launches and required block sizes
+LARGEST_CLUSTER = 16  # blocks
 DEFAULT_ARCH = 90
 _FIRST_WITH_SUFFIX = {"a": 90, "f": 100}
 _FAST_COMPILE = ("max", "mid", "min")  # NVRTC's own levels, for optimization_level 0 to 2

@@ -140,6 +140,10 @@ class Composite:
                 self._assign(row, source)
             target[...] = rows
 
+    def __tvm_ffi_value__(self) -> list[Any]:
+        """What tvm-ffi hands to an exported kernel in its place."""
+        return list(self)
+
     def __len__(self) -> int:
         return self._shape_[0]
 

@@ -40,6 +40,10 @@ class ScalarValue:
     def __float__(self) -> float:
         return float(self.value)
 
+    def __tvm_ffi_value__(self) -> Any:
+        """What tvm-ffi hands to an exported kernel in its place."""
+        return self.value
+
     def __hash__(self) -> int:
         return hash(self.value)
 

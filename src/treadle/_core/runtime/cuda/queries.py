@@ -5,13 +5,13 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+from treadle._core.cuda.target import LARGEST_CLUSTER
 from treadle._core.errors import ArgumentTypeError, ArgumentValueError
 from treadle._core.runtime.devices import gpus
 from treadle._core.runtime.devices.lookup import DeviceLike, get_device
 from treadle._core.runtime.launch.kernels import Kernel
 from treadle._core.types.annotations import describe_value
 
-_LARGEST_CLUSTER = 16
 
 
 def _from_nvrtc(question: str) -> Any:
@@ -105,7 +105,7 @@ def get_cuda_max_cluster_dim(
     if shared_bytes > variant.device.max_shared_memory_per_block:
         return 1
     threads = block_dim or min(kernel.option("block_dim"), limits.most_threads or MOST_BLOCK_THREADS)
-    for size in limits.cluster[:1] if limits.cluster else range(_LARGEST_CLUSTER, 1, -1):
+    for size in limits.cluster[:1] if limits.cluster else range(LARGEST_CLUSTER, 1, -1):
         config = LaunchConfig(size, threads, size)
         geometry = Geometry(config.grid, config.block, shared_bytes, config.cluster)
         variant.allow(geometry, config)
