@@ -77,5 +77,8 @@ def source(
 
 def _with_private_name(parts: Sequence[str], symbol: str) -> list[str]:
     """The run time has a `run_forward`, and so has an export named "run" of a kernel named "forward"."""
-    renaming, public = f"#define {symbol} treadle_own_{symbol}", re.compile(rf"^TreadleStatus {symbol}\(.*", re.MULTILINE)
+    renaming, public = (
+        f"#define {symbol} treadle_own_{symbol}",
+        re.compile(rf"^TreadleStatus {symbol}\(.*", re.MULTILINE),
+    )
     return [renaming, *(public.sub(rf"#undef {symbol}\n\g<0>\n{renaming}", part) for part in parts)]

@@ -96,18 +96,19 @@ class _Use(NamedTuple):
     is_limit: bool
 
 
-def _merged(uses: Iterable[_Use], outputs: Collection[str], roomy: Collection[Bound]) -> tuple[Extent, ...]:
+def _merged(uses: Iterable[_Use], outputs: Collection[str], roomy: Collection[int]) -> tuple[Extent, ...]:
     """In the order of the parameters. If the first is a limit and there are outputs, later inputs may be longer, and
     so may the `roomy` axes of outputs."""
     by_axis = defaultdict(list)
     for use in sorted(uses):
         by_axis[use.bound.name, use.bound.axis or 0].append(use)
-    extents = []
+    extents, filled = [], []
     for (name, axis), group in by_axis.items():
         shifts = [use.shift for use in group if use.is_limit]
         extents.append(Extent(name, axis, min(use.scale for use in group), max(shifts, default=0), bool(shifts), True))
+        filled.append(name in outputs and not all(use.offset in roomy for use in group))
     if any(extent.array in outputs for extent in extents) and extents[0].is_limit:
-        extents[1:] = [x._replace(is_needed=x.array in outputs and Bound(x.array, x.axis) not in roomy) for x in extents[1:]]
+        extents[1:] = [x._replace(is_needed=is_filled) for x, is_filled in zip(extents[1:], filled[1:], strict=True)]
     return tuple(extents)
 
 
@@ -124,7 +125,8 @@ class _Walk:
         self._is_lenient = is_lenient
         self.origins = access_origins(function, kernel.arrays)
         self.uses: dict[int, list[_Use]] = defaultdict(list)  # by the axis of the launch
-        self.roomy: set[Bound] = set()  # Their length does not count threads: `y[i + n] = `, or the second of `y[i, i] = `.
+        # The offsets of extents that need not count threads: that of `y[i + n] = 0`, or the second of `y[i, i] = 0`.
+        self.roomy: set[int] = set()
         self.block_axes: set[int] = set()
         self.lanes_may_repeat = True
         params = zip(function.body.params, kernel.offsets, strict=True)
@@ -192,7 +194,7 @@ class _Walk:
         for index, extent in zip(indices, array.shape, strict=True):
             axes = set(self._use(index, extent, is_certain, in_tile=tile_size > 0))
             if node.op != "load" and axes <= bounded and self._flow([index]).computed and extent in self._bounds:
-                self.roomy.add(self._bounds[extent][1])
+                self.roomy.add(self._bounds[extent][0])
             bounded |= axes
         return bounded, set(_EVERY_AXIS if self._is_lenient and node.op != "load" else address.computed)
 

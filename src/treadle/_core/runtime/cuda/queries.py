@@ -13,7 +13,6 @@ from treadle._core.runtime.launch.kernels import Kernel
 from treadle._core.types.annotations import describe_value
 
 
-
 def _from_nvrtc(question: str) -> Any:
     from treadle._core.cuda import errors, nvrtc
 
