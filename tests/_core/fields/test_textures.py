@@ -1,5 +1,6 @@
 import gc
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -103,6 +104,18 @@ def test_formats(anywhere, dtype):
         expected = reference(data, points, [Address.CLAMP] * 2, texture.filter_mode)
         np.testing.assert_allclose(sampled(texture, points), expected, rtol=1e-6, atol=1e-6)
         assert texture.filter_mode == (Filter.CLOSEST if dtype in (np.int32, np.uint32) else Filter.LINEAR)
+
+
+def test_inner_cells_load_texels_in_pairs_but_none_of_weight_zero_counts():
+    rng = np.random.default_rng(2)
+    data, points = random_texels(rng, (6, 7, 2), np.float32), rng.integers(0, 25, (200, 3)) / 4
+    with wp.ScopedDevice("cpu"):
+        at, out = wp.array(points * (1, 1, 0), dtype=wp.vec3), wp.zeros(len(points), dtype=wp.vec2)
+        expected = reference(data, points, [Address.CLAMP] * 2, True)[:, :2]
+        data[3, 3], expected[(abs(points[:, :2] - 3.5) < 1).all(axis=1)] = np.inf, np.inf
+        wp.launch(sample_image, len(points), [make(data, normalized_coords=False), at, out])
+    np.testing.assert_allclose(out.numpy(), expected, atol=1e-6)
+    assert re.search(r"(%\d+: float32,? ){4}= load unchecked geometry", wp.inspect(sample_image, "ir"))
 
 
 @pytest.mark.parametrize("mip_filter", Filter)

@@ -99,6 +99,22 @@ def test_sampling_and_its_slopes(anywhere):
     assert not no_slopes.any()
 
 
+def test_neighbouring_points_share_their_searches_and_get_the_same_values():
+    dense, rng = field_and_points()[0], np.random.default_rng(1)
+    starts, ways = rng.uniform(-2, 18, (60, 1, 3)), rng.uniform(-0.4, 0.4, (60, 1, 3))
+    points = (starts + ways * np.arange(32)[:, None]).reshape(-1, 3).astype(np.float32)
+    points[[5, 100, 300]] = [[np.nan, 0, 0], [1, 3e9, 1], [1, 1, -3e9]]  # They must not mislead their neighbours.
+    volume, order, is_usual = (
+        wp.Volume.load_from_numpy(dense, bg_value=2.0),
+        rng.permutation(len(points)),
+        abs(points).max(1) < 99,
+    )
+    values = sampled(volume, points)[0]
+    np.testing.assert_allclose(values[is_usual], trilinear(dense, points[is_usual], 2.0), atol=1e-5)
+    np.testing.assert_array_equal(values[order], sampled(volume, points[order])[0])
+    assert "lowest_lane" in wp.inspect(sample, "ir")
+
+
 def test_gradients_of_values_and_of_slopes():
     dense, points = field_and_points(1)
     volume, at = wp.Volume.load_from_numpy(dense), wp.array(points, dtype=wp.vec3, requires_grad=True)

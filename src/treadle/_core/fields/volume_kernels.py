@@ -3,7 +3,7 @@
 from typing import Any
 
 import treadle as wp
-from treadle._core.library.volumes.tree import index_at, leaf_count, numbered_volume, read_at, voxel_count
+from treadle._core.library.volumes.tree import index_at, leaf_count, numbered_volume, read_at, voxel_count, words
 
 wp.set_module_options({"enable_backward": False})
 
@@ -19,7 +19,7 @@ def list_voxels(id: wp.uint64, only_origins: bool, out: wp.array[wp.vec3i]) -> N
         if only_origins:
             out[position] = voxel
         else:
-            index = index_at(volume, leaf << wp.int64(9) | wp.int64(n))
+            index = index_at(volume, words(leaf), n)
             if 0 <= index < voxel_count(volume):
                 out[index] = voxel
 

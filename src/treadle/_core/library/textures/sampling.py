@@ -1,7 +1,8 @@
 """`wp.texture_sample`, and its derivative by the coordinates and the level of detail.
 
 A sample is a weighted sum over the corners of a cell, in one or two levels. Both are loops at run time, since kernels
-often hold dozens of samples, and corners of weight zero are not read.
+often hold dozens of samples, and corners of weight zero are not read. A cell that lies inside its level needs no
+address mode, and has a quicker way in 32 bits.
 """
 
 from typing import Any
@@ -13,12 +14,16 @@ from treadle._core.library.geometry.records import record_of
 from treadle._core.library.geometry.support import Fields, helper
 from treadle._core.library.textures.texels import (
     BORDER,
+    FLOATING,
     MIRROR,
     WRAP,
     TextureRecord,
     fetch,
     has_texture_units,
     level_size,
+    level_start,
+    load,
+    load_float_pair,
     read_texel,
     require_unchanged,
 )
@@ -100,6 +105,68 @@ def _levels_at(record: TextureRecord, lod: float) -> tuple[int, float]:
     return int(level), wp.where(record.blends_levels, lod - level, 0.0)
 
 
+@helper
+def _inner_cell(record: TextureRecord, level: int, at: Any) -> tuple[bool, int, wp.vec3i, wp.vec3]:
+    """Whether a point blends texels of the level alone; then its first texel, the steps to the others, and weights."""
+    size, first, fraction = level_size(record, level), 0, wp.vec3()
+    steps = wp.vec3i(1, size[0], size[0] * size[1])
+    # Its channels can be counted in an int32, and its coordinates have halves in a float32.
+    is_small = float(size[0]) * float(size[1]) * float(size[2]) * float(record.channels) < 2e9 and wp.max(size) < 2**23
+    is_inner = record.blends_texels and is_small
+    for axis in range(len(at)):
+        is_normalised = record.span[axis] == 1
+        x = at[axis] * float(wp.where(is_normalised, size[axis], 1)) - 0.5
+        is_inner = is_inner & (is_normalised or level == 0) & (x >= 0.0) & (x < float(size[axis] - 1))
+        first += int(x) * steps[axis]
+        fraction[axis] = x - wp.floor(x)
+    return is_inner, first, steps, fraction
+
+
+@helper
+def _inner_corner(corner: int, steps: wp.vec3i, fraction: wp.vec3, at: Any, first_axis: int) -> tuple[int, float]:
+    """How many texels it lies from the first, and its weight along the axes from `first_axis` on."""
+    offset, weight = 0, 1.0
+    for axis in range(len(at)):
+        is_high = (corner & (1 << axis)) != 0
+        offset += wp.where(is_high, steps[axis], 0)
+        if axis >= first_axis:
+            weight *= wp.where(is_high, fraction[axis], 1.0 - fraction[axis])
+    return offset, weight
+
+
+@helper
+def _blend_inner(
+    record: TextureRecord, level: int, first: int, steps: wp.vec3i, fraction: wp.vec3, at: Any, nothing: Any
+) -> Any:
+    start, total = level_start(record, level), nothing
+    if record.encoding == FLOATING and record.bits == 32 and record.channels == len(nothing):
+        for row in range(1 << len(at) - 1):
+            offset, weight = _inner_corner(2 * row, steps, fraction, at, 1)
+            low, high = load_float_pair(start, first + offset, nothing)
+            total += weight * (low + fraction[0] * (high - low))
+    else:
+        for corner in range(_corner_count(record, at)):
+            offset, weight = _inner_corner(corner, steps, fraction, at, 0)
+            total += weight * load(record, start, first + offset, nothing)
+    return total
+
+
+@helper
+def _blend_level(record: TextureRecord, level: int, at: Any, nothing: Any) -> Any:
+    is_done, first, steps, fraction = _inner_cell(record, level, at)
+    total = nothing
+    if is_done:
+        total = _blend_inner(record, level, first, steps, fraction, at, nothing)
+    if not (is_done and wp.isfinite(total)):  # An infinite texel may have had the weight zero.
+        cell, total = _cell_at(record, level, at), nothing
+        for corner in range(_corner_count(record, at)):
+            index, weights = _corner(cell, corner, at)
+            weight = weights[0] * weights[1] * weights[2]
+            if weight != 0.0 and wp.min(index) >= 0:
+                total += weight * read_texel(record, level, index, at, nothing)
+    return total
+
+
 def _sample_value(handle: wp.uint64, at: Any, lod: float, nothing: Any) -> Any:
     """`nothing` is the zero of the result's type."""
     total = nothing
@@ -113,12 +180,7 @@ def _sample_value(handle: wp.uint64, at: Any, lod: float, nothing: Any) -> Any:
             else:
                 level, share = _levels_at(record, lod)
                 for step in range(wp.where(share > 0.0, 2, 1)):
-                    cell, level_weight = _cell_at(record, level + step, at), wp.where(step == 0, 1.0 - share, share)
-                    for corner in range(_corner_count(record, at)):
-                        index, weights = _corner(cell, corner, at)
-                        weight = weights[0] * weights[1] * weights[2] * level_weight
-                        if weight != 0.0 and wp.min(index) >= 0:
-                            total += weight * read_texel(record, level + step, index, at, nothing)
+                    total += wp.where(step == 0, 1.0 - share, share) * _blend_level(record, level + step, at, nothing)
     return total
 
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 from treadle._core import ir
-from treadle._core.frontend import ScalarTerm, assemble, builder, truth
+from treadle._core.frontend import Memory, ScalarTerm, assemble, builder, index_value, truth
 from treadle._core.frontend.context import machine
 from treadle._core.library.define import Constant, wp
-from treadle._core.library.geometry.support import Fields, helper, intrinsic_helper, peek
+from treadle._core.library.geometry.support import Fields, helper, intrinsic_helper, peek, table_view
 from treadle._core.types.composites import vector
 from treadle._core.types.structs import Struct
 
@@ -87,21 +87,35 @@ def _decode_narrow(record: TextureRecord, low_bits: int) -> float:
 
 
 @helper
-def _load(record: TextureRecord, level: int, size: wp.vec3i, index: wp.vec3i, texel: Any) -> Any:
-    start = peek(record.levels, wp.uint64, level)
-    row = wp.int64(index[2]) * wp.int64(size[1]) + wp.int64(index[1])
-    first = (row * wp.int64(size[0]) + wp.int64(index[0])) * wp.int64(record.channels)
+def level_start(record: TextureRecord, level: int) -> wp.uint64:
+    return peek(record.levels, wp.uint64, level)
+
+
+@helper
+def load(record: TextureRecord, start: wp.uint64, number: Any, texel: Any) -> Any:
+    """As `read_texel`, by the texel's number in a level in memory. That is an int64, or an int32 in a small level."""
+    first = number * type(number)(record.channels)
     if record.bits == 32:
         for channel in range(len(texel)):
             if channel < record.channels:
-                texel[channel] = _decode_word(record, peek(start, wp.uint32, first + wp.int64(channel)))
-    else:  # One word holds all channels.
-        bit = first * wp.int64(record.bits)
-        word = peek(start, wp.int64, bit >> wp.int64(6)) >> (bit & wp.int64(63))
+                texel[channel] = _decode_word(record, peek(start, wp.uint32, first + channel))
+    else:  # One word holds all channels, or two words hold four of 16 bits.
+        position = first >> wp.where(record.bits == 8, type(number)(2), type(number)(1))
+        word = peek(start, int, position) >> (int(first) * record.bits & 31)
         for channel in range(len(texel)):
-            value = _decode_narrow(record, int(word >> wp.int64(channel * record.bits)))
+            if channel == 2 and record.channels * record.bits > 32:
+                word = peek(start, int, position + 1)
+            value = _decode_narrow(record, word >> (channel * record.bits & 31))
             texel[channel] = wp.where(channel < record.channels, value, 0.0)
     return texel
+
+
+@intrinsic_helper
+def load_float_pair(start: wp.uint64, number: int, like: Any) -> Any:
+    """A texel and the next, in a level that holds vectors `like` this one. Each lane fetches both at once."""
+    pair = vector(2 * len(like.parts), wp.float32)
+    parts = Memory(table_view(start, like.type), [index_value(number)], pair, "geometry", checked=False).read().parts
+    return assemble(like.type, parts[: len(like.parts)]), assemble(like.type, parts[len(like.parts) :])
 
 
 @helper
@@ -119,7 +133,8 @@ def read_texel(record: TextureRecord, level: int, index: wp.vec3i, like_coordina
         for axis in range(len(centre)):
             centre[axis] = (float(index[axis]) + 0.5) / float(size[axis])
         return fetch(record, record.fetcher, centre, float(level), texel)
-    return _load(record, level, size, index, texel)
+    row = wp.int64(index[2]) * wp.int64(size[1]) + wp.int64(index[1])
+    return load(record, level_start(record, level), row * wp.int64(size[0]) + wp.int64(index[0]), texel)
 
 
 @intrinsic_helper

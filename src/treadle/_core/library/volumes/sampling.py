@@ -4,20 +4,21 @@ from typing import Any
 
 from treadle._core.errors import WarpCodegenError
 from treadle._core.frontend import ArrayTerm, compose, describe, zero
+from treadle._core.frontend.context import machine
 from treadle._core.frontend.conversions import try_coerce
 from treadle._core.library.define import Constant, builtin, intrinsic, ref, wp
-from treadle._core.library.geometry.support import helper, intrinsic_helper, require
+from treadle._core.library.geometry.support import helper, intrinsic_helper, lowest_lane, require
 from treadle._core.library.precision import scalar_type
 from treadle._core.library.volumes.nanovdb import LEAF
 from treadle._core.library.volumes.tree import (
     VolumeRecord,
     entry_in,
     grid_type_for,
+    holder_of,
     index_at,
     numbered_volume,
-    read_at,
-    site_of,
-    value_offset,
+    read_word,
+    value_word,
     volume_holding,
 )
 from treadle._core.types.annotations import is_composite_type, type_repr
@@ -26,18 +27,19 @@ from treadle._core.types.scalars import FLOAT_TYPES
 
 CLOSEST, LINEAR = 0, 1
 
-_Sites: Any = vector(8, wp.int64)
+_Holders: Any = vector(8, wp.int32)
+_MOST_SHARED_LEAVES = 8  # Beyond this, it is quicker for each lane to search for its own.
 
 
 @helper
-def _stored_value(volume: VolumeRecord, site: wp.int64, like: Any) -> Any:
-    return read_at(volume, value_offset(volume, site, like), type(like))
+def _stored_value(volume: VolumeRecord, holder: int, entry: int, like: Any) -> Any:
+    return read_word(volume, value_word(holder, entry, like), type(like))
 
 
 @helper
-def _indexed_value(volume: VolumeRecord, site: wp.int64, source: Any) -> Any:
+def _indexed_value(volume: VolumeRecord, holder: int, entry: int, source: Any) -> Any:
     voxel_data, value = source
-    index = index_at(volume, site)
+    index = index_at(volume, holder, entry)
     if index >= 0:
         value = voxel_data[index]
     return value
@@ -49,22 +51,59 @@ def _corner(low: wp.vec3i, corner: int) -> wp.vec3i:
 
 
 @helper
-def _cell_sites(volume: VolumeRecord, low: wp.vec3i) -> _Sites:
-    """Of the eight voxels from `low` up, z fastest. Only those in another leaf than the first take a search."""
-    sites, first = _Sites(), site_of(volume, low)
-    for corner in range(8):
-        in_same_leaf = first & wp.int64(-512) | wp.int64(entry_in(_corner(low, corner), LEAF))
-        sites[corner] = wp.where(first < wp.int64(0), first, in_same_leaf)
+def _leaf_of(voxel: wp.vec3i) -> wp.vec3i:
+    return wp.vec3i(voxel[0] >> 3, voxel[1] >> 3, voxel[2] >> 3)
+
+
+@helper
+def _holders_in_box(volume: VolumeRecord, low: wp.vec3i, first: wp.vec3i, last: wp.vec3i) -> _Holders:
+    """Goes through a box of leaves that all lanes share, so each search is scalar code."""
+    holders, leaf = _Holders(), first
+    lows, highs = _leaf_of(low), _leaf_of(low + wp.vec3i(1))
+    while leaf[0] <= last[0]:
+        holder = holder_of(volume, leaf * 8)
+        for n in range(8):
+            is_there = True
+            for axis in range(3):
+                is_there &= wp.where(n >> 2 - axis & 1 != 0, highs[axis], lows[axis]) == leaf[axis]
+            holders[n] = wp.where(is_there, holder, holders[n])
+        leaf[2] += 1
+        for axis in range(2, 0, -1):
+            is_past = leaf[axis] > last[axis]
+            leaf[axis], leaf[axis - 1] = wp.where(is_past, first[axis], leaf[axis]), leaf[axis - 1] + int(is_past)
+    return holders
+
+
+@helper
+def _own_holders(volume: VolumeRecord, low: wp.vec3i) -> _Holders:
+    """Each subset of the axes along which the cell leaves its first leaf leads to one leaf."""
     crossing = int(low[0] & 7 == 7) << 2 | int(low[1] & 7 == 7) << 1 | int(low[2] & 7 == 7)
-    step = crossing
-    while step != 0:  # Each subset of the crossed axes leads to one other leaf.
-        other = site_of(volume, _corner(low, step))
-        for corner in range(1, 8):
-            in_that_leaf = other & wp.int64(-512) | wp.int64(entry_in(_corner(low, corner), LEAF))
-            site = wp.where(other < wp.int64(0), other, in_that_leaf)
-            sites[corner] = wp.where(corner & crossing == step, site, sites[corner])
-        step = (step - 1) & crossing
-    return sites
+    holders, step = _Holders(), crossing
+    while step >= 0:
+        holder = holder_of(volume, _corner(low, step))
+        for n in range(8):
+            holders[n] = wp.where(n & crossing == step, holder, holders[n])
+        step = wp.where(step == 0, -1, (step - 1) & crossing)
+    return holders
+
+
+@intrinsic_helper
+def _has_lanes() -> Any:
+    return machine().vector_lanes
+
+
+@helper
+def _cell_holders(volume: VolumeRecord, low: wp.vec3i) -> _Holders:
+    """Of the eight voxels from `low` up, z fastest."""
+    if _has_lanes():
+        first, last, count = wp.vec3i(), wp.vec3i(), 1
+        for axis in range(3):
+            first[axis], last[axis] = lowest_lane(low[axis]) >> 3, (~lowest_lane(~low[axis]) + 1) >> 3
+            is_usual = last[axis] > -(2**28)  # Otherwise the last voxel may have wrapped around.
+            count *= wp.min(wp.where(is_usual, last[axis] - first[axis], 2**28), _MOST_SHARED_LEAVES) + 1
+        if count <= _MOST_SHARED_LEAVES:
+            return _holders_in_box(volume, low, first, last)
+    return _own_holders(volume, low)
 
 
 def _blend(values: list[Any], fractions: list[Any], along: int | None = None) -> Any:
@@ -76,8 +115,9 @@ def _blend(values: list[Any], fractions: list[Any], along: int | None = None) ->
 
 
 @intrinsic_helper
-def _interpolated(volume: VolumeRecord, sites: _Sites, fraction: wp.vec3, read: Any, source: Any, slopes: Any) -> Any:
-    values = [read(volume, site, source) for site in sites]
+def _interpolated(volume: VolumeRecord, low: wp.vec3i, fraction: wp.vec3, read: Any, source: Any, slopes: Any) -> Any:
+    holders = _cell_holders(volume, low)
+    values = [read(volume, holder, entry_in(_corner(low, n), LEAF), source) for n, holder in enumerate(holders)]
     fractions = [t.cast(slopes.dtype) for t in fraction]
     columns = [_blend(values, fractions, axis) for axis in range(3)]
     rows = zip(*columns, strict=True) if is_composite_type(values[0].type) else [columns]
@@ -97,10 +137,10 @@ def _sample(found: Any, uvw: wp.vec3, mode: int, read: Any, source: Any, value: 
     require(is_known, "the sampling mode must be wp.Volume.CLOSEST, or for floats wp.Volume.LINEAR; got {0}", mode)
     if is_usable and mode == CLOSEST:
         nearest = wp.vec3i(int(wp.round(uvw[0])), int(wp.round(uvw[1])), int(wp.round(uvw[2])))
-        value = read(volume, site_of(volume, nearest), source)
+        value = read(volume, holder_of(volume, nearest), entry_in(nearest, LEAF), source)
     elif is_usable and _can_blend(value):
         low = wp.vec3(wp.floor(uvw[0]), wp.floor(uvw[1]), wp.floor(uvw[2]))
-        value, slopes = _interpolated(volume, _cell_sites(volume, wp.vec3i(low)), uvw - low, read, source, slopes)
+        value, slopes = _interpolated(volume, wp.vec3i(low), uvw - low, read, source, slopes)
     return value, slopes
 
 

@@ -1,7 +1,8 @@
 """The record of a volume, and the way from a voxel's coordinates to its value or index.
 
-A *site* is an int64 that says where a voxel is kept: 512 times the offset of its leaf plus its position there, or
-outside all leaves, minus the offset of the value that stands for it.
+A grid has at most 8 GiB, so an int32 counts its *words* of four bytes, which suits vectors better than an int64. The
+*holder* of a voxel is the first word of its leaf, or outside all leaves, the complement of the word where the value
+that stands for it begins. Its *entry* is its position in a leaf.
 
 A grid is checked when it is loaded, but its bytes stay open to the user. So offsets are also kept within it here.
 """
@@ -70,19 +71,32 @@ class VolumeRecord(Fields):
     map: Map
 
 
-def _place(grid: Any, offset: Any, t: Any) -> Memory:
-    position = offset.cast(wp.int64).value if hasattr(offset, "cast") else builder().const(ir.I64, offset)
-    return Memory(table_view(grid, wp.uint8), [position], canonical_type(t), VOXELS, checked=False)
-
-
 @intrinsic_helper
 def read_at(volume: VolumeRecord, offset: Any, t: Constant) -> Any:
-    return _place(volume.attribute("grid"), offset, t).read()
+    position = offset.cast(wp.int64).value if hasattr(offset, "cast") else builder().const(ir.I64, offset)
+    grid = table_view(volume.attribute("grid"), wp.uint8)
+    return Memory(grid, [position], canonical_type(t), VOXELS, checked=False).read()
+
+
+def _word_place(volume: Any, word: Any, t: Any) -> Memory:
+    return Memory(
+        table_view(volume.attribute("grid"), wp.int32), [word.value], canonical_type(t), VOXELS, checked=False
+    )
 
 
 @intrinsic_helper
-def write_at(volume: VolumeRecord, offset: Any, value: Any) -> None:
-    _place(volume.attribute("grid"), offset, value.type).write(value)
+def read_word(volume: VolumeRecord, word: int, t: Constant) -> Any:
+    return _word_place(volume, word, t).read()
+
+
+@intrinsic_helper
+def write_word(volume: VolumeRecord, word: int, value: Any) -> None:
+    _word_place(volume, word, value.type).write(value)
+
+
+@helper
+def words(offset: wp.int64) -> int:
+    return int(wp.uint64(offset) >> wp.uint64(2))
 
 
 def grid_type_for(dtype: Any) -> nanovdb.GridType:
@@ -125,50 +139,49 @@ def root_key(voxel: wp.vec3i) -> Any:
 
 
 @helper
-def _within(node: wp.int64, last: wp.int64) -> wp.int64:
-    return wp.clamp(node, wp.int64(0), last) & wp.int64(-8)
+def _within(volume: VolumeRecord, node: int, level: int) -> int:
+    return wp.clamp(node, 0, words(volume.last_nodes[level])) & -2
 
 
 @helper
-def _descend(volume: VolumeRecord, node: wp.int64, mask: int, table: wp.int64, n: int) -> tuple[bool, wp.int64]:
-    """Whether an entry has a child; and the offset of that, or else of the entry."""
-    entry = node + table + wp.int64(n) * volume.entry_size
-    if (read_at(volume, node + wp.int64(mask + (n >> 5 << 2)), int) >> (n & 31) & 1) != 0:
-        return True, node + read_at(volume, entry, wp.int64)
-    return False, entry
+def _descend(volume: VolumeRecord, node: int, mask: int, table: wp.int64, n: int) -> tuple[bool, int]:
+    """Whether an entry has a child; and the first word of that, or else of the entry."""
+    entry = node + words(table) + n * words(volume.entry_size)
+    has_child = read_word(volume, node + mask // 4 + (n >> 5), int) >> (n & 31) & 1 != 0
+    return has_child, wp.where(has_child, node + words(read_word(volume, entry, wp.int64)), entry)
 
 
 @helper
-def site_of(volume: VolumeRecord, voxel: wp.vec3i) -> wp.int64:
-    key, found, child = root_key(voxel), volume.background, wp.int64(0)
+def holder_of(volume: VolumeRecord, voxel: wp.vec3i) -> int:
+    key, found, is_node = root_key(voxel), words(volume.background), bool(False)
     for position in range(wp.min(read_at(volume, volume.root + nanovdb.ROOT_TILE_COUNT, int), volume.tile_capacity)):
         tile = volume.tiles + wp.int64(position) * volume.tile_size
+        child = read_at(volume, tile + nanovdb.TILE_CHILD, wp.int64)
+        has_child = child != wp.int64(0) and volume.last_nodes[UPPER] > wp.int64(0)
         is_match = read_at(volume, tile, wp.int64) == key
-        found = wp.where(is_match, tile + volume.tile_value, found)
-        child = wp.where(is_match, read_at(volume, tile + nanovdb.TILE_CHILD, wp.int64), child)
-    is_node = child != wp.int64(0) and volume.last_nodes[UPPER] > wp.int64(0)
+        found = wp.where(is_match, words(wp.where(has_child, volume.root + child, tile + volume.tile_value)), found)
+        is_node = wp.where(is_match, has_child, is_node)
     if is_node:
-        upper = _within(volume.root + child, volume.last_nodes[UPPER])
+        upper = _within(volume, found, UPPER)
         is_node, found = _descend(volume, upper, CHILD_MASK[UPPER], volume.tables[UPPER], entry_in(voxel, UPPER))
         if is_node:
-            lower = _within(found, volume.last_nodes[LOWER])
+            lower = _within(volume, found, LOWER)
             is_node, found = _descend(volume, lower, CHILD_MASK[LOWER], volume.tables[LOWER], entry_in(voxel, LOWER))
-    leaf = _within(found, volume.last_nodes[LEAF])
-    return wp.where(is_node, leaf << wp.int64(9) | wp.int64(entry_in(voxel, LEAF)), -found)
+    return wp.where(is_node, _within(volume, found, LEAF), ~found)
 
 
 @intrinsic_helper
-def value_offset(volume: VolumeRecord, site: wp.int64, like: Any) -> Any:
+def value_word(holder: int, entry: int, like: Any) -> Any:
     kind = grid_type_for(like.type)
-    return wp.where(site < 0, -site, (site >> 9) + kind.tables[LEAF] + (site & 511) * kind.value_size)
+    return wp.where(holder < 0, ~holder, holder + kind.tables[LEAF] // 4 + entry * (kind.value_size // 4))
 
 
 @helper
-def index_at(volume: VolumeRecord, site: wp.int64) -> int:
-    """The index of a voxel, or -1 if it has none."""
-    if site < wp.int64(0):
+def index_at(volume: VolumeRecord, holder: int, n: int) -> int:
+    """The index of the voxel at the entry `n`, or -1 if it has none."""
+    if holder < 0:
         return -1
-    leaf, n = site >> wp.int64(9), int(site) & 511
+    leaf = wp.int64(holder) << wp.int64(2)
     if volume.numbering == BY_POSITION:  # Leaves are multiples of 32 bytes, which keeps the division in int32.
         return int((leaf - volume.first_leaf) >> wp.int64(5)) // wp.max(int(volume.leaf_size) >> 5, 1) * 512 + n
     table = leaf + volume.tables[LEAF]

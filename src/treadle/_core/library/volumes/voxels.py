@@ -6,17 +6,19 @@ from treadle._core.frontend import as_term, compose, zero
 from treadle._core.library.define import Constant, builtin, intrinsic, wp
 from treadle._core.library.geometry.records import record_of
 from treadle._core.library.geometry.support import helper
+from treadle._core.library.volumes.nanovdb import LEAF
 from treadle._core.library.volumes.tree import (
     VolumeRecord,
+    entry_in,
     grid_type_for,
+    holder_of,
     index_at,
     numbered_volume,
-    read_at,
-    site_of,
-    value_offset,
+    read_word,
+    value_word,
     volume_holding,
     voxel_count,
-    write_at,
+    write_word,
 )
 
 
@@ -24,7 +26,7 @@ from treadle._core.library.volumes.tree import (
 def _lookup(id: wp.uint64, voxel: wp.vec3i, value: Any) -> Any:
     volume, is_usable = volume_holding(id, value)
     if is_usable:
-        value = read_at(volume, value_offset(volume, site_of(volume, voxel), value), type(value))
+        value = read_word(volume, value_word(holder_of(volume, voxel), entry_in(voxel, LEAF), value), type(value))
     return value
 
 
@@ -32,9 +34,9 @@ def _lookup(id: wp.uint64, voxel: wp.vec3i, value: Any) -> Any:
 def _store(id: wp.uint64, voxel: wp.vec3i, value: Any) -> None:
     volume, is_usable = volume_holding(id, value)
     if is_usable:
-        site = site_of(volume, voxel)
-        if site >= wp.int64(0):
-            write_at(volume, value_offset(volume, site, value), value)
+        holder = holder_of(volume, voxel)
+        if holder >= 0:
+            write_word(volume, value_word(holder, entry_in(voxel, LEAF), value), value)
 
 
 @intrinsic(python=False)
@@ -90,7 +92,8 @@ def volume_lookup_index(id: wp.uint64, i: int, j: int, k: int) -> int:
     """The row of a voxel in `Volume.get_voxels()`, or -1 if it has none."""
     volume, is_usable = numbered_volume(id)
     if is_usable:
-        return index_at(volume, site_of(volume, wp.vec3i(i, j, k)))
+        voxel = wp.vec3i(i, j, k)
+        return index_at(volume, holder_of(volume, voxel), entry_in(voxel, LEAF))
     return -1
 
 
