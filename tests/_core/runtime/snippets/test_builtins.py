@@ -76,6 +76,24 @@ def test_the_nodes_that_a_snippet_walks_to_are_roots_for_queries():
     assert seen.numpy().sum(0).tolist() == [1] * 8 and seen.numpy().any(1).all()
 
 
+def test_one_ray_test_gives_three_weights_and_another_sees_only_the_front():
+    @wp.func_native("""
+        float t, u, v, w, sign, other;
+        wp::vec3 a(2, 0, 0), b(0, 2, 0), c, start(0.25f, 0.5f, z), way(0, 0, -2 * z);
+        const bool is_front = wp::intersect_ray_tri_rtcd(start, way, a, b, c, t, u, v, w, other, nullptr);
+        wp::intersect_ray_tri_moller(start, way, a, b, c, t, u, v, w, sign, nullptr);
+        return wp::vec4(t, w, sign, float(is_front));
+    """)
+    def hit(z: float) -> wp.vec4: ...
+
+    @wp.kernel
+    def run(out: wp.array[wp.vec4]):
+        out[wp.tid()] = hit(1.0 - 2.0 * float(wp.tid()))
+
+    wp.launch(run, 2, [out := wp.zeros(2, wp.vec4, "cpu")], device="cpu")
+    assert out.numpy().tolist() == [[0.5, 0.625, 8, 1], [0.5, 0.625, -8, 0]]
+
+
 def test_a_ray_hits_a_triangle_on_its_edge_and_misses_beside_it():
     @wp.func_native("""
         float t = -1, u = -1, v = -1, sign;

@@ -100,17 +100,60 @@ def intersect_ray_tri_woop(
     return is_hit
 
 
-_WITH_NORMAL = """TREADLE_FUNCTION bool intersect_ray_tri_woop(
-    vec3 start, vec3 way, vec3 a, vec3 b, vec3 c, float& t, float& u, float& v, float& sign, vec3* normal) {
-    const bool is_hit = intersect_ray_tri_woop(start, way, a, b, c, t, u, v, sign);
+@helper
+def intersect_ray_tri_moller(
+    start: wp.vec3,
+    way: wp.vec3,
+    a: wp.vec3,
+    b: wp.vec3,
+    c: wp.vec3,
+    t: Number,
+    u: Number,
+    v: Number,
+    w: Number,
+    sign: Number,
+) -> bool:
+    """The same test, with all three weights."""
+    is_hit = intersect_ray_tri_woop(start, way, a, b, c, t, u, v, sign)
+    if is_hit:
+        w, sign = 1.0 - u - v, -wp.dot(way, wp.cross(b - a, c - a))  # noqa: F841
+    return is_hit
+
+
+@helper
+def intersect_ray_tri_rtcd(
+    start: wp.vec3,
+    way: wp.vec3,
+    a: wp.vec3,
+    b: wp.vec3,
+    c: wp.vec3,
+    t: Number,
+    u: Number,
+    v: Number,
+    w: Number,
+    sign: Number,
+) -> bool:
+    """Only from the front. It leaves `sign` alone."""
+    side = -wp.dot(way, wp.cross(b - a, c - a))
+    return side > 0.0 and intersect_ray_tri_moller(start, way, a, b, c, t, u, v, w, side)
+
+
+def _with_normal(name: str, *results: str) -> str:
+    """The overload of a ray test that also gives the triangle's normal."""
+    return f"""TREADLE_FUNCTION bool {name}(
+    vec3 start, vec3 way, vec3 a, vec3 b, vec3 c, {", ".join(f"float& {each}" for each in results)}, vec3* normal) {{
+    const bool is_hit = {name}(start, way, a, b, c, {", ".join(results)});
     if (is_hit && normal) *normal = cross(b - a, c - a);
     return is_hit;
-}"""
+}}"""
+
 
 # Each with the C++ that goes after it.
 PRIVATE: dict[str, tuple[Function, str]] = {
     "mesh_get": (mesh_get, "TREADLE_FUNCTION int operator*(BvhRoot root) { return root.slot; }"),
     "bvh_load_node": (bvh_load_node, ""),
     "mesh_query_inside_parity": (mesh_query_inside_parity, ""),
-    "intersect_ray_tri_woop": (intersect_ray_tri_woop, _WITH_NORMAL),
+    "intersect_ray_tri_woop": (intersect_ray_tri_woop, _with_normal("intersect_ray_tri_woop", *"tuv", "sign")),
+    "intersect_ray_tri_moller": (intersect_ray_tri_moller, _with_normal("intersect_ray_tri_moller", *"tuvw", "sign")),
+    "intersect_ray_tri_rtcd": (intersect_ray_tri_rtcd, _with_normal("intersect_ray_tri_rtcd", *"tuvw", "sign")),
 }
