@@ -24,6 +24,8 @@ nav:
       - snippets.md
   - Programs:
       - utilities.md
+      - surfaces.md
+      - usd.md
       - interop.md
       - cuda.md
       - launch-config.md

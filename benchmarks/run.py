@@ -18,7 +18,7 @@ import traceback
 from pathlib import Path
 
 CONTENDERS = ("treadle", "warp", "numba", "openblas", "torch")
-GROUPS = ("core", "regular", "irregular", "geometry", "learning")
+GROUPS = ("core", "regular", "irregular", "geometry", "shapes", "learning")
 MARK = "RESULT "
 
 

@@ -51,7 +51,9 @@ from treadle._core.types.scalars import Scalar as Scalar
 from treadle._core.types.scalars import dtype_from_numpy as dtype_from_numpy
 from treadle._core.types.scalars import dtype_to_numpy as dtype_to_numpy
 from treadle import autograd as autograd
+from treadle import geometry as geometry
 from treadle import optim as optim
+from treadle import render as render
 from treadle import types as types
 from treadle import utils as utils
 from treadle._core.accel.bvh import Bvh as Bvh

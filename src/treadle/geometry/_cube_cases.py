@@ -1,7 +1,8 @@
-"""Derives the 256 cases of marching cubes. Bit `c` of a case marks corner `c`, and triangles face the marked corners.
+"""Derives the 256 cases of a cell. Bit `c` of a case marks corner `c`, and triangles face the marked corners.
 
 On each face of the cube, a segment cuts off each run of marked corners. That depends on the face alone, so two cells
-agree on the face between them, even if it is ambiguous. The segments join into loops, which are then triangulated.
+agree on the face between them, even if it is ambiguous. The segments join into loops, which marching
+cubes triangulates, and surface nets gives a vertex each.
 """
 
 import functools
@@ -12,12 +13,15 @@ from collections.abc import Iterator
 CORNERS = ((0, 0, 0), (1, 0, 0), (1, 1, 0), (0, 1, 0), (0, 0, 1), (1, 0, 1), (1, 1, 1), (0, 1, 1))
 # Each runs towards higher coordinates.
 EDGES = ((0, 1), (1, 2), (3, 2), (0, 3), (4, 5), (5, 6), (7, 6), (4, 7), (0, 4), (1, 5), (2, 6), (3, 7))
+# For each edge, the corner where it begins, and its axis.
+EDGE_PLACES = tuple((a, next(n for n in range(3) if CORNERS[a][n] != CORNERS[b][n])) for a, b in EDGES)
 # Anticlockwise from outside.
 _FACES = ((0, 3, 2, 1), (4, 5, 6, 7), (0, 1, 5, 4), (2, 3, 7, 6), (1, 2, 6, 5), (3, 0, 4, 7))
 _EDGE_BETWEEN = {ends: edge for edge, (a, b) in enumerate(EDGES) for ends in ((a, b), (b, a))}
 
 
-def _loops(case: int) -> Iterator[tuple[int, ...]]:
+def loops(case: int) -> Iterator[tuple[int, ...]]:
+    """The cut edges of each sheet of the surface, in order."""
     following = {}
     for face in _FACES:
         cut = [(a, b) for a, b in itertools.pairwise(face + face[:1]) if (case >> a ^ case >> b) & 1]
@@ -55,6 +59,6 @@ def _triangulation(polygon: tuple[int, ...]) -> tuple[float, tuple[int, ...]]:
     return min(choices)
 
 
-_CASES = [[edge for loop in _loops(case) for edge in _triangulation(loop)[1]] for case in range(256)]
+_CASES = [[edge for loop in loops(case) for edge in _triangulation(loop)[1]] for case in range(256)]
 TRIANGLE_EDGES = tuple(itertools.chain.from_iterable(_CASES))
 CASE_STARTS = (0, *itertools.accumulate(map(len, _CASES)))

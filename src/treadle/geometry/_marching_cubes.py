@@ -12,34 +12,22 @@ from typing import Any
 import numpy as np
 
 import treadle as wp
-from treadle.geometry._cube_cases import CASE_STARTS, CORNERS, EDGES, TRIANGLE_EDGES
-from treadle.geometry._iso_surface import IsoSurfaceBase, check_field, placement
+from treadle.geometry._arguments import check_size, refuse_capture
+from treadle.geometry._cube_cases import CASE_STARTS, CORNERS, EDGE_PLACES, EDGES, TRIANGLE_EDGES
+from treadle.geometry._discrete import discrete_launcher, running_totals
+from treadle.geometry._iso_surface import (
+    IsoSurfaceBase,
+    check_field,
+    classify,
+    crossing,
+    cut_axes,
+    placement,
+    unit_step,
+)
 
-_MOST_INDICES = 2**31 - 1
 _STARTS = np.array(CASE_STARTS, np.int32)
 # For each entry of TRIANGLE_EDGES, the offset of the node where that edge begins, and its axis.
-_EDGE_PLACES = np.array([(*CORNERS[a], np.subtract(CORNERS[b], CORNERS[a]).argmax()) for a, b in EDGES], np.int32)[
-    list(TRIANGLE_EDGES)
-]
-
-
-@wp.kernel(enable_backward=False)
-def _classify(field: wp.array3d[float], threshold: float, cases: wp.array3d[wp.uint8]) -> None:
-    """The last nodes stand in for those beyond the grid, so no edge out there is cut."""
-    i, j, k = wp.tid()
-    case = 0
-    for corner in range(8):
-        x = wp.min(i + wp.static(CORNERS[corner][0]), field.shape[0] - 1)
-        y = wp.min(j + wp.static(CORNERS[corner][1]), field.shape[1] - 1)
-        z = wp.min(k + wp.static(CORNERS[corner][2]), field.shape[2] - 1)
-        case |= wp.where(field[x, y, z] < threshold, 0, 1 << corner)
-    cases[i, j, k] = wp.uint8(case)
-
-
-@wp.func
-def _cuts(case: int) -> wp.vec3i:
-    """1 for each axis along which the edge from corner 0 is cut."""
-    return wp.vec3i((case ^ case >> 1) & 1, (case ^ case >> 3) & 1, (case ^ case >> 4) & 1)
+_EDGE_PLACES = np.array([(*CORNERS[corner], axis) for corner, axis in EDGE_PLACES], np.int32)[list(TRIANGLE_EDGES)]
 
 
 @wp.func
@@ -54,7 +42,7 @@ def _count(cases: wp.array3d[wp.uint8], starts: wp.array[int], counts: wp.array[
     for k in range(cases.shape[2]):
         case = int(cases[i, j, k])
         if case != 0 and case != 255:
-            cuts = _cuts(case)
+            cuts = cut_axes(case)
             total[0] += wp.int64(cuts[0] + cuts[1] + cuts[2])
             if _begins_cell(cases, i, j, k):
                 total[1] += wp.int64((starts[case + 1] - starts[case]) // 3)
@@ -78,7 +66,7 @@ def _list(
         case = int(cases[i, j, k])
         if case != 0 and case != 255:
             first_vertices[i, j, k] = vertex
-            cuts = _cuts(case)
+            cuts = cut_axes(case)
             for axis in range(3):
                 if cuts[axis] != 0:
                     edges[vertex] = wp.vec4i(i, j, k, axis)
@@ -101,7 +89,7 @@ def _connect(
     triangle = triangles[index // 3]
     place = places[triangle[3] + index % 3]
     i, j, k = triangle[0] + place[0], triangle[1] + place[1], triangle[2] + place[2]
-    cuts = _cuts(int(cases[i, j, k]))
+    cuts = cut_axes(int(cases[i, j, k]))
     indices[index] = first_vertices[i, j, k] + wp.where(place[3] > 0, cuts[0], 0) + wp.where(place[3] > 1, cuts[1], 0)
 
 
@@ -116,28 +104,20 @@ def _interpolate(
 ) -> None:
     edge = edges[wp.tid()]
     i, j, k = edge[0], edge[1], edge[2]
-    step = wp.vec3i(int(edge[3] == 0), int(edge[3] == 1), int(edge[3] == 2))
-    near, far = field[i, j, k], field[i + step[0], j + step[1], k + step[2]]
-    fraction = wp.where(wp.isfinite(near), 0.0, 1.0)
-    if wp.isfinite(near) and wp.isfinite(far):
-        fraction = (threshold - near) / (far - near)
+    step = unit_step(edge[3])
+    fraction = crossing(field[i, j, k], field[i + step[0], j + step[1], k + step[2]], threshold)
     vertices[wp.tid()] = origin + wp.cw_mul(wp.vec3(wp.vec3i(i, j, k)) + fraction * wp.vec3(step), spacing)
 
 
 def _topology(field: wp.array, threshold: float) -> tuple[wp.array, wp.array]:
     """The cut edges, and the indices of the triangles between them."""
     device, rows = field.device, field.shape[:2]
-    launch = functools.partial(wp.launch, device=device, record_tape=False)
-    empty = functools.partial(wp.empty, device=device)
-    cases, starts = empty(field.shape, wp.uint8), wp.array(_STARTS, device=device)
-    counts = wp.zeros(rows[0] * rows[1] + 1, wp.vec2l, device)
-    offsets = wp.empty_like(counts)
-    launch(_classify, field.shape, [field, threshold, cases])
-    launch(_count, rows, [cases, starts, counts])
-    wp.utils.array_scan(counts, offsets)
-    vertex_count, triangle_count = offsets[-1:].numpy()[0].tolist()
-    if 3 * triangle_count > _MOST_INDICES:
-        raise ValueError(f"the surface has {triangle_count:,} triangles, more than an array can index; split the field")
+    launch, empty = discrete_launcher(device), functools.partial(wp.empty, device=device)
+    cases, starts = classify(field, threshold), wp.array(_STARTS, device=device)
+    offsets = wp.zeros(rows[0] * rows[1] + 1, wp.vec2l, device)
+    launch(_count, rows, [cases, starts, offsets])
+    vertex_count, triangle_count = running_totals(offsets)
+    check_size(3 * triangle_count, "the surface's indices")
     edges, triangles = empty(vertex_count, wp.vec4i), empty(triangle_count, wp.vec4i)
     first_vertices, indices = empty(field.shape, int), empty(3 * triangle_count, int)
     launch(_list, rows, [cases, starts, offsets, first_vertices, edges, triangles])
@@ -189,9 +169,7 @@ class IsoSurfaceMarchingCubes(IsoSurfaceBase):
         super().__init__(nx, ny, nz, lower=lower, upper=upper)
 
     def surface(self, field: wp.array, threshold: float) -> None:
-        check_field(field)
-        if field.shape != (shape := (self.nx, self.ny, self.nz)):
-            raise ValueError(f"expected a field of shape {shape}, got {field.shape}; resize() changes that")
+        check_field(field, self)
         self.verts, self.indices = self.extract(field, threshold, lower=self.lower, upper=self.upper)
 
     @classmethod
@@ -199,8 +177,7 @@ class IsoSurfaceMarchingCubes(IsoSurfaceBase):
         cls, field: wp.array, threshold: float = 0.0, *, lower: Any = None, upper: Any = None
     ) -> tuple[wp.array, wp.array]:
         check_field(field)
-        if field.device.is_capturing:
-            raise RuntimeError("marching cubes cannot be captured in a graph, since the field decides the mesh's size")
+        refuse_capture(field.device, "marching cubes")
         origin, spacing = placement(field.shape, lower, upper)
         edges, indices = _topology(field, threshold)
         vertices = wp.empty(edges.size, wp.vec3, field.device, requires_grad=field.requires_grad)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -80,6 +81,16 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+
+
+@contextlib.contextmanager
+def own_scope() -> Iterator[None]:
+    """The tapes that this thread has entered do not record what it does inside."""
+    outer, thread.scope = thread.scope, object()
+    try:
+        yield
+    finally:
+        thread.scope = outer
 
 
 def recording_tape() -> Any:

@@ -19,7 +19,7 @@ WARP_NAMES = frozenset(
     from_paddle to_paddle dtype_from_paddle dtype_to_paddle device_from_paddle device_to_paddle stream_from_paddle
     """.split()
 )
-WARP_MODULES = ("build_experimental", "experimental", "fem", "geometry", "optim.linear", "render", "sparse")
+WARP_MODULES = ("build_experimental", "experimental", "fem", "optim.linear", "sparse")
 
 # Warp also spells these annotations as calls: `wp.fabricarray(dtype=float)`.
 _CALLED_AS_ANNOTATIONS = ("fabricarray", "fabricarrayarray", "indexedfabricarray", "indexedfabricarrayarray")

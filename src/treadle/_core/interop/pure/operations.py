@@ -140,11 +140,8 @@ class Operation:
 
     def run(self, device: Any, operands: Sequence[Buffer], results: Sequence[Buffer]) -> None:
         """On the current stream. No tape that is recording around it sees the work."""
-        outer, observers.thread.scope = observers.thread.scope, object()
-        try:
+        with observers.own_scope():
             (self._run_terms if self.derivatives else self._run_forward)(device, operands, results)
-        finally:
-            observers.thread.scope = outer
 
     def _run_forward(self, device: Any, operands: Sequence[Buffer], results: Sequence[Buffer]) -> None:
         function = self.function
