@@ -222,7 +222,8 @@ def test_every_record_of_the_ir_can_be_stored():
     names = [f"{ir.__name__}.{each.name}" for each in pkgutil.iter_modules(ir.__path__)]
     classes = {value for name in names for value in vars(importlib.import_module(name)).values() if is_record(value)}
     never_in_a_node = {"AccessOperands", "ArrayView", "Kernel", "Machine", "Primitive", "TileLayout", "_Pause"}
-    assert {record.__name__ for record in classes - set(RECORDS.values())} == never_in_a_node
+    stored_as_its_base = {"_Marked"}
+    assert {record.__name__ for record in classes - set(RECORDS.values())} == never_in_a_node | stored_as_its_base
 
 
 def is_record(value):
