@@ -139,10 +139,9 @@ def test_without_index_checks_negative_indices_still_wrap():
 def test_verify_fp_prints_where_a_value_stops_being_finite(monkeypatch, capsys):
     monkeypatch.setattr(wp.config, "verify_fp", True)
     wp.launch(mixed, 3, [np.float32([1, 1000, np.nan]), np.arange(3, dtype=np.int32), np.zeros(3, np.float32)])
-    first, second = capsys.readouterr().out.splitlines()
-    assert "exp gives" in first
-    assert first.endswith("inf")
-    assert "'x' holds" in second
+    report = capsys.readouterr().out
+    assert report.count("gives") == 1
+    assert "exp(" in report and "gives inf in float32, in thread 1 " in report
 
 
 @wp.kernel

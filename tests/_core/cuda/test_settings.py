@@ -317,7 +317,7 @@ def test_verify_fp(double, capfd):
     wp.config.verify_fp = True
     wp.launch(kernel(), 1, [wp.array([1.0, 1.0, 1.0, 0.0], dtype=float)])
     wp.synchronize()
-    assert "div gives a value that is not finite" in capfd.readouterr().out
+    assert "/ 0 gives inf" in capfd.readouterr().out
 
 
 def algebra(a: wp.array2d[float], x: wp.array[float]):

@@ -107,7 +107,7 @@ def test_verify_fp(monkeypatch, capsys):
     assert not capsys.readouterr().out
     monkeypatch.setattr(wp.config, "verify_fp", True)
     wp.launch(kernel, 2, [x, wp.zeros(2)])
-    assert re.fullmatch(r".*test_effects.py:\d+: .*not finite.*inf\n", capsys.readouterr().out)
+    assert re.fullmatch(r"FloatingPointError: .* gives inf .*\n.*test_effects.py.*\n.*\n.*\n", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("inline", [None, True, False])

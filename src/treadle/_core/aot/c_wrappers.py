@@ -62,6 +62,7 @@ def _build(
     name: str, kernel: Kernel, parameters: Sequence[Parameter], config: LaunchConfig | None, embedder: Embedder
 ) -> Built:
     lowered, options = kernel.lower(embedder.target, config.block_threads if config else None, config)
+    options["verify_fp"] = False  # Its reports are Python's to make.
     if config and syncs_grid(lowered.function) and (problem := grid_sync_problem(config, 1)):
         raise ArgumentValueError(f"cannot launch kernel '{name}': {problem}")
     threads = thread_range(lowered, dict(bound for parameter in parameters for bound in parameter.bounds()))

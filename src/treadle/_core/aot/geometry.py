@@ -151,6 +151,7 @@ def _launcher(definitions: Definitions, name: str, kernel: Kernel, embedders: Se
     rows = {}
     for embedder in embedders:
         lowered, options = kernel.lower(embedder.target)
+        options["verify_fp"] = False
         code = embedder.add(lowered, options, Launches(1, are_plain=True)).code
         rows[embedder.target] = (1, (), *[0] * 5, (options["block_dim"], 1, 1), code)
     parameters = flatten(name, kernel.parameters)

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top", type=_count, default=25, metavar="N", help="list this many kernels (default 25)")
     parser.add_argument("--explain", type=_count, default=3, metavar="N", help="explain the slowest N (default 3)")
     parser.add_argument("--trace", metavar="FILE", help="also write a timeline, as JSON that Perfetto opens")
-    run.add_arguments(parser)
+    run.add_program_arguments(parser)
     parser.usage = "%(prog)s [-h] [--top N] [--explain N] [--trace FILE] (SCRIPT | -m MODULE) [ARGUMENT ...]"
 
 

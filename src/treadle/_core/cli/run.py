@@ -8,12 +8,25 @@ import sys
 
 from treadle._core import alias
 from treadle._core.cli.errors import CommandError, print_program_error, require_processor
+from treadle._core.settings.scopes import set_global
 
 SUMMARY = "Run a program that says `import warp`, unchanged, on Treadle."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.usage = "%(prog)s [-h] [--check {races,nans}] [--keep-going] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.add_argument(
+        "--check",
+        action="append",
+        choices=("races", "nans"),
+        default=[],
+        help="stop at the first data race on the CPU, or the first NaN or infinity; may be given twice",
+    )
+    parser.add_argument("--keep-going", action="store_true", help="print what --check finds, and carry on")
+    add_program_arguments(parser)
+
+
+def add_program_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument(
         "program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a Python file, and then its own arguments"
@@ -21,7 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    return run_program(checked_program(options), options.is_module)
+    program = checked_program(options)
+    if options.keep_going and not options.check:
+        raise CommandError("--keep-going needs --check races or --check nans")
+    if "races" in options.check:
+        set_global("check_races", "print" if options.keep_going else True)
+        set_global("enable_cpu_blocks", True)  # Blocks of one lane would hide the races between lanes.
+    if "nans" in options.check:
+        set_global("verify_fp" if options.keep_going else "check_finite", True)
+    return run_program(program, options.is_module)
 
 
 def checked_program(options: argparse.Namespace) -> list[str]:

@@ -17,6 +17,7 @@ from treadle._core.settings.option import (
     LaunchArrayAccessMode,
     Option,
     Status,
+    Values,
     integer,
     member_of,
     one_of,
@@ -28,6 +29,7 @@ from treadle._version import VERSION
 GLOBAL, MODULE, KERNEL, FUNCTION = ("global",), ("module",), ("kernel",), ("function",)
 CPU, CUDA = ("cpu",), ("cuda",)
 HONOURED, NO_MEANING, REFUSED = Status.HONOURED, Status.NO_MEANING, Status.REFUSED
+SWITCH_OR_PRINT = Values('True, False or "print"', lambda value: True, lambda value: value in (True, False, "print"))
 
 # fmt: off
 _TABLE = (
@@ -53,7 +55,9 @@ _TABLE = (
            "With `deterministic`: the most times that one thread repeats an atomic in a loop.", CUDA,
            shows_global=True),
     Option("verify_fp", BOOLEAN, False, GLOBAL, HONOURED,
-           "Print values that are not finite as a kernel computes them.", CPU + CUDA),
+           "Print the first operation of each kernel that makes a NaN or an infinity.", CPU + CUDA),
+    Option("check_finite", BOOLEAN, False, GLOBAL, HONOURED,
+           "As `verify_fp`, but raise FloatingPointError."),
     Option("block_dim", integer(1, 1024), 256, MODULE, HONOURED,
            "Threads in a block, for a launch that gives no `block_dim`. On the CPU it needs `enable_cpu_blocks`.",
            CPU + CUDA),
@@ -72,6 +76,8 @@ _TABLE = (
            "Run several threads of a kernel in each SIMD instruction.", CPU),
     Option("cpu_threads", integer(1), None, GLOBAL + MODULE, HONOURED,
            "The most cores that a launch uses. None: all that this process may use.", CPU),
+    Option("check_races", SWITCH_OR_PRINT, False, GLOBAL + MODULE, HONOURED,
+           'Look for data races, and raise RuntimeError for the first. "print" shows each once, and carries on.', CPU),
     Option("enable_cpu_blocks", BOOLEAN, False, GLOBAL, HONOURED,
            "Honour `block_dim` on the CPU. Otherwise a block there has one thread."),
     Option("cpu_compiler_flags", TEXT, None, GLOBAL + MODULE, HONOURED,
@@ -179,6 +185,11 @@ _TABLE = (
 # fmt: on
 
 OPTIONS = {option.name: option for option in _TABLE}
+
+
+def is_checked(options: Mapping[str, object]) -> bool:
+    """Whether a kernel with these options looks for NaNs or data races."""
+    return bool(options["verify_fp"] or options.get("check_races"))
 
 
 def options_at(scope: str) -> list[Option]:

@@ -23,6 +23,15 @@ def launch_extents(block: bytes) -> list[int]:
     return extents[:ndim]
 
 
+def thread_index(number: int, dim: Sequence[int]) -> list[int]:
+    """Of the thread with this position in row-major order."""
+    index = list[int]()
+    for extent in reversed(dim):
+        number, position = divmod(number, extent)
+        index.insert(0, position)
+    return index
+
+
 class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]

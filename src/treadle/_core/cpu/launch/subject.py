@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle._core.cpu.binary import CODE_OPTIONS
@@ -70,9 +70,12 @@ class Subject:
             return compiler.translate(updates, self.traits.offsets, variant, self.options, target)
 
     def linked_snippets(self) -> Mapping[str, int]:
-        if not self.traits.snippets:
+        return self.link(self.traits.snippets)
+
+    def link(self, snippets: Sequence[Any]) -> Mapping[str, int]:
+        if not snippets:
             return {}
         from treadle._core.snippets.host import link
 
         with build_lock:
-            return link(list(self.traits.snippets), self.options, self.cache)
+            return link(list(snippets), self.options, self.cache)

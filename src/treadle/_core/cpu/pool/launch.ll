@@ -180,7 +180,12 @@ estimated:
 define internal void @fault(ptr %worker, i32 %site, i64 %own_thread, ptr %values) nounwind {
   %launch = load ptr, ptr %worker->launch
   %first_thread = load i64, ptr %worker->first_thread
-  %thread = add i64 %first_thread, %own_thread
+  %plain_thread = add i64 %first_thread, %own_thread
+  %last_value = getelementptr i64, ptr %values, i64 $LAST_FAULT_VALUE
+  %mark = load i64, ptr %last_value
+  %is_mild = icmp eq i64 %mark, $MILD
+  %rank = select i1 %is_mild, i64 $MILD_THREADS, i64 0
+  %thread = add i64 %plain_thread, %rank
   br label %compare
 compare:
   %seen = load atomic i64, ptr %launch->fault_thread monotonic, align 8
@@ -192,7 +197,7 @@ lock:
   br i1 %contended, label %compare, label %locked
 locked:
   %lowest = load atomic i64, ptr %launch->fault_thread monotonic, align 8
-  %first = icmp eq i64 %lowest, $NO_FAULT
+  %first = icmp sge i64 %lowest, $MILD_THREADS
   br i1 %first, label %note_time, label %compare_again
 note_time:
   %time = call i64 @now()
@@ -231,7 +236,7 @@ check_stop:
   br i1 %stopped, label %abandon, label %check_fault
 check_fault:
   %lowest = load atomic i64, ptr %launch->fault_thread acquire, align 8
-  %clean = icmp eq i64 %lowest, $NO_FAULT
+  %clean = icmp sge i64 %lowest, $MILD_THREADS
   br i1 %clean, label %carry_on, label %check_grace
 check_grace:
   ; A chunk that may hold a lower fault gets a period of grace of its own, so that a long launch still finds the lowest.

@@ -11,6 +11,7 @@ import sys
 
 from treadle._core.cpu.pool import abi
 from treadle._core.cpu.target import Target
+from treadle._core.ir.faults import MILD
 
 MAX_WORKERS = 512
 PRINTING_ROUTINES = ("print", "make_room_if_full", "hand_over_output", "finish_output")
@@ -80,6 +81,9 @@ CONSTANTS = {
     "SCRATCH_ALIGNMENT": abi.SCRATCH_ALIGNMENT,
     "FAULT_VALUE_BYTES": 8 * abi.FAULT_VALUES,
     "SERVICE_BYTES": abi.WORKER_OFFSETS["scratch"],  # fault, poll and print, which all workers have in common
+    "MILD": MILD,
+    "MILD_THREADS": abi.MILD_THREADS,
+    "LAST_FAULT_VALUE": abi.FAULT_VALUES - 1,
     "NO_FAULT": 2**63 - 1,
     "CACHE_LINE": 64,
     "SLOT_STRIDE": 128,  # processors fetch cache lines in pairs

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from treadle._core.ir.faults import fault_error
+from treadle._core.ir.faults import NOT_FINITE, fault_error, has_finite_operands
+from treadle._core.settings import findings
 
 if TYPE_CHECKING:
     from treadle._core.cuda.translation import Interface
@@ -38,4 +39,10 @@ class FaultRecord:
             check, location = kernel.sites[site]
             # The idle lanes of a last block share in tile operations, and have no index of their own.
             thread = np.unravel_index(min(index, int(np.prod(dim)) - 1), dim)
-            raise fault_error(check, numbers[4:], location, kernel.name, [int(n) for n in thread])
+            launch = f"In a launch with dim {tuple(dim)}" * (check.kind == NOT_FINITE)
+            error = fault_error(check, numbers[4:], location, kernel.name, [int(n) for n in thread], launch=launch)
+            if check.kind != NOT_FINITE:
+                raise error
+            findings.not_finite(
+                error, (kernel.name, location and location.file), has_finite_operands(check, numbers[4:])
+            )

@@ -17,6 +17,7 @@ from treadle._core.runtime.devices import gpus, memory, recordings
 from treadle._core.runtime.devices import graph_nodes as nodes
 from treadle._core.runtime.devices.allocators import Allocator, OwningAllocator
 from treadle._core.runtime.devices.device import Body, Device, LaunchSettings, MemoryKind, Program, Span
+from treadle._core.settings.registry import is_checked
 from treadle._core.settings.scopes import global_values
 
 if TYPE_CHECKING:
@@ -114,6 +115,10 @@ class CpuDevice(Device):
         from treadle._core.ir.grid import uses_grid
         from treadle._core.runtime.cache import kernel_cache
 
+        if is_checked(options):
+            from treadle._core.cpu.checking import checked_program
+
+            return checked_program(kernel, options, kernel_cache())
         if uses_grid(kernel.function):
             from treadle._core.cpu.launch.grid import GridProgram
 
@@ -126,7 +131,11 @@ class CpuDevice(Device):
         from treadle._core.runtime.cache import kernel_cache
 
         subject = cpu.Subject(lower, options, kernel_cache(), identity)
-        return cpu.Program(subject, options, kernel_cache()) if subject.notes.are_stored else None
+        return (
+            cpu.Program(subject, options, kernel_cache())
+            if subject.notes.are_stored and not is_checked(options)
+            else None
+        )
 
     def launch(self, program: Program, block: bytes, settings: LaunchSettings, arguments: Any) -> None:
         if settings.stream is not None:

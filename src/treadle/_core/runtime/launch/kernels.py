@@ -152,6 +152,10 @@ class Kernel(Declared):
         options = scopes.resolve(target, self.module.options, self.options)
         if config is not None:
             options |= config.compiler_options()
+        if scopes.global_values["check_finite"]:  # It needs the same code.
+            options["verify_fp"] = True
+        if options.get("check_races") and self.__module__.startswith("treadle."):
+            options["check_races"] = False  # Some of Treadle's own kernels are written for the CPU's order.
         return options | {"block_dim": block_dim or options["block_dim"], "target": target}
 
     def _lowering(self, options: dict[str, Any], varying: Collection[Hashable] = ()) -> Lowering:

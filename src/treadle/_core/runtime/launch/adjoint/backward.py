@@ -19,6 +19,8 @@ from treadle._core.runtime.launch.adjoint.reachable import named_arrays, plain, 
 from treadle._core.runtime.launch.adjoint.retention import retain
 from treadle._core.runtime.launch.adjoint.snapshots import Scratch, Snapshot
 from treadle._core.runtime.launch.adjoint.traffic import POINTER, Traffic, traffic_of
+from treadle._core.settings import findings
+from treadle._core.settings.registry import is_checked
 from treadle._core.types.annotations import ArrayType, type_repr
 
 if TYPE_CHECKING:
@@ -27,7 +29,11 @@ if TYPE_CHECKING:
 
 def launch_backward(launch: Launch) -> None:
     if launch.saved is not None:
-        _run(launch, launch.saved.regraded(), launch.saved, [])
+        if is_checked(launch.compiled.options):
+            with findings.launching(f"the backward pass of launch {launch.saved.number} on the tape"):
+                _run(launch, launch.saved.regraded(), launch.saved, [])
+        else:
+            _run(launch, launch.saved.regraded(), launch.saved, [])
         return
     saved = Saved(launch, traffic_of(launch), Scratch())
     if not saved.traffic.derivatives.options["enable_backward"]:
