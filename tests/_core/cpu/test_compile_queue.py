@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 
+import numpy as np
 import pytest
 
 import treadle as wp
@@ -81,6 +82,38 @@ def test_only_a_first_launch_in_a_busy_start_runs_a_draft(compiled, monkeypatch)
             wp.launch(kernel, 40, [x])
         assert x.list() == [3.0] * 40
         assert sorted(level for level, _ in compiled) == levels
+
+
+@needs_drafts
+def test_a_draft_is_scalar_unless_that_would_change_a_sum(compiled, monkeypatch):
+    @wp.kernel
+    def waves(x: wp.array2d[wp.vec3], y: wp.array2d[float]):
+        i, j = wp.tid()
+        y[i, j] = wp.sin(wp.length(x[i, j - 1])) * 3.0 + x[i, j][1]
+
+    @wp.kernel
+    def total(x: wp.array2d[wp.vec3], y: wp.array2d[float]):
+        i, j = wp.tid()
+        wp.atomic_add(y, 0, 0, wp.sin(x[i, j][0]))
+
+    drafts, compile_object = [], jit.compile_object
+
+    def noting(text, target, level=2):
+        drafts.extend([text] * (level == 0 and "treadle_entry" in text))
+        return compile_object(text, target, level)
+
+    monkeypatch.setattr(jit, "compile_object", noting)
+    monkeypatch.setattr(machine_code, "LEAST_KERNELS_FOR_DRAFTS", 0)
+    monkeypatch.setattr(machine_code, "_LEAST_DRAFTED_TEXT", 0)
+    monkeypatch.setattr(progress, "recent_work", lambda: (9, 2.0))
+    x = wp.array(np.random.default_rng(0).normal(size=(3, 45, 3)), dtype=wp.vec3)
+    for kernel, has_vectors in ((waves, False), (total, True)):
+        first, second = wp.zeros(x.shape), wp.zeros(x.shape)
+        for y in (first, second):
+            wp.launch(kernel, x.shape, [x, y])
+        assert first.numpy().any() and first.numpy().tobytes() == second.numpy().tobytes()
+        assert ("fmul <" in drafts.pop()) == has_vectors
+        assert not drafts
 
 
 def test_a_job_s_error_reaches_whoever_needs_it():

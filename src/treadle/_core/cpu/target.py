@@ -31,6 +31,12 @@ def _listed(features: str) -> frozenset[str]:
     return frozenset(features.split(","))
 
 
+@functools.cache
+def _vector_bits(features: str) -> int:
+    listed = _listed(features)
+    return 512 if listed >= {"+avx512bw", "+avx512dq", "+avx512vl"} else 256 if "+avx2" in listed else 128
+
+
 class Target(NamedTuple):
     """An LLVM triple, processor name and feature string, such as "+avx2,-avx512f"."""
 
@@ -49,9 +55,7 @@ class Target(NamedTuple):
     @property
     def vector_bits(self) -> int:
         """The width of the widest registers that serve for every element type."""
-        if self.has("avx512bw") and self.has("avx512dq") and self.has("avx512vl"):
-            return 512
-        return 256 if self.has("avx2") else 128
+        return _vector_bits(self.features)
 
     @property
     def lanes(self) -> int:

@@ -25,7 +25,7 @@ from treadle._core.frontend.structs import StructTerm
 from treadle._core.frontend.terms import Term
 from treadle._core.frontend.variables import Alias, Bindings, Conflict
 from treadle._core.ir.blocks import mark_returns
-from treadle._core.ir.building import build_lock
+from treadle._core.ir.building import build_lock, with_room_for_frames
 from treadle._core.types import layout
 from treadle._core.types.annotations import RefType, is_generic
 
@@ -130,6 +130,7 @@ class Outermost:
             error.__traceback__ = None
 
 
+@with_room_for_frames
 def lower_kernel(
     definition: Definition,
     types: Sequence[Any],

@@ -19,7 +19,7 @@ from treadle._core.ir.nodes import (
     Region,
     Value,
 )
-from treadle._core.ir.primitives import PRIMITIVES
+from treadle._core.ir.primitives import OPERATIONS, PRIMITIVES
 from treadle._core.ir.scalars import BOOL, I32, I64, PTR, U32, U64, BufferType, Number, ScalarType
 
 _MIRRORED = {"gt": "lt", "ge": "le"}
@@ -54,9 +54,10 @@ class Builder:
             known = self._numbered.get((op, type, attr, args[1], args[0]))
         if known is not None and known[1].open:
             return known[0]
-        value = self.append(op, args, (type,), attr)[0]
-        self._numbered[key] = (value, self.region)
-        return value
+        node = Node(op, args, (type,), attr, (), self.location)
+        self.region.nodes.append(node)
+        self._numbered[key] = (node.results[0], self.region)
+        return node.results[0]
 
     def forget(self, nodes: Sequence[Node]) -> None:
         """Stop reusing the values of nodes that are being taken out of an open region."""
@@ -81,6 +82,8 @@ class Builder:
 
     def undefined(self, type: Any) -> Value:
         """A placeholder to yield on a path where nothing will read it."""
+        if known := self._constants.get((type,)):
+            return known
         zero = 0 if isinstance(type, BufferType) else type.convert(0)
         return self._constants.setdefault((type,), Value(type, const=zero, undefined=True))
 
@@ -330,7 +333,7 @@ class Builder:
     def rebuild(self, node: Node, args: Sequence[Value]) -> list[Value]:
         """A node without regions again, on other arguments, folded where it now can be."""
         op = node.op
-        if node.primitive.accepts:
+        if OPERATIONS[op].accepts:
             return [self._elementwise(op, args)]
         if op in ("select", "ptr_add", "guard", "extent", "buffer_extract"):
             return [getattr(self, op)(*args)]

@@ -5,13 +5,35 @@ It also sets Python up for the passes' deep recursion. Launches that have been m
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 from treadle._core.collector import collector_paused
 
 _DEEPEST = 20_000  # Python frames; a long sum, a chain of `elif` or a run of early returns is a deep tree
+_RESERVED_WORDS = 1 << 15
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def with_room_for_frames(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For a function that recurses deeply, and goes up and down all the time.
+
+    CPython keeps frames in chunks of 16 KiB, and maps and unmaps one at each call that crosses the end of a chunk. That
+    took a tenth of a build. For a frame that asks for just over a power of two, it maps twice that, and callees get
+    the rest.
+    """
+
+    def roomy(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return function(*args, **kwargs)
+
+    roomy.__code__ = roomy.__code__.replace(co_stacksize=_RESERVED_WORDS)
+    return functools.wraps(function)(roomy)
 
 
 class _BuildLock:

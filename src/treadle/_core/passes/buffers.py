@@ -10,12 +10,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from treadle._core.ir import BufferType, Function, Region, Value
+from treadle._core.passes.analysis.invariance import defined_in
 
 
 def assign_storage(function: Function) -> dict[Value, Value]:
     """Maps each buffer value to the one that stands for its storage. Values that are needed at once never share."""
     analysis = _Interference()
     body = function.body
+    if not _buffers(defined_in(body)):
+        return {}
     analysis.define(body.params, analysis.region(body, set()))
     groups = {value: {value} for value in analysis.defined}
     for first, second in analysis.updates + analysis.moves:
@@ -77,11 +80,9 @@ class _Interference:
 
 
 def _outside_uses(body: Region) -> set[Value]:
-    used, defined = set(_buffers(body.yields)), set(body.params)
+    used = set(body.yields)
     for node in body.walk():
-        used.update(_buffers(node.args))
-        defined.update(node.results)
+        used.update(node.args)
         for region in node.regions:
-            used.update(_buffers(region.yields))
-            defined.update(region.params)
-    return used - defined
+            used.update(region.yields)
+    return set(_buffers(used - defined_in(body)))

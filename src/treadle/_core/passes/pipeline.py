@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from treadle._core.errors import ArgumentValueError
 from treadle._core.ir import Function, format_function
 from treadle._core.ir.blocks import reachable_nodes
+from treadle._core.ir.building import with_room_for_frames
 
 verifies = False
 """Whether to check each pass's output, and that its input is unchanged. The tests and the fuzzer turn it on."""
@@ -36,6 +37,7 @@ class Pass(NamedTuple, Generic[Job]):
     removes: str = ""  # The operations that the verifier refuses from here to the end of the list.
 
 
+@with_room_for_frames
 def run_passes(passes: Sequence[Pass[Job]], function: Function, job: Job) -> Function:
     skipped, report, gone = _skipped(job.options), _report.get(), set[str]()
     for each in passes:

@@ -74,14 +74,14 @@ class Rewriter:
 
     def splice(self, region: Region) -> list[Value]:
         """Copy a region's nodes into the current one and give its yields. Its parameters must be bound."""
-        b = self.b
+        b, get, rewrite = self.b, self.get, self.rewrite
         outer = b.location
-        for node in region.nodes:
+        for node in region.nodes:  # Every pass spends most of its time in this loop.
             b.location = node.location or outer
-            results = self.rewrite(node, self.get(node.args))
-            if len(node.results) == 1:  # Every pass spends most of its time in this loop.
+            results = rewrite(node, get(node.args))
+            if len(node.results) == 1:
                 (self.copies[node.results[0]],) = results
-            else:
+            elif node.results or results:
                 self.bind(node.results, results)
         b.location = outer
         return self.get(region.yields)

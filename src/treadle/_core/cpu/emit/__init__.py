@@ -10,8 +10,10 @@ from treadle._core.cpu.emit.frame import Frame, Module
 from treadle._core.cpu.emit.functions import finish
 from treadle._core.cpu.emit.spelling import METADATA
 from treadle._core.ir import Function
+from treadle._core.ir.building import with_room_for_frames
 
 
+@with_room_for_frames
 def emit_kernel(module: Module, function: Function, offsets: Sequence[int]) -> str:
     """The function's last two parameters are the pool's `begin` and `end`. The others lie at `offsets` in the block."""
     f = Frame(module, function)

@@ -139,14 +139,8 @@ class Addressing:
     def scalar(self) -> str:
         """The pointer that all lanes share."""
         f = self.f
-
-        def slowly() -> list[str]:
-            row = support.resolve(f, self.node)
-            lane = "0" if f.mask is None else f.code.intrinsic("cttz", "i64", f.bits(f.mask), flag=True)
-            return [f.code.load("ptr", f.code.pure(f"getelementptr i64, ptr {row}, i64 {lane}"))]
-
         direct = self.pointer_at([f.get(index) for index in self.operands.indices])
-        return f.code.choose(self.valid(), ["ptr"], lambda: [direct], slowly, likely=True)[0]
+        return f.code.usually(self.valid(), [("ptr", direct)], lambda: [support.resolve_shared(f, self.node)])[0]
 
     def split(self) -> tuple[str, list[tuple[Value, Value]]]:
         """The part of the address that all lanes share, and the other terms as (value, factor)."""

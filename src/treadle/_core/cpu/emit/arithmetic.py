@@ -8,6 +8,8 @@ from treadle._core.cpu.instructions import FLOAT_INSTRUCTIONS, FLOAT_INTRINSICS
 from treadle._core.ir import BF16, BOOL, F16, F32, F64, I32, I64, PRIMITIVES, U8, U32, U64, ScalarType
 from treadle._core.ir.scalars import Number
 
+_INTEGER_INSTRUCTIONS = frozenset(("add", "sub", "mul", "and", "or", "xor"))
+
 
 class Arithmetic:
     def __init__(self, code: Code, width: int) -> None:
@@ -21,7 +23,7 @@ class Arithmetic:
         if type is BOOL and self.width > 1 and name in ("and", "or", "xor"):
             return self.code.masks.combine(name, self.width, *operands)
         result = self.code.pure(f"{name} {llvm_type(type, self.width)} {', '.join(operands)}")
-        return self.code.masks.compared(result, type.bits) if name.startswith(("icmp", "fcmp")) else result
+        return self.code.masks.compared(result, type.bits) if "cmp" in name else result
 
     def select(self, condition: str, type: ScalarType, yes: str, no: str) -> str:
         if type is BOOL and self.width > 1:
@@ -31,7 +33,7 @@ class Arithmetic:
 
     def op(self, name: str, type: ScalarType, *args: str, last: Number = None) -> str:
         """`last` is the last operand, if that is a constant."""
-        if type in (F16, BF16):
+        if type is F16 or type is BF16:
             result = self.op(name, F32, *(self.cast(arg, type, F32) for arg in args))
             return result if PRIMITIVES[name].result else self.cast(result, F32, type)
         return self._float(name, type, args, last) if type.is_float else self._integer(name, type, args, last)
@@ -52,10 +54,10 @@ class Arithmetic:
         return self.select(self.instruction("fcmp uno", type, b, b), type, a, result)
 
     def _integer(self, name: str, type: ScalarType, args: tuple[str, ...], last: Number) -> str:
+        if name in _INTEGER_INSTRUCTIONS:
+            return self.instruction(name, type, *args)
         sign, spelled = "s" if type.signed else "u", llvm_type(type, self.width)
         match name:
-            case "add" | "sub" | "mul" | "and" | "or" | "xor":
-                return self.instruction(name, type, *args)
             case "eq" | "ne" | "lt" | "le":
                 return self.instruction(f"icmp {sign * (name[0] == 'l')}{name}", type, *args)
             case "neg":
@@ -122,9 +124,9 @@ class Arithmetic:
     def cast(self, value: str, source: ScalarType, target: ScalarType) -> str:
         if source is target:
             return value
-        if source in (F16, BF16):
+        if source is F16 or source is BF16:
             return self.cast(self._widen_half(value, source), F32, target)
-        if target in (F16, BF16):
+        if target is F16 or target is BF16:
             return self._narrow_half(self.cast(value, source, F32), target)
         old, new = llvm_type(source), llvm_type(target)
         if source.is_float and target.is_float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -35,7 +36,8 @@ class Code:
         self.lines.append(statement)
 
     def emit(self, instruction: str) -> str:
-        name = self.fresh()
+        self._count += 1
+        name = f"%v{self._count}"
         self.lines.append(f"{name} = {instruction}")
         return name
 
@@ -67,9 +69,9 @@ class Code:
         attributes: str = "",
     ) -> str:
         """Call an intrinsic or an external function."""
-        self.declarations.setdefault(
-            name, f"declare {convention} {result} @{name}({', '.join(type for type, _ in args)}) {attributes}".rstrip()
-        )
+        if name not in self.declarations:
+            types = ", ".join(type for type, _ in args)
+            self.declarations[name] = f"declare {convention} {result} @{name}({types}) {attributes}".rstrip()
         instruction = f"call {convention} {result} @{name}({', '.join(map(' '.join, args))})"
         if result == "void":
             self.do(instruction)
@@ -115,8 +117,8 @@ class Code:
 
     def shuffle(self, element: str, length: int, first: str, second: str, picks: Sequence[int | None]) -> str:
         """Pick from two vectors of `length` elements, which may be 1. None picks anything."""
-        type, order = f"<{length} x {element}>", vector_literal("i32", ("poison" if p is None else p for p in picks))
-        return self.pure(f"shufflevector {type} {first}, {type} {second}, <{len(picks)} x i32> {order}")
+        type = f"<{length} x {element}>"
+        return self.pure(f"shufflevector {type} {first}, {type} {second}, {_shuffle_mask(tuple(picks))}")
 
     def concatenate(self, element: str, length: int, vectors: Sequence[str]) -> tuple[str, int]:
         """One vector that starts with all of these, and its length."""
@@ -150,6 +152,8 @@ class Code:
 
     def carried(self, types: Sequence[str], values: Sequence[str]) -> list[Typed]:
         """Values that are about to leave this block for `merge`."""
+        if not (types or values):
+            return []
         return [self.masks.carried(type, value) for type, value in zip(types, values, strict=True)]
 
     def merge(self, types: Sequence[str], incoming: Sequence[tuple[Sequence[Typed], str]]) -> list[str]:
@@ -187,10 +191,25 @@ class Code:
         return self.merge(types, ends)
 
     def unless(self, condition: str, rare: Callable[[], object]) -> None:
-        def arm() -> None:
+        def arm() -> list[str]:
             rare()
+            return []
 
-        self.choose(condition, (), lambda: None, arm, likely=True)
+        self.usually(condition, (), arm)
+
+    def usually(self, condition: str, usual: Sequence[Typed], rare: Callable[[], Sequence[str]]) -> list[str]:
+        """Values that are at hand if the condition holds, and else what `rare` gives. None of them may be a mask."""
+        if condition == "true":
+            return [value for _, value in usual]
+        before, label, join = self.block, self.fresh(), self.fresh()
+        self.branch(condition, join, label, likely=True)
+        self.start(label)
+        with self.scope():
+            values = rare()
+        end = self.jump(join)
+        self.start(join)
+        pairs = zip(usual, values, strict=True)
+        return [self.emit(f"phi {type} [{value}, {before}], [{other}, {end}]") for (type, value), other in pairs]
 
     def loop(self, initial: Sequence[Typed], body: Callable[[list[str], str], Sequence[str]]) -> None:
         """`body(state, exit_label)` gives the next state, or branches out. Code goes on at the exit."""
@@ -228,6 +247,11 @@ class Code:
             return [following]
 
         self.loop([("i64", "0")], step)
+
+
+@functools.lru_cache(4096)
+def _shuffle_mask(picks: tuple[int | None, ...]) -> str:
+    return f"<{len(picks)} x i32> " + vector_literal("i32", ("poison" if pick is None else pick for pick in picks))
 
 
 def _phi(incoming: Sequence[tuple[Typed, str]]) -> str:

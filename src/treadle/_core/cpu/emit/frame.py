@@ -86,6 +86,7 @@ class Frame:
         self.counters: dict[Value | None, Counter] = {}  # of the loops whose tests have been passed
         self.limits: dict[Node, str] = {}  # see `Addressing.emit_row`
         self.block: str | None = None  # the pointer to the kernel's arguments
+        self.has_table = False  # for `support.py`
         self.packed_loads: dict[Node, list[str]] = {}  # see `packing.py`
         self.deferred: Any = None  # the `DeferredSums` of the `lanes` loop
         self.budget = code.variable("i64")
@@ -131,7 +132,7 @@ class Frame:
         return self.uniformity is not None and node in self.uniformity.divergent
 
     def width_of(self, value: Value) -> int:
-        return self.width if self.stride(value) is None else 1
+        return 1 if self.uniformity is None or self.uniformity.strides.get(value, 0) is not None else self.width
 
     def type_of(self, value: Value) -> str:
         return llvm_type(value.type, self.width_of(value))
@@ -150,7 +151,9 @@ class Frame:
         return self.values[value] if stride is None else self.spread(value.type, self.values[value], stride)
 
     def at(self, value: Value, width: int) -> str:
-        return self.get(value) if width == 1 else self.vector(value)
+        if value.const is not None:
+            return literal(value.type, value.const, width)
+        return self.values[value] if width == 1 else self.vector(value)
 
     def spread(self, type: ScalarType, first: str, stride: int) -> str:
         """The vector `first + lane * stride`."""
@@ -162,7 +165,8 @@ class Frame:
         return self.wide.op("add", type, vector, vector_literal(llvm_type(type), range(0, stride * self.width, stride)))
 
     def bind(self, values: Sequence[Value], texts: Sequence[str]) -> None:
-        self.values.update(zip(values, texts, strict=True))
+        if values or texts:
+            self.values.update(zip(values, texts, strict=True))
 
     def first_thread(self) -> str:
         """The number in the launch of lane 0's thread."""

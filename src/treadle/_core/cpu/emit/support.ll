@@ -10,33 +10,54 @@ define internal i64 @field(ptr %record, i64 %position) alwaysinline {
   ret i64 %value
 }
 
-; One lane of one operand. Its kind is 0 for one i64, 1 for a vector of i32, 2 for a vector of i64, or a constant.
+define internal ptr @pointer_in(ptr %table, i64 %offset) alwaysinline {
+  %cell = getelementptr i8, ptr %table, i64 %offset
+  %pointer = load ptr, ptr %cell
+  ret ptr %pointer
+}
+
+; One lane of one operand.
 define internal i64 @operand(ptr %record, ptr %table, i64 %row, i64 %lane) noinline {
 entry:
   %kinds = call i64 @field(ptr %record, i64 1)
-  %shift = shl i64 %row, 1
-  %shifted = lshr i64 %kinds, %shift
-  %kind = and i64 %shifted, 3
-  %is_constant = icmp eq i64 %kind, $CONSTANT
-  br i1 %is_constant, label %constant, label %stored
-constant:
+  %shift = mul i64 %row, $KIND_BITS
+  %kind = lshr i64 %kinds, %shift
+  %place = and i64 %kind, 3
+  %narrow_flag = and i64 %kind, $IS_NARROW
+  %is_narrow = icmp ne i64 %narrow_flag, 0
   %position = add i64 %row, $CONSTANTS
-  %fixed = call i64 @field(ptr %record, i64 %position)
-  ret i64 %fixed
-stored:
-  %start = getelementptr [$ROW_BYTES x i8], ptr %table, i64 %row
-  %step = mul i64 %kind, %lane
-  %cell = getelementptr i32, ptr %start, i64 %step
-  %wide = load i64, ptr %cell, align 4
-  %narrow = load i32, ptr %cell
-  %extended = sext i32 %narrow to i64
-  %is_narrow = icmp eq i64 %kind, 1
-  %value = select i1 %is_narrow, i64 %extended, i64 %wide
-  ret i64 %value
+  switch i64 %place, label %in_table [i64 $IN_RECORD, label %in_record  i64 $IN_BLOCK, label %in_block]
+in_record:
+  %constant = call i64 @field(ptr %record, i64 %position)
+  ret i64 %constant
+in_block:
+  %offset = call i64 @field(ptr %record, i64 %position)
+  %block = call ptr @pointer_in(ptr %table, i64 $BLOCK)
+  %argument = getelementptr i8, ptr %block, i64 %offset
+  br label %read
+in_table:
+  %vector_flag = and i64 %kind, $IS_VECTOR
+  %is_vector = icmp ne i64 %vector_flag, 0
+  %own_lane = select i1 %is_vector, i64 %lane, i64 0
+  %size = select i1 %is_narrow, i64 4, i64 8
+  %distance = mul i64 %own_lane, %size
+  %staged = getelementptr [$ROW_BYTES x i8], ptr %table, i64 %row, i64 %distance
+  br label %read
+read:
+  %cell = phi ptr [%argument, %in_block], [%staged, %in_table]
+  br i1 %is_narrow, label %narrow, label %wide
+narrow:
+  %half = load i32, ptr %cell, align 1
+  %extended = sext i32 %half to i64
+  ret i64 %extended
+wide:
+  %whole = load i64, ptr %cell, align 1
+  ret i64 %whole
 }
 
-; Faults for the lowest lane in %mask. The values of the message are the first operands.
-define $CONVENTION void @treadle_report(ptr %worker, ptr %record, ptr %table, i64 %thread, i64 %step, i64 %mask) noinline nounwind $ATTRIBUTES {
+; Faults for the lowest lane in %mask. The values of the message are the first operands. The thread of a lane is
+; %base + (%index + lane) * %step.
+define $CONVENTION void @treadle_report(ptr %record, ptr %table, i64 %base, i32 %index, i64 %step, i64 %mask) noinline nounwind $ATTRIBUTES {
 entry:
   %values = alloca [$FAULT_VALUES x i64]
   %lane = call i64 @llvm.cttz.i64(i64 %mask, i1 false)
@@ -50,8 +71,11 @@ copy:
   %more = icmp ne i64 %next, $FAULT_VALUES
   br i1 %more, label %copy, label %done
 done:
-  %distance = mul i64 %lane, %step
-  %own = add i64 %thread, %distance
+  %first = sext i32 %index to i64
+  %steps = add i64 %first, %lane
+  %distance = mul i64 %steps, %step
+  %own = add i64 %base, %distance
+  %worker = call ptr @pointer_in(ptr %table, i64 $WORKER)
   %wide_site = call i64 @field(ptr %record, i64 0)
   %site = trunc i64 %wide_site to i32
   %field = getelementptr i8, ptr %worker, i64 $FAULT
@@ -77,7 +101,7 @@ done:
 
 ; Wraps and checks the indices of each lane in %mask. A bad lane faults. The operands are the indices, the extents, the
 ; strides, the data pointer and the offset. Then it writes the lane's address, or moves its scalars.
-define $CONVENTION void @treadle_access(ptr %worker, ptr %record, ptr %table, i64 %thread, i64 %step, i64 %mask) nounwind $ATTRIBUTES {
+define $CONVENTION void @treadle_access(ptr %record, ptr %table, i64 %base, i32 %first, i64 %step, i64 %mask) nounwind $ATTRIBUTES {
 entry:
   %ndim = call i64 @field(ptr %record, i64 $NDIM)
   %size = call i64 @field(ptr %record, i64 $SIZE)
@@ -125,7 +149,7 @@ check:
   %valid = icmp ult i64 %wrapped, %extent
   br i1 %valid, label %axes, label %bad
 bad:
-  call $CONVENTION void @treadle_report(ptr %worker, ptr %record, ptr %table, i64 %thread, i64 %step, i64 %left)
+  call $CONVENTION void @treadle_report(ptr %record, ptr %table, i64 %base, i32 %first, i64 %step, i64 %left)
   store i64 %nowhere, ptr %cell
   br label %next_lane
 good:
@@ -152,5 +176,8 @@ next_lane:
   %more = icmp ne i64 %rest, 0
   br i1 %more, label %lanes, label %done
 done:
+  %last = load i64, ptr %cell
+  %last_cell = getelementptr i8, ptr %table, i64 $LAST_ADDRESS
+  store i64 %last, ptr %last_cell
   ret void
 }

@@ -1,9 +1,10 @@
 """Calls the slow paths in `support.ll`: faults, and accesses whose indices are negative or bad.
 
 They are compiled once, so that each access in a kernel needs only a few instructions beside its fast path. What is
-known at compile time is in a constant record: the site, each operand's kind, `_FACTS`, and each operand's constant.
-The other operands go in a table on the stack, a row for each. After the rows come the addresses that `resolve` finds,
-and spare bytes: zeros for a bad lane of `resolve` to use, or the vectors of `transfer`.
+known at compile time is in a constant record: the site, each operand's kind, `_FACTS`, and for each operand its
+constant, or where the kernel's arguments hold it. The other operands go in a table on the stack, a row for each. After
+the rows come the cells of `_CELLS`, the addresses that `resolve` finds, and spare bytes: zeros for a bad lane of
+`resolve` to use, or the vectors of `transfer`.
 """
 
 from __future__ import annotations
@@ -23,10 +24,15 @@ from treadle._core.ir.faults import bounds_check
 
 WIDEST = 64
 _ROW_BYTES = 8 * WIDEST
-_ADDRESSES = 14 * _ROW_BYTES  # four axes need that many rows
+_ROWS = 14  # for four axes
+_CELLS = {name: _ROWS * _ROW_BYTES + 8 * k for k, name in enumerate(("WORKER", "BLOCK", "LAST_ADDRESS"))}
+_ADDRESSES = (_ROWS + 1) * _ROW_BYTES
 _SPARE = _ADDRESSES + _ROW_BYTES
 _FACTS = ("ndim", "size", "count", "width", "action")
-_CONSTANT = 3
+# An operand's kind has one of these places, and these flags.
+_IN_TABLE, _IN_RECORD, _IN_BLOCK = range(3)
+_IS_NARROW, _IS_VECTOR = 4, 8  # int32, not int64
+_KIND_BITS = 4
 _RESOLVE, _LOAD, _STORE = range(3)
 
 
@@ -59,12 +65,17 @@ def source(target: Target) -> str:
             ADDRESSES=_ADDRESSES,
             SPARE=_SPARE,
             FAULT_VALUES=abi.FAULT_VALUES,
-            CONSTANT=_CONSTANT,
+            IN_RECORD=_IN_RECORD,
+            IN_BLOCK=_IN_BLOCK,
+            IS_NARROW=_IS_NARROW,
+            IS_VECTOR=_IS_VECTOR,
+            KIND_BITS=_KIND_BITS,
             CONSTANTS=2 + len(_FACTS),
             RESOLVE=_RESOLVE,
             LOAD=_LOAD,
             ATTRIBUTES=f"{attributes} {_attributes(target)}",
             CONVENTION=_convention(target),
+            **_CELLS,
             **{name.upper(): offset for name, offset in abi.WORKER_OFFSETS.items()},
             **{name.upper(): position for position, name in enumerate(_FACTS, 2)},
         )
@@ -75,24 +86,39 @@ def spare_address(f: Frame, size: int) -> str:
     return f.code.pure(f"ptrtoint ptr {f.code.offset(f.code.area('table', _SPARE + size), _SPARE)} to i64")
 
 
+def _table(f: Frame) -> str:
+    table = f.code.area("table", _SPARE)
+    if not f.has_table:
+        f.has_table = True
+        for name, pointer in (("WORKER", "%worker"), ("BLOCK", f.block or "null")):
+            cell = f.code.fresh()
+            f.code.prologue.append(f"{cell} = getelementptr i8, ptr {table}, i64 {_CELLS[name]}")
+            f.code.prologue.append(f"store ptr {pointer}, ptr {cell}")
+    return table
+
+
 def _call(
     f: Frame, routine: str, check: Check, operands: Sequence[Value], lanes: str, facts: Sequence[int] = ()
 ) -> None:
     code, kinds, constants = f.code, 0, []
-    table = code.area("table", _SPARE)
+    table, arguments = _table(f), f.module.arguments if f.block else {}
     for row, value in enumerate(operands):
-        width = 1 if f.uniform(value) else f.width
-        type = I32 if width > 1 and value.type is I32 else I64
-        kinds |= (_CONSTANT if value.const is not None else (width > 1) * type.size // 4) << 2 * row
-        constants.append(I64.convert(value.const or 0))
-        if value.const is None:
+        type, constant = I32 if value.type is I32 else I64, 0
+        if value.const is not None:
+            kind, constant = _IN_RECORD, I64.convert(value.const)
+        elif value in arguments and value.type.size == type.size:
+            kind, constant = _IN_BLOCK, arguments[value]
+        else:
+            width = 1 if f.uniform(value) else f.width
+            kind = _IN_TABLE | _IS_VECTOR * (width > 1)
             converted = (f.scalar if width == 1 else f.wide).cast(f.at(value, width), value.type, type)
             code.store(llvm_type(type, width), converted, code.offset(table, row * _ROW_BYTES))
+        kinds |= (kind | _IS_NARROW * (type is I32)) << _KIND_BITS * row
+        constants.append(constant)
     fields = [f.module.site(Site(check, f.location)), kinds, *(facts or [0] * len(_FACTS)), *constants]
     record = f.module.table(f"[{len(fields)} x i64]", f"[{', '.join(f'i64 {field}' for field in fields)}]")
-    pointers = [("ptr", "%worker"), ("ptr", record), ("ptr", table)]
-    args = [*pointers, ("i64", f.first_thread()), ("i64", f.thread[2]), ("i64", lanes)]
-    _call_routine(f, routine, args)
+    thread = zip(("i64", "i32", "i64"), f.thread, strict=True)
+    _call_routine(f, routine, [("ptr", record), ("ptr", table), *thread, ("i64", lanes)])
 
 
 def report(f: Frame, check: Check, values: Sequence[Value], lanes: str) -> None:
@@ -119,6 +145,11 @@ def _access(f: Frame, node: Node, action: int) -> str:
 def resolve(f: Frame, node: Node) -> str:
     """Find the address of an access for each running lane, and give a pointer to the row of them."""
     return f.code.offset(_access(f, node, _RESOLVE), _ADDRESSES)
+
+
+def resolve_shared(f: Frame, node: Node) -> str:
+    """The address of an access that is the same for all running lanes."""
+    return f.code.load("ptr", f.code.offset(_access(f, node, _RESOLVE), _CELLS["LAST_ADDRESS"]))
 
 
 def transfer(f: Frame, node: Node, stored: Sequence[str]) -> list[str]:

@@ -8,7 +8,7 @@ from treadle._core.cpu import compile_queue, jit, shared_code
 from treadle._core.cpu.binary import Binary, load, optimisation_level, support_code
 from treadle._core.cpu.compile_queue import Job
 from treadle._core.cpu.launch.subject import Subject
-from treadle._core.cpu.launch.variant import Variant
+from treadle._core.cpu.launch.variant import FEW_THREADS, Variant
 from treadle._core.cpu.pool import native, usable_cores
 from treadle._core.cpu.target import Target, host_target
 from treadle._core.ir.building import build_lock
@@ -16,7 +16,7 @@ from treadle._core.settings import profiling, progress
 
 # A draft is for the start of a large program, where kernel after kernel is new, and compiling is all that there is time
 # for. Elsewhere the second launch, which has to wait for the real code, may be one that the user is timing.
-LEAST_KERNELS_FOR_DRAFTS, _LEAST_BACKLOG = 8, 0.4
+LEAST_KERNELS_FOR_DRAFTS, _LEAST_BACKLOG = 4, 0.3
 _LEAST_DRAFTED_TEXT = 16_000
 _MOST_RUN_TIME_PER_CHARACTER = 50.0  # nanoseconds; a draft is several times slower, and saves about 1,000 of them
 
@@ -80,11 +80,21 @@ class MachineCode:
         with progress.compiling(self._subject.traits.name):
             if (started := self._begin(variant)) is None:
                 return None
-            size = len(started.text)
-            if size < _LEAST_DRAFTED_TEXT or started.details.time * threads > size * _MOST_RUN_TIME_PER_CHARACTER:
+            text, details = started.text, started.details
+            is_scalar = details.width > 1 and self._is_same_in_scalar_code(variant)
+            time = details.time * threads * (details.width if is_scalar else 1)
+            if len(text) < _LEAST_DRAFTED_TEXT or time > len(text) * _MOST_RUN_TIME_PER_CHARACTER:
                 return None
             compile_queue.submit(started.job, self._cores, is_urgent=False)
-            return self._link(started.details._replace(code=jit.compile_object(started.text, target, 0)))
+            if is_scalar:  # It is much shorter, and LLVM's quick instruction selector knows no vectors.
+                least = variant._replace(width=1, one_by_one="it is a draft", most_threads=FEW_THREADS)
+                scalar = self._subject.translate(least, target)
+                text, details = scalar.text, scalar.binary(b"")
+            return self._link(details._replace(code=jit.compile_object(text, target, 0)))
+
+    def _is_same_in_scalar_code(self, variant: Variant) -> bool:
+        """The order of atomics depends on the width, and a first run should give the bits that later ones do."""
+        return variant.layout is None and not self._subject.traits.has_atomics
 
     def _begin(self, variant: Variant) -> _Started | None:
         """Load it from the cache, or else translate it. Gives the job, if that is new."""

@@ -22,7 +22,9 @@ def defined_in(region: Region) -> set[Value]:
     """At any depth, its own parameters included."""
     defined = set(region.params)
     for node in region.walk():
-        defined.update(node.results, *(inner.params for inner in node.regions))
+        defined.update(node.results)
+        for inner in node.regions:
+            defined.update(inner.params)
     return defined
 
 
@@ -36,7 +38,9 @@ class Invariance:
             if self.changing.isdisjoint(node.args) and is_movable(node):
                 self.invariants[node] = len(self.invariants)
             else:
-                self.changing.update(node.results, *(region.params for region in node.regions))
+                self.changing.update(node.results)
+                for region in node.regions:
+                    self.changing.update(region.params)
 
     def holds_for(self, *values: Value) -> bool:
         return self.changing.isdisjoint(values)

@@ -41,17 +41,27 @@ class Uniformity:
         return True
 
     def region(self, region: Region) -> None:
-        strides = self.strides
+        strides, guesses = self.strides, self.guesses
         for node in region.nodes:
-            if node.op == "if":
+            op = node.op
+            if op == "if":
                 self.branch(node)
-            elif node.op == "loop":
+            elif op == "loop":
                 self.loop(node)
-            elif node.results and node.op != "tid":
-                stride = self.derive(node, [strides.get(arg, 0) for arg in node.args])
-                guess = self.guess(node) if stride is None else None
+            elif node.results and op != "tid":
+                stride = guess = None
+                if op in ("select", "lowest_lane") or not self._has_wild_argument(node):
+                    stride = self.derive(node, [strides.get(arg, 0) for arg in node.args])
+                    guess = self.guess(node) if stride is None else None
                 for result in node.results:
-                    strides[result], self.guesses[result] = stride, guess
+                    strides[result], guesses[result] = stride, guess
+
+    def _has_wild_argument(self, node: Node) -> bool:
+        """One without even a likely stride. That settles most nodes of a large kernel."""
+        for arg in node.args:  # noqa: SIM110 (as in `uniform`)
+            if self.strides.get(arg, 0) is None and self.guesses.get(arg) is None:
+                return True
+        return False
 
     def derive(self, node: Node, args: list[Stride]) -> Stride:
         op = node.op
