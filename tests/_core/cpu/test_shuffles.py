@@ -1,4 +1,4 @@
-"""Accesses that move scalars between lanes: long elements of odd length, and stores to consecutive slots."""
+"""Accesses that move scalars between lanes: long elements of odd length, short rows, windows and consecutive slots."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from treadle._core.cpu.target import host_target
 from generated.comparison import planned, shaped_for
 
 needs_avx512 = pytest.mark.skipif(host_target().vector_bits < 512, reason="needs AVX-512")
+needs_avx2 = pytest.mark.skipif(host_target().vector_bits < 256, reason="needs AVX2")
 
 
 @pytest.fixture(autouse=True)
@@ -87,3 +88,59 @@ def test_a_slot_beyond_the_array_is_an_error():
 def test_consecutive_slots_take_one_store():
     compacted(np.ones(64), np.zeros(64), [0], 80)
     assert "compress" in wp.inspect(compact, "asm")
+
+
+@needs_avx2
+@pytest.mark.parametrize("length", [5, 12, 21, 32])
+def test_lanes_pick_from_a_short_row_in_registers(length):
+    @wp.kernel(module="unique")
+    def pick(table: wp.array2d[float], places: wp.array[int], out: wp.array[float]):
+        rows = wp.tile_load(table, shape=(2, length), storage="shared")
+        for i in range(0, places.shape[0], wp.block_dim()):
+            out[i] = rows[1, places[i]] - rows[0, length - 1 - wp.max(places[i], 0)]
+
+    random = np.random.default_rng(length)
+    table, places = random.normal(size=(2, length)).astype(np.float32), random.integers(0, length, 203)
+    places[77] = -2
+    out = wp.zeros(203)
+    wp.launch_tiled(pick, 1, [wp.array(table), wp.array(places, int), out], block_dim=1)
+    np.testing.assert_array_equal(out, table[1, places] - table[0, length - 1 - np.maximum(places, 0)])
+    assert "vperm" in wp.inspect(pick, "llvm") or "permd" in wp.inspect(pick, "llvm")
+
+
+@wp.kernel(module="unique")
+def by_quotients(counts: wp.array[int], points: wp.array[wp.vec3], period: int, out: wp.array[wp.vec3]):
+    i = wp.tid()
+    if i % 7 != 0:
+        out[i] = points[i // 4] * float(counts[i // 4] + counts[i // period - 1])
+
+
+@needs_avx2
+@pytest.mark.parametrize("period", [1, 3, 50])
+def test_lanes_that_index_by_a_quotient_pick_from_a_window(period):
+    random, i = np.random.default_rng(period), np.arange(203)
+    counts, points = random.integers(0, 9, 203), random.integers(0, 9, (51, 3)).astype(np.float32)
+    args = [wp.array(counts, int), wp.array(points, wp.vec3), period, wp.zeros(205, wp.vec3)]
+    with planned(host_target().lanes):
+        wp.launch(by_quotients, 203, args)
+        assert wp.explain(by_quotients).count("a permutation of nearby elements") == 2
+        expected = points[i // 4] * ((counts[i // 4] + counts[i // period - 1]) * (i % 7 != 0))[:, None]
+        np.testing.assert_array_equal(args[-1].numpy()[:203], expected)
+        with pytest.raises(IndexError, match="51"):
+            wp.launch(by_quotients, 205, args)
+
+
+@wp.kernel(module="unique")
+def along_rows(x: wp.array2d[wp.vec2], column: int, out: wp.array2d[wp.vec2]):
+    i = wp.tid()
+    out[i, column] = x[2 * i + 1, column] + x[40 - i, 0]
+
+
+def test_lanes_with_a_row_each_step_from_address_to_address():
+    x, out = np.random.default_rng(0).normal(size=(90, 13, 2)).astype(np.float32), wp.zeros((41, 11), wp.vec2)
+    with planned(host_target().lanes):
+        wp.launch(along_rows, 41, [wp.array(x, wp.vec2), 3, out])
+        staged = wp.inspect(along_rows, "llvm").count("load volatile")
+    np.testing.assert_array_equal(out.numpy()[:, 3], x[1:83:2, 3] + x[40::-1, 0])
+    assert not np.delete(out.numpy(), 3, axis=1).any()
+    assert staged <= 2 * host_target().lanes + 1  # Only the general body has addresses on the stack.

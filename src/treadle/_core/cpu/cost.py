@@ -39,6 +39,7 @@ _SMALL_BODY = 48  # nodes
 _HUGE_BODY, _MOST_LOOPS_IF_HUGE = 4000, 4
 _MOST_NODES_TO_TRY_TWO_REGISTERS = (250, 1000)  # with AVX-512, and with narrower vectors
 _CLEAR_GAIN = 3.0
+_LONGEST_PERMUTED_ROW = 32  # scalars: two registers with AVX-512, and four with AVX2
 
 
 class Width(NamedTuple):
@@ -183,31 +184,35 @@ def vector_time(body: Region, indices: Sequence[Value], target: Target) -> float
     return _vector_time(body, Uniformity(body, dict.fromkeys(indices, 1)), target.lanes, target, {})
 
 
+def _can_permute(target: Target) -> bool:
+    return target.vector_bits >= 256 and target.has("avx512f" if target.has_mask_registers else "avx2")
+
+
 def is_permuted(node: Node, uniformity: Uniformity, target: Target) -> bool:
-    """Whether lanes that would gather all read from one row, which fits the two registers of a permutation."""
-    if node.op != "load" or not (target.has_mask_registers and target.has("avx512f") and node.attr.ndim):
+    """Whether lanes that would gather all read from one row, which is short enough to be permuted in registers."""
+    if node.op != "load" or not (_can_permute(target) and node.attr.ndim):
         return False
     array, offset, (*rows, index), _ = AccessOperands.of(node)
-    is_short = node.attr.checked and 0 < (array.shape[-1].const or 0) <= 2 * target.lanes
+    is_short = node.attr.checked and 0 < (array.shape[-1].const or 0) <= _LONGEST_PERMUTED_ROW
     is_dense = node.attr.count == 1 and array.strides[-1].const == node.attr.type.size == 4 and offset.const == 0
     is_shared = uniformity.uniform(array.data, *array.strides, *rows)
     return is_short and is_dense and is_shared and index.type is I32 and not uniformity.uniform(index)
 
 
-def has_window(node: Node, uniformity: Uniformity, target: Target) -> bool:
-    """Whether the lanes of a load index one row by a quotient, and so are likely to fit those two registers too."""
-    if node.op != "load" or not (target.has_mask_registers and node.attr.checked and node.attr.ndim and node.results):
-        return False
+def window_registers(node: Node, uniformity: Uniformity, target: Target) -> int:
+    """How many registers the lanes of a load are likely to fit, if they index one row by a quotient; or else 0."""
+    if node.op != "load" or not (_can_permute(target) and node.attr.checked and node.attr.ndim and node.results):
+        return 0
     array, offset, (*rows, index), _ = AccessOperands.of(node)
     is_dense = node.attr.type.size == 4 and array.strides[-1].const == 4 * node.attr.count and offset.const == 0
     if not (is_dense and index.type is I32 and uniformity.uniform(array.data, *array.shape, *array.strides, *rows)):
-        return False
+        return 0
     terms = [(term, factor) for term, factor in affine(index).terms.items() if not uniformity.uniform(term)]
     if len(terms) != 1 or (quotient := terms[0][0].node) is None or quotient.op not in ("div", "floordiv", "shr"):
-        return False
+        return 0
     (dividend, divisor), factor = quotient.args, terms[0][1]
     if factor < 0 or uniformity.stride(dividend) != 1 or not uniformity.uniform(divisor):
-        return False
+        return 0
     period = (
         _GUESSED_DIVISOR
         if divisor.const is None
@@ -215,7 +220,10 @@ def has_window(node: Node, uniformity: Uniformity, target: Target) -> bool:
         if quotient.op == "shr"
         else divisor.const
     )
-    return period > 0 and (factor * math.ceil((target.lanes - 1) / period) + 1) * node.attr.count <= 2 * target.lanes
+    if period <= 0:
+        return 0
+    needed = math.ceil((factor * math.ceil((target.lanes - 1) / period) + 1) * node.attr.count / target.lanes)
+    return 0 if needed > 2 else needed if divisor.const is not None else 2
 
 
 def is_lane_by_lane(node: Node, uniformity: Uniformity) -> bool:

@@ -12,9 +12,10 @@ Code outside `lanes` is scalar.
 """
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from treadle._core.ir import BOOL, I32, I64, PTR, Access, Function, Parallel, Region, ScalarType
+from treadle._core.ir import BOOL, I32, I64, PTR, Access, Builder, Function, Parallel, Region, ScalarType, Value
 from treadle._core.ir.blocks import reduction_identity
 from treadle._core.ir.primitives import define_lowered as _define
 from treadle._core.ir.scalars import Number
@@ -40,6 +41,14 @@ class Lanes(NamedTuple):
 
 class Trips(Parallel):
     """The attribute of a `parallel` loop that was a serial one. Where the runs of one write meet, they go in order."""
+
+
+class Likely(NamedTuple):
+    """The attribute of an `if` whose second arm hardly ever runs."""
+
+
+class Tested(Access):
+    """The attribute of an unchecked load whose indices have been compared with its extents. So zero is valid too."""
 
 
 class Proof(NamedTuple):
@@ -77,6 +86,14 @@ class Streamed(Access):
 
 class Accumulated(Access):
     """The attribute of an atomic that scheduling turns into an accumulator."""
+
+
+def early_or(b: Builder, was_made: Value, early: Sequence[Value], load: Callable[[], Sequence[Value]]) -> list[Value]:
+    """The results of a load that was made ahead of its place, or else those of the original."""
+    results = b.branch(was_made, lambda: early, load)
+    if was_made.const is None:
+        b.region.nodes[-1].attr = Likely()
+    return results
 
 
 def vector_bodies_with_loops(function: Function) -> list[Region]:

@@ -149,6 +149,16 @@ class Addressing:
         shared = [(value.type, f.get(value), f.get(factor)) for value, factor in terms if f.uniform(value, factor)]
         return self._sum(f.scalar, "0", shared), [term for term in terms if not f.uniform(*term)]
 
+    def progression(self) -> tuple[str, str] | None:
+        """Lane 0's pointer and the bytes from each lane to the next, if only the run knows that distance."""
+        f, operands = self.f, self.operands
+        steps = [f.stride(index) for index in operands.indices]
+        if None in steps or not (self.descriptor_is_uniform and f.uniform(operands.offset)):
+            return None
+        axes = zip(steps, operands.array.strides, strict=True)
+        distance = self._sum(f.scalar, "0", [(I64, str(step), f.get(stride)) for step, stride in axes if step])
+        return self.pointer_at([f.get(index) for index in operands.indices]), distance
+
     def direct_vector(self) -> str:
         """Each lane's address, for indices that are `valid`."""
         f, (shared, terms) = self.f, self.split()

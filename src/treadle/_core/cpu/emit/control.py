@@ -15,6 +15,7 @@ from treadle._core.cpu.emit.frame import Frame, Module
 from treadle._core.cpu.emit.outlining import emit_in_pieces, sparing
 from treadle._core.cpu.emit.polling import LoopPolls
 from treadle._core.cpu.emit.spelling import ZERO, Typed, llvm_type, vector_literal
+from treadle._core.cpu.nodes import Likely
 from treadle._core.ir import ACCESSES, BOOL, I32, I64, Function, Node, Region, Value
 from treadle._core.passes.analysis.counted_loops import find_counter
 from treadle._core.passes.analysis.uniformity import Stride, Uniformity
@@ -60,7 +61,8 @@ def _emit_if(f: Frame, node: Node) -> None:
         f.bind(results, [f.scalar.select(condition, result.type, yes, no) for result, yes, no in chosen])
         return
     if not f.diverges(node):
-        f.bind(results, f.code.choose(f.get(node.args[0]), types, lambda: arm(0), lambda: arm(1)))
+        is_likely = isinstance(node.attr, Likely)
+        f.bind(results, f.code.choose(f.get(node.args[0]), types, lambda: arm(0), lambda: arm(1), is_likely))
         return
     if not node.regions[1].nodes and not any(map(is_buffer, node.results)) and is_rare_branch(node):
         f.bind(results, _emit_rare_arm(f, node, arm))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from treadle._core.cpu.cost import has_window
+from treadle._core.cpu.cost import window_registers
 from treadle._core.cpu.emit import packing, scattered, support
 from treadle._core.cpu.emit.addresses import Addressing
 from treadle._core.cpu.emit.compaction import can_compress, compressed_store
@@ -39,8 +39,8 @@ def emit_load(f: Frame, node: Node) -> None:
             return f.code.choose(addressing.valid(), types, lambda: scattered.gather(addressing), slow, likely=True)
 
         assert f.uniformity is not None
-        is_picked = f.width == f.module.target.lanes and has_window(node, f.uniformity, f.module.target)
-        apart = functools.partial(through_window, addressing, gather) if is_picked else gather
+        registers = window_registers(node, f.uniformity, f.module.target) if f.width == f.module.target.lanes else 0
+        apart = functools.partial(through_window, addressing, registers, gather) if registers else gather
 
         if (
             addressing.is_proven
@@ -54,7 +54,7 @@ def emit_load(f: Frame, node: Node) -> None:
             loaded, wide = with_wide_path(addressing, types, WideAccess.load, apart, slow)
         f.bind(node.results, [f.wide.from_memory(access.type, value) for value in loaded])
         how = _DESCRIPTIONS[wide].format("load", "gather")
-        f.note(f"read {access.name}: {'a permutation of nearby elements' if is_picked else how}")
+        f.note(f"read {access.name}: {'a permutation of nearby elements' if registers else how}")
 
 
 _DESCRIPTIONS = {

@@ -11,7 +11,9 @@ from functools import partial
 from treadle._core.cpu.cost import is_permuted
 from treadle._core.cpu.emit import support, transposes
 from treadle._core.cpu.emit.addresses import Addressing
+from treadle._core.cpu.emit.frame import Frame
 from treadle._core.cpu.emit.spelling import ZERO, memory_element, overload_suffix, shaped, vector_literal
+from treadle._core.cpu.nodes import Tested
 from treadle._core.ir import I32, I64, Value
 
 
@@ -28,7 +30,8 @@ def _stage_addresses(addressing: Addressing, stage: str, for_all_lanes: bool) ->
     f, code, access = addressing.f, addressing.f.code, addressing.access
     needs_spare = for_all_lanes and f.mask is not None
     # A checked index that is valid shows that zero is valid too.
-    single = _single_index(addressing) if (access.checked and f.module.check_bounds) or not needs_spare else None
+    is_tested = (access.checked and f.module.check_bounds) or isinstance(access, Tested)
+    single = _single_index(addressing) if is_tested or not needs_spare else None
     if single is not None and single[1] in addressing.operands.indices:
         base, index, stride = single
         indices = f.where_running(I32, f.vector(index), ZERO) if needs_spare else f.vector(index)
@@ -64,6 +67,14 @@ def _extracted_addresses(addressing: Addressing, base: str, index: Value, stride
     return pointer
 
 
+def _stepped_addresses(f: Frame, first: str, distance: str) -> Callable[[int], str]:
+    """Where each lane has a row of its own, an addition is all that its address takes."""
+    pointers = [first]
+    for _ in range(f.width - 1):
+        pointers.append(f.code.offset(pointers[-1], distance))
+    return pointers.__getitem__
+
+
 def gather(addressing: Addressing) -> list[str]:
     """For indices that are `valid`."""
     f, access = addressing.f, addressing.access
@@ -78,7 +89,9 @@ def gather(addressing: Addressing) -> list[str]:
     single = (
         _single_index(addressing) if f.mask is None and f.width > 2 and f.module.target.has_mask_registers else None
     )
-    if single is not None and single[1] in addressing.operands.indices:
+    if (f.mask is None or addressing.proof.in_all_lanes) and (progression := addressing.progression()):
+        pointer = _stepped_addresses(f, *progression)
+    elif single is not None and single[1] in addressing.operands.indices:
         pointer = _extracted_addresses(addressing, *single)
     else:
         pointer = _stage_addresses(addressing, f.code.area("stage", 8 * f.width), for_all_lanes=True)
@@ -86,16 +99,19 @@ def gather(addressing: Addressing) -> list[str]:
 
 
 def _permuted(addressing: Addressing) -> str:
-    """Loads the whole row, and lets each lane pick from the two registers."""
+    """Loads the whole row, and lets each lane pick from its registers."""
     f, type, (index, extent, _) = addressing.f, addressing.access.type, addressing.axes[-1]
-    code, words, row = f.code, shaped("i32", f.width), addressing.pointer(addressing.split()[0])
+    code, row = f.code, addressing.pointer(addressing.split()[0])
 
-    def half(start: int) -> tuple[str, str]:
+    def register(start: int) -> str:
+        pointer = code.offset(row, start * type.size)
+        if start + f.width <= extent.const:
+            return code.load(shaped("i32", f.width), pointer)
         mask = vector_literal("i1", (int(start + lane < extent.const) for lane in range(f.width)))
-        return words, code.masked_load("i32", f.width, code.offset(row, start * type.size), mask)
+        return code.masked_load("i32", f.width, pointer, mask)
 
-    args = [half(0), (words, f.vector(index)), half(f.width)]
-    return f.wide.bitcast(code.call(words, "llvm.x86.avx512.vpermi2var.d.512", args, pure=True), I32, type)
+    registers = [register(start) for start in range(0, extent.const, f.width)]
+    return f.wide.bitcast(transposes.permuted(f, registers, f.vector(index)), I32, type)
 
 
 def _hardware_gather(addressing: Addressing) -> str:
@@ -118,7 +134,12 @@ def each_element(addressing: Addressing, write: Callable[[str, str, str], object
     f, type, values = addressing.f, addressing.access.type, addressing.operands.values
     code, width, element, group = f.code, f.width, memory_element(type), transposes.group_length(f, type)
     stage = code.area("stage", width * (8 + type.size * (len(values) + 1)))
-    if addressing.is_proven:
+    if addressing.is_proven and (progression := addressing.progression()):
+
+        def pointer_of(lane: int | str) -> str:
+            return code.offset(progression[0], f.scalar.op("mul", I64, str(lane), progression[1]))
+
+    elif addressing.is_proven:
         pointer_of = _stage_addresses(addressing, stage, for_all_lanes=False)
     else:
         code.store(shaped("i64", width), addressing.vector(), stage)

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 
 from treadle._core.cpu.emit.code import Code
 from treadle._core.cpu.emit.frame import Frame
-from treadle._core.cpu.emit.spelling import memory_element, shaped
-from treadle._core.ir import ScalarType
+from treadle._core.cpu.emit.spelling import ZERO, memory_element, shaped
+from treadle._core.ir import I32, ScalarType
 
 LanePointers = Callable[[int], str]
 
@@ -91,6 +91,23 @@ def _transposed(code: Code, element: str, width: int, rows: Sequence[str]) -> li
         return [mix(rows[0], rows[1], pattern) for pattern in ((0, 2), (1, 3))]
     halves = [[mix(rows[k], rows[k + 1], pattern) for k in (0, 2)] for pattern in ((0, 4, 1, 5), (2, 6, 3, 7))]
     return [mix(x, y, pattern) for x, y in halves for pattern in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+def permuted(f: Frame, registers: Sequence[str], order: str) -> str:
+    """Each lane picks an int32 from consecutive registers: at most two with AVX-512, or any number with AVX2."""
+    words = shaped("i32", f.width)
+    if f.module.target.has_mask_registers:
+        args = [(words, each) for each in (registers[0], order, registers[-1])]
+        return f.code.call(words, "llvm.x86.avx512.vpermi2var.d.512", args, pure=True)
+    picks = [f.code.call(words, "llvm.x86.avx2.permd", [(words, x), (words, order)], pure=True) for x in registers]
+    bit = f.width
+    while len(picks) > 1:  # The next bit of the order chooses within each pair. A blend reads it as a sign.
+        signs = f.wide.op("shl", I32, order, f.wide.const(I32, 32 - bit.bit_length()))
+        is_second = f.wide.op("lt", I32, signs, ZERO)
+        pairs = zip(picks[::2], picks[1::2], strict=False)
+        picks = [f.wide.select(is_second, I32, y, x) for x, y in pairs] + picks[len(picks) & ~1 :]
+        bit *= 2
+    return picks[0]
 
 
 def deinterleaved(code: Code, element: str, width: int, registers: Sequence[str]) -> list[str]:

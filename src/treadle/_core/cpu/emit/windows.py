@@ -1,6 +1,6 @@
 """Gathers by a quotient, such as `counts[wp.tid() // 4]`, whose lanes read a few neighbouring elements between them.
 
-Two registers are loaded from lane 0's element onward, and each lane picks its own with a permutation.
+One or two registers are loaded from lane 0's element onward, and each lane picks its own with a permutation.
 """
 
 from __future__ import annotations
@@ -9,30 +9,31 @@ from collections.abc import Callable
 
 from treadle._core.cpu.emit.addresses import Addressing
 from treadle._core.cpu.emit.spelling import shaped, vector_literal
+from treadle._core.cpu.emit.transposes import permuted
 from treadle._core.ir import BOOL, I32, U32
 
 
-def through_window(addressing: Addressing, gather: Callable[[], list[str]]) -> list[str]:
-    """For an access that `cost.has_window`. Lanes that turn out to be further apart, or out of range, gather."""
+def through_window(addressing: Addressing, registers: int, gather: Callable[[], list[str]]) -> list[str]:
+    """For an access with `cost.window_registers`. Lanes that turn out to be further apart, or out of range, gather."""
     f, access, (index, extent, _) = addressing.f, addressing.access, addressing.axes[-1]
     code, words = f.code, shaped("i32", f.width)
     first = code.pure(f"extractelement {words} {f.vector(index)}, i32 0")
     left = f.scalar.op("sub", I32, f.get(extent), f.scalar.op("min", U32, first, f.get(extent)))
-    length = f.scalar.op("min", U32, left, str(2 * f.width // access.count))
+    length = f.scalar.op("min", U32, left, str(registers * f.width // access.count))
     places = f.wide.op("sub", I32, f.vector(index), f.spread(I32, first, 0))
 
     def pick() -> list[str]:
         pointer = addressing.pointer_at([*map(f.get, addressing.operands.indices[:-1]), first])
         scalars = f.spread(I32, f.scalar.op("mul", I32, length, str(access.count)), 0)
 
-        def half(start: int) -> tuple[str, str]:
+        def register(start: int) -> str:
             mask = f.wide.op("lt", I32, vector_literal("i32", range(start, start + f.width)), scalars)
-            return words, code.masked_load("i32", f.width, code.offset(pointer, start * I32.size), mask)
+            return code.masked_load("i32", f.width, code.offset(pointer, start * I32.size), mask)
 
-        low, high, starts = half(0), half(f.width), f.wide.op("mul", I32, places, f.wide.const(I32, access.count))
-        orders = [(words, f.wide.op("add", I32, starts, f.wide.const(I32, k))) for k in range(access.count)]
-        picked = [code.call(words, "llvm.x86.avx512.vpermi2var.d.512", [low, x, high], pure=True) for x in orders]
-        return [f.wide.bitcast(each, I32, access.type) for each in picked]
+        window = [register(k * f.width) for k in range(registers)]
+        starts = f.wide.op("mul", I32, places, f.wide.const(I32, access.count))
+        orders = [f.wide.op("add", I32, starts, f.wide.const(I32, k)) for k in range(access.count)]
+        return [f.wide.bitcast(permuted(f, window, order), I32, access.type) for order in orders]
 
     is_inside = f.everywhere(f.wide.op("lt", U32, places, f.spread(I32, length, 0)))
     if access.ndim > 1:  # The window has checked only the last axis.

@@ -14,6 +14,7 @@ import functools
 from collections.abc import Hashable, Sequence
 
 from treadle._core.cpu import cost
+from treadle._core.cpu.nodes import Tested, early_or
 from treadle._core.cpu.target import Target
 from treadle._core.ir import BOOL, I32, U32, AccessOperands, Function, Node, Region, Value
 from treadle._core.passes.analysis.affine import along
@@ -64,7 +65,8 @@ class _Finder:
         return has_written
 
     def _gathers(self, load: Node) -> bool:
-        tests = (cost.is_permuted, cost.has_window)
+        # With AVX2 a row takes several permutations, and one gather of neighbours beats those of each.
+        tests = (cost.window_registers, *[cost.is_permuted] * self._target.has_mask_registers)
         is_picked = any(test(load, self._uniformity, self._target) for test in tests)
         return cost.is_lane_by_lane(load, self._uniformity) and not is_picked
 
@@ -92,7 +94,7 @@ class _Coalescer(Rewriter):
         if node not in self.early:
             return super().rewrite(node, args)
         was_made, result = self.early[node]
-        return self.b.branch(was_made, lambda: [result], lambda: self.b.rebuild(node, args))
+        return early_or(self.b, was_made, [result], lambda: self.b.rebuild(node, args))
 
     def load_all(self, first: Node, args: list[Value]) -> None:
         b, group, operands = self.b, self.led_by[first], AccessOperands.of(Node("load", args, (), first.attr))
@@ -103,6 +105,6 @@ class _Coalescer(Rewriter):
         limits = *heights, b.op("max", b.op("sub", length, count - 1), 0)
         tests = [b.op("lt", b.cast(x, U32), b.cast(limit, U32)) for x, limit in zip(indices, limits, strict=True)]
         (is_safe,) = b.append("lowest_lane", (functools.reduce(functools.partial(b.op, "and"), tests),), (BOOL,))
-        access, whole = first.attr._replace(count=count, checked=False), operands._replace(indices=indices)
+        access, whole = Tested(*first.attr)._replace(count=count, checked=False), operands._replace(indices=indices)
         results = b.branch(is_safe, lambda: b.access("load", access, whole), lambda: [b.zero(access.type)] * count)
         self.early.update({load: (is_safe, results[shift - low]) for load, shift in group.items()})

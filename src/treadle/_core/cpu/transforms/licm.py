@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from treadle._core.cpu.cost import is_lane_by_lane
-from treadle._core.cpu.nodes import vector_bodies_with_loops
+from treadle._core.cpu.nodes import Tested, early_or, vector_bodies_with_loops
 from treadle._core.cpu.transforms.overlap import are_apart, has_fixed_array
 from treadle._core.ir import ACCESSES, BOOL, I32, U32, U64, AccessOperands, Function, Node, Region, Value
 from treadle._core.passes.analysis.counted_loops import find_counter
@@ -96,7 +96,7 @@ class _Hoister(Rewriter):
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
         if node in self.early:
             was_made, results = self.early[node]
-            return self.b.branch(was_made, lambda: results, lambda: self.b.rebuild(node, args))
+            return early_or(self.b, was_made, results, lambda: self.b.rebuild(node, args))
         if node in self.hoists:
             made: dict[tuple[object, ...], tuple[Value, list[Value]]] = {}
             is_entered = self.is_entered(node)
@@ -124,5 +124,5 @@ class _Hoister(Rewriter):
             unsigned = U32 if index.type is I32 else U64
             tests.append(b.op("lt", b.cast(index, unsigned), b.cast(extent, unsigned)))
         (is_safe,) = b.append("lowest_lane", (functools.reduce(functools.partial(b.op, "and"), tests),), (BOOL,))
-        attr = load.attr._replace(checked=False)
+        attr = Tested(*load.attr)._replace(checked=False)
         return is_safe, b.branch(is_safe, lambda: b.append("load", args, types, attr), lambda: list(map(b.zero, types)))
