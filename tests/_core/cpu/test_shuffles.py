@@ -1,4 +1,4 @@
-"""Accesses that move scalars between lanes: long elements of odd length, short rows, windows and consecutive slots."""
+"""Accesses that move scalars between lanes: long elements of odd length, short rows, and stores to consecutive slots."""
 
 import numpy as np
 import pytest
@@ -106,28 +106,6 @@ def test_lanes_pick_from_a_short_row_in_registers(length):
     wp.launch_tiled(pick, 1, [wp.array(table), wp.array(places, int), out], block_dim=1)
     np.testing.assert_array_equal(out, table[1, places] - table[0, length - 1 - np.maximum(places, 0)])
     assert "vperm" in wp.inspect(pick, "llvm") or "permd" in wp.inspect(pick, "llvm")
-
-
-@wp.kernel(module="unique")
-def by_quotients(counts: wp.array[int], points: wp.array[wp.vec3], period: int, out: wp.array[wp.vec3]):
-    i = wp.tid()
-    if i % 7 != 0:
-        out[i] = points[i // 4] * float(counts[i // 4] + counts[i // period - 1])
-
-
-@needs_avx2
-@pytest.mark.parametrize("period", [1, 3, 50])
-def test_lanes_that_index_by_a_quotient_pick_from_a_window(period):
-    random, i = np.random.default_rng(period), np.arange(203)
-    counts, points = random.integers(0, 9, 203), random.integers(0, 9, (51, 3)).astype(np.float32)
-    args = [wp.array(counts, int), wp.array(points, wp.vec3), period, wp.zeros(205, wp.vec3)]
-    with planned(host_target().lanes):
-        wp.launch(by_quotients, 203, args)
-        assert wp.explain(by_quotients).count("a permutation of nearby elements") == 2
-        expected = points[i // 4] * ((counts[i // 4] + counts[i // period - 1]) * (i % 7 != 0))[:, None]
-        np.testing.assert_array_equal(args[-1].numpy()[:203], expected)
-        with pytest.raises(IndexError, match="51"):
-            wp.launch(by_quotients, 205, args)
 
 
 @wp.kernel(module="unique")

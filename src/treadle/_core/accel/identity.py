@@ -5,12 +5,12 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import treadle as wp
 from treadle._core.library.geometry.records import ADDRESS_BITS, RECORD_SIZE, seal
 from treadle._core.runtime import observers
-from treadle._core.runtime.arrays import handles
+from treadle._core.runtime.arrays import handles, references
 from treadle._core.runtime.devices import recordings
 from treadle._core.runtime.devices.device import Device
 from treadle._core.runtime.devices.memory import Region
@@ -19,31 +19,34 @@ from treadle._core.types import layout, scalars
 _RECORDS_PER_ALLOCATION = 128
 
 
-class _Slot(NamedTuple):
-    address: int
-    generation: int
+# The low bits of ids: the address of a record, plus how often it has been used.
+_free: dict[Device, collections.deque[int]] = collections.defaultdict(collections.deque)
 
 
-_free: dict[Device, collections.deque[_Slot]] = collections.defaultdict(collections.deque)
+def _add_slots(device: Device) -> None:
+    start, owner = device.allocate((_RECORDS_PER_ALLOCATION + 1) * RECORD_SIZE)
+    start += -start % RECORD_SIZE
+    if (start + _RECORDS_PER_ALLOCATION * RECORD_SIZE) >> ADDRESS_BITS:
+        raise MemoryError(f"the addresses of device '{device}' are too large for geometry ids") from None
+    # Never freed, not even at exit, because a kernel may look at a record with any id that there ever was.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+    _free[device].extend(range(start, start + _RECORDS_PER_ALLOCATION * RECORD_SIZE, RECORD_SIZE))
 
 
-def _take_slot(device: Device) -> _Slot:
-    while True:
-        try:
-            return _free[device].popleft()
-        except IndexError:
-            start, owner = device.allocate((_RECORDS_PER_ALLOCATION + 1) * RECORD_SIZE)
-            start += -start % RECORD_SIZE
-            if (start + _RECORDS_PER_ALLOCATION * RECORD_SIZE) >> ADDRESS_BITS:
-                raise MemoryError(f"the addresses of device '{device}' are too large for geometry ids") from None
-            # Never freed, not even at exit, because a kernel may look at a record with any id that there ever was.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
-            _free[device].extend(_Slot(start + k * RECORD_SIZE, 0) for k in range(_RECORDS_PER_ALLOCATION))
+class _Slot:
+    """A record's memory, which is cleared and used again when this is collected."""
 
-
-def _release_slot(device: Device, slot: _Slot) -> None:
-    if slot.generation + 1 < RECORD_SIZE:
-        _free[device].append(_Slot(slot.address, slot.generation + 1))
+    def __init__(self, device: Device) -> None:
+        free = _free[device]
+        while True:
+            try:
+                self.low_bits = low_bits = free.popleft()
+                break
+            except IndexError:
+                _add_slots(device)
+        self.address = low_bits & -RECORD_SIZE
+        release = functools.partial(free.append, low_bits + 1) if (low_bits + 1) % RECORD_SIZE else tuple
+        device.clear_with(self, self.address, RECORD_SIZE, release)
 
 
 def address(table: wp.array | None) -> int:
@@ -51,15 +54,14 @@ def address(table: wp.array | None) -> int:
 
 
 @functools.cache
-def _record_packer(kind: Any, *names: str) -> Callable[[dict[str, Any]], bytes]:
+def record_packer(kind: Any, *names: str) -> Callable[..., bytes]:
+    """As `pack_record`, for the values of these fields, which must be in the record's order."""
     offsets, codes, end = layout.field_offsets(kind), "=", 0
-    in_order = sorted(names, key=offsets.__getitem__)
-    for name in in_order:
+    for name in names:
         t, size = kind.fields[name], layout.size_of(kind.fields[name])
         codes += f"{offsets[name] - end}x" + (t._format_ if t in scalars.SCALAR_TYPES else f"{size}s")
         end = offsets[name] + size
-    pack = struct.Struct(f"{codes}{layout.size_of(kind) - end}x").pack
-    return lambda fields: pack(*map(fields.__getitem__, in_order))
+    return struct.Struct(f"{codes}{layout.size_of(kind) - end}x").pack
 
 
 def pack_record(kind: Any, **fields: Any) -> bytes:
@@ -67,7 +69,8 @@ def pack_record(kind: Any, **fields: Any) -> bytes:
 
     Give a field that is not a scalar as its bytes.
     """
-    return _record_packer(kind, *fields)(fields)
+    names = [name for name in kind.fields if name in fields]
+    return record_packer(kind, *names)(*map(fields.__getitem__, names))
 
 
 class Identified:
@@ -76,24 +79,37 @@ class Identified:
     id: int
     device: Device
     _latest: tuple[bytes, Any] = (b"", None)
+    _referenced: references.Table | None = None
     _live = handles.live
 
     def _take_id(self, device: Device, kind: Any, during_capture: bool = False) -> None:
         """`during_capture` allows for a capture on the CPU."""
-        if device.is_capturing and device.is_cpu and not during_capture:
+        if device.is_cpu and device.is_capturing and not during_capture:
             raise NotImplementedError(f"a wp.{kind.cls._owner_} cannot be made during a capture; make it before")
-        slot = _take_slot(device)
-        low_bits = slot.address | slot.generation
-        self.device, self.id = device, seal(low_bits, kind, device.is_cpu) << ADDRESS_BITS | low_bits
-        self._record = wp.array._over(Region(slot.address, (layout.size_of(kind),), (1,), None), wp.uint8, device)
-        self._record._is_foreign = False
-        device.clear_with(self._record, slot.address, RECORD_SIZE, functools.partial(_release_slot, device, slot))
+        self._slot = slot = _Slot(device)
+        self.device, self._kind = device, kind
+        self.id = seal(slot.low_bits, kind, device.is_cpu) << ADDRESS_BITS | slot.low_bits
         handles.add(self)
+
+    @functools.cached_property
+    def _record(self) -> wp.array:
+        """Only tapes, graphs and GPUs need it as an array."""
+        region = Region(self._slot.address, (layout.size_of(self._kind),), (1,), None)
+        record = wp.array._over(region, wp.uint8, self.device)
+        record._is_foreign, record._referenced = False, self._referenced or {}
+        vars(record)["_slot"] = self._slot
+        return record
+
+    def _refer_to(self, arrays: references.Table) -> None:
+        """Those whose descriptors the record holds. A tape updates their gradients in it."""
+        self._referenced = arrays
+        if "_record" in vars(self):
+            self._record._referenced = arrays
 
     def _publish(self, record: bytes) -> None:
         """Have kernels see this record, from this point of the device's work on."""
         if self.device.is_cpu and not (observers.active or recordings.active):
-            ctypes.memmove(address(self._record), record, len(record))
+            ctypes.memmove(self._slot.address, record, len(record))
         else:
             self._copy_in(record)
 
@@ -118,5 +134,6 @@ class Identified:
 
     def __del__(self) -> None:
         # A program may call this itself. At exit it runs when the globals of this module have been cleared.
-        if vars(self).pop("_record", None) is not None:
+        vars(self).pop("_record", None)
+        if vars(self).pop("_slot", None) is not None:
             self._live.pop(self.id, None)

@@ -6,7 +6,7 @@ from typing import Any
 import treadle as wp
 from treadle._core.accel import fitting, small_trees
 from treadle._core.accel.arguments import checked_integer, checked_line
-from treadle._core.accel.identity import Identified, pack_record
+from treadle._core.accel.identity import Identified, record_packer
 from treadle._core.accel.tasks import Task, Visit
 from treadle._core.accel.tree import BvhConstructor, Tree, checked_constructor
 from treadle._core.errors import ArgumentValueError
@@ -14,13 +14,13 @@ from treadle._core.library.geometry.nodes import Node, box_around, enclose_trian
 from treadle._core.library.geometry.records import MeshRecord
 from treadle._core.library.geometry.support import require
 from treadle._core.library.geometry.triangles import Triangle
-from treadle._core.runtime.arrays import references
 from treadle._core.runtime.devices.cpu_device import CPU
 from treadle._core.utils.unchecked import unchecked
 
 wp.set_module_options({"cpu_vectorize": False, "enable_backward": False})
 
 LEAF_SIZE = 8
+_pack = record_packer(MeshRecord, *MeshRecord.fields)
 
 
 @wp.func
@@ -198,10 +198,12 @@ class Mesh(Identified, metaclass=_AlsoInKernels):
 
     def _publish_arrays(self, **replaced: wp.array) -> None:
         before = self._tables() if self.device.is_capturing else None
-        self._in_use.update(replaced)
-        self._gradients = [line.grad for line in self._in_use.values()]  # The record points to them.
+        in_use = self._in_use
+        in_use.update(replaced)
+        self._refer_to({line.descriptor: (line, line._grad) for line in in_use.values()})
         if before is not None:
-            self._named_in_graphs += [*before, *self._tables(), *self._gradients]
-        self._record._referenced = references.held_by(self._in_use.values())  # A tape updates their gradients in it.
-        descriptors = {name: line.descriptor for name, line in self._in_use.items()}
-        self._publish(pack_record(MeshRecord, id=self.id, tree=self._tree.record, **descriptors))
+            self._named_in_graphs += [*before, *self._tables(), self._referenced]
+        velocities = in_use["velocities"].descriptor if "velocities" in in_use else b""
+        self._publish(
+            _pack(self.id, in_use["points"].descriptor, velocities, self._corners.descriptor, self._tree.record)
+        )

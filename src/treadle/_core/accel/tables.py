@@ -1,5 +1,8 @@
 """The tables of a tree, in one allocation. Each becomes an array on first use, which a small tree may never need."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 import treadle as wp
 from treadle._core.accel.tasks import Task, Visit
 from treadle._core.library.geometry.nodes import Node
@@ -24,27 +27,37 @@ _ELEMENTS = {
 _SIZES = {name: layout.size_of(element) for name, element in _ELEMENTS.items()}
 
 
-class Tables:
-    """Each table is an attribute, and starts out undefined. `lengths` has that of each, which may be zero."""
+class Arrangement(NamedTuple):
+    lengths: Mapping[str, int]  # of each table, which may be zero
+    offsets: Mapping[str, int]  # of those that are not empty
+    size: int
 
-    def __init__(self, device: Device, lengths: dict[str, int]) -> None:
-        offsets, size = {}, 0
-        for name, length in lengths.items():
-            if length:
-                offsets[name] = size
-                size += (length * _SIZES[name] + memory.ALIGNMENT - 1) & -memory.ALIGNMENT
+
+def arranged(lengths: Mapping[str, int]) -> Arrangement:
+    offsets, size = {}, 0
+    for name, length in lengths.items():
+        if length:
+            offsets[name] = size
+            size += (length * _SIZES[name] + memory.ALIGNMENT - 1) & -memory.ALIGNMENT
+    return Arrangement(lengths, offsets, size)
+
+
+class Tables:
+    """Each table is an attribute, and starts out undefined."""
+
+    def __init__(self, device: Device, arrangement: Arrangement) -> None:
+        self.lengths, self.offsets, size = arrangement
         slack = 15 * bool(size and device.custom_allocator)  # Kernels count on 16 bytes, and it promises nothing.
         start, self._owner = device.allocate_array(size + slack)
-        start += -start % 16
+        self.start, self._device = start + -start % 16, device
         if tracking.is_on():
-            tracking.note(self._owner, size, device.alias, f"tree[{lengths['links']}]")
-        self._device, self.lengths = device, lengths
-        self.addresses = {name: start + offset for name, offset in offsets.items()}  # of those that are not empty
+            tracking.note(self._owner, size, device.alias, f"tree[{self.lengths['links']}]")
 
     def __getattr__(self, name: str) -> wp.array:
         if name not in _ELEMENTS:
             raise AttributeError(name)
-        region = memory.Region(self.addresses.get(name, 0), (self.lengths[name],), (_SIZES[name],), self._owner)
+        address = self.start + self.offsets[name] if name in self.offsets else 0
+        region = memory.Region(address, (self.lengths[name],), (_SIZES[name],), self._owner)
         table = wp.array._over(region, _ELEMENTS[name], self._device)
         table._is_foreign = False
         return vars(self).setdefault(name, table)

@@ -1,13 +1,14 @@
 """The hierarchy inside a `Bvh` and a `Mesh`."""
 
 import enum
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import treadle as wp
 from treadle._core.accel import fitting, packing, small_trees, splitting
-from treadle._core.accel.identity import Identified, pack_record
-from treadle._core.accel.tables import Tables
+from treadle._core.accel.identity import Identified, record_packer
+from treadle._core.accel.tables import Arrangement, Tables, arranged
 from treadle._core.accel.tasks import Draft
 from treadle._core.errors import ArgumentValueError
 from treadle._core.library.geometry.nodes import Node
@@ -57,6 +58,34 @@ def checked_constructor(given: Any, has_groups: bool) -> BvhConstructor:
     return chosen
 
 
+class _Shape(NamedTuple):
+    levels: int
+    arrangement: Arrangement
+    offsets: list[int]  # of the tables in the record
+    pack: Callable[..., bytes]  # the record, from the id, the addresses of those, and the count
+
+
+@functools.lru_cache(256)
+def _shape(count: int, has_groups: bool, shares_leaves: bool, is_cpu: bool, is_mesh: bool, has_dipoles: bool) -> _Shape:
+    per_task, most_levels = CPU_TASKS
+    levels = 1 + min((count // (2 * per_task)).bit_length(), most_levels) if count else 0
+    most_nodes = max(2 * count - 1, 0)
+    lengths = {
+        "nodes": most_nodes,
+        "links": count,
+        "boxes": count if shares_leaves and not is_mesh else 0,
+        "triangles": count if is_mesh else 0,
+        "groups": count if has_groups else 0,
+        "first_items": most_nodes,
+        "dipoles": most_nodes if has_dipoles else 0,
+        "tasks": is_cpu << levels,
+        "visits": most_nodes * is_cpu,
+    }
+    arrangement = arranged(lengths)
+    offsets = {name: offset for name, offset in arrangement.offsets.items() if name in _IN_RECORD}
+    return _Shape(levels, arrangement, list(offsets.values()), record_packer(TreeRecord, "id", *offsets, "count"))
+
+
 class Tree(Identified):
     """Its owner sees to the contents of the tables `boxes` or `triangles`, which `TreeRecord` describes."""
 
@@ -75,28 +104,15 @@ class Tree(Identified):
         if count > MOST_ITEMS:
             raise ArgumentValueError(f"a tree holds at most {MOST_ITEMS} boxes or triangles, got {count}")
         self._leaf_size = leaf_size
-        per_task, most_levels = CPU_TASKS
-        self._levels = 1 + min((count // (2 * per_task)).bit_length(), most_levels) if count else 0
-        most_nodes = max(2 * count - 1, 0)
-        lengths = {
-            "nodes": most_nodes,
-            "links": count,
-            "boxes": count if leaf_size > 1 and not is_mesh else 0,
-            "triangles": count if is_mesh else 0,
-            "groups": count if has_groups else 0,
-            "first_items": most_nodes,
-            "dipoles": most_nodes if has_dipoles else 0,
-            "tasks": device.is_cpu << self._levels,
-            "visits": most_nodes * device.is_cpu,
-        }
-        self.tables = Tables(device, lengths)
+        kind = count, has_groups, leaf_size > 1, device.is_cpu, is_mesh, has_dipoles
+        self._levels, arrangement, offsets, pack = _shape(*kind)
+        self.tables = Tables(device, arrangement)
         self._take_id(device, TreeRecord)
-        addresses = {name: at for name, at in self.tables.addresses.items() if name in _IN_RECORD}
-        self.record = pack_record(TreeRecord, id=self.id, count=count, **addresses)
+        self.record = pack(self.id, *map(self.tables.start.__add__, offsets), count)
         self._publish(self.record)
 
     def _tables(self) -> list[wp.array]:
-        return [getattr(self.tables, name) for name in self.tables.addresses if name in _IN_RECORD]
+        return [getattr(self.tables, name) for name in self.tables.offsets if name in _IN_RECORD]
 
     def is_built_at_once(self, constructor: BvhConstructor) -> bool:
         """Whether `build_at_once` will do. Tapes and graphs have to see which arrays a launch writes."""
@@ -106,9 +122,9 @@ class Tree(Identified):
 
     def build_at_once(self, kernel: wp.Kernel, *source: Any) -> None:
         """Shape the tree and fit its boxes, with `kernel(workspace, *source)`, which calls `small_trees.build`."""
-        at = self.tables.addresses
+        start, at = self.tables.start, self.tables.offsets
         scratch, _owner = self.device.allocate(self.tables.lengths["links"] * small_trees.SCRATCH_PER_ITEM)
-        self._run(kernel, 1, (at["tasks"], at["visits"], scratch, self._leaf_size), *source)
+        self._run(kernel, 1, (start + at["tasks"], start + at["visits"], scratch, self._leaf_size), *source)
         self._is_fitted = True
 
     def build(self, constructor: BvhConstructor, groups: wp.array | None, gather: wp.Kernel, *source: Any) -> None:

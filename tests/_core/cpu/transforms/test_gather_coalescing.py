@@ -93,4 +93,4 @@ def test_indices_that_are_quotients(divisor, shift):
 
 
 def test_quotients_are_picked_where_the_processor_can():
-    assert ("read points: a permutation" in wp.explain(by_quotient)) == host_target().has_mask_registers
+    assert ("read points: a permutation" in wp.explain(by_quotient)) == (host_target().vector_bits >= 256)

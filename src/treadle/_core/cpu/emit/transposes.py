@@ -71,7 +71,9 @@ def by_lane(f: Frame, type: ScalarType, vectors: Sequence[str]) -> tuple[str, in
     pitch = len(vectors) + (len(vectors) == 3)
     picks: list[int | None]
     if pitch == group <= width and not f.module.target.has_mask_registers:
-        vectors = _transposed(code, element, width, [*vectors, "poison"][:group])
+        vectors = _transposed(code, element, width, [*vectors, vectors[-1]][:group])
+        if element in ("float", "double"):  # LLVM would merge these into three times as many, across the halves.
+            vectors = [code.intrinsic("arithmetic.fence", shaped(element, width), vector) for vector in vectors]
         picks = [lane % group * width + lane - lane % group + k for lane in range(width) for k in range(group)]
     else:
         picks = [k * width + lane if k < len(vectors) else None for lane in range(width) for k in range(pitch)]
