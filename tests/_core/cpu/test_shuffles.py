@@ -1,4 +1,4 @@
-"""Accesses that move scalars between lanes: long elements of odd length, short rows, and stores to consecutive slots."""
+"""Accesses that move scalars between lanes: long elements of odd length, short rows, and consecutive slots."""
 
 import numpy as np
 import pytest

@@ -45,8 +45,8 @@ class _Slot:
             except IndexError:
                 _add_slots(device)
         self.address = low_bits & -RECORD_SIZE
-        release = functools.partial(free.append, low_bits + 1) if (low_bits + 1) % RECORD_SIZE else tuple
-        device.clear_with(self, self.address, RECORD_SIZE, release)
+        following = [low_bits + 1] if (low_bits + 1) % RECORD_SIZE else []  # No id is given out twice.
+        device.clear_with(self, self.address, RECORD_SIZE, functools.partial(free.extend, following))
 
 
 def address(table: wp.array | None) -> int:

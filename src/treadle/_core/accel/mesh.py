@@ -20,7 +20,7 @@ from treadle._core.utils.unchecked import unchecked
 wp.set_module_options({"cpu_vectorize": False, "enable_backward": False})
 
 LEAF_SIZE = 8
-_pack = record_packer(MeshRecord, *MeshRecord.fields)
+_pack = record_packer(MeshRecord, "id", "points", "velocities", "indices", "tree")
 
 
 @wp.func

@@ -75,6 +75,10 @@ def _stepped_addresses(f: Frame, first: str, distance: str) -> Callable[[int], s
     return pointers.__getitem__
 
 
+def _address_in_progression(f: Frame, first: str, distance: str, lane: int | str) -> str:
+    return f.code.offset(first, f.scalar.op("mul", I64, str(lane), distance))
+
+
 def gather(addressing: Addressing) -> list[str]:
     """For indices that are `valid`."""
     f, access = addressing.f, addressing.access
@@ -135,17 +139,12 @@ def each_element(addressing: Addressing, write: Callable[[str, str, str], object
     code, width, element, group = f.code, f.width, memory_element(type), transposes.group_length(f, type)
     stage = code.area("stage", width * (8 + type.size * (len(values) + 1)))
     if addressing.is_proven and (progression := addressing.progression()):
-
-        def pointer_of(lane: int | str) -> str:
-            return code.offset(progression[0], f.scalar.op("mul", I64, str(lane), progression[1]))
-
+        pointer_of: Callable[[int | str], str] = partial(_address_in_progression, f, *progression)
     elif addressing.is_proven:
         pointer_of = _stage_addresses(addressing, stage, for_all_lanes=False)
     else:
         code.store(shaped("i64", width), addressing.vector(), stage)
-
-        def pointer_of(lane: int | str) -> str:
-            return _staged(addressing, "ptr", stage, lane)
+        pointer_of = partial(_staged, addressing, "ptr", stage)
 
     # Each part: where it goes in the element, its LLVM type, and what gives a lane's value.
     parts: list[tuple[int, str, Callable[[str], str]]] = []
