@@ -42,6 +42,7 @@ from generated.comparison import (
 from generated.derivatives import check_derivatives, check_tape_derivatives
 from generated.products import check_product
 from generated.shrinking import shrink
+from generated.tile_kernels import check_tile_kernel
 from generated.whole.check import check_whole_program
 
 OPTIMISED_EVERY = 7  # LLVM's optimiser takes most of the time, and Treadle's own passes are the same without it
@@ -76,11 +77,14 @@ def driver_double() -> tuple[Double, object]:
 def check_cuda(seed: int) -> None:
     """On a GPU if there is one. The driver double is none: it runs the generated C++ on the CPU."""
     with contextlib.nullcontext() if wp.is_cuda_available() else driver_double()[0].in_place():
-        device, kind = wp.get_device("cuda:0"), random.Random(f"cuda {seed}").randrange(4)
+        device, kind = wp.get_device("cuda:0"), random.Random(f"cuda {seed}").randrange(5)
         if kind == 0:
             check_block_program(device, seed)
         elif kind == 1:
             check_against_interpreter(seed, widths=(True,), device=device)
+        elif kind == 4:
+            wp.config.enable_mathdx_gemm = False  # The double cannot run its code.
+            check_tile_kernel(device, seed)
         else:
             check_accesses(seed, device=device)
 

@@ -302,3 +302,36 @@ def test_a_sort_takes_several_of_its_45_steps_between_barriers(double):
     with double.counting() as counts:
         wp.launch_tiled(sorter(wp.float32, 512), 1, arrays, block_dim=64)
     assert counts.barriers <= 20 and not counts.shared_races
+
+
+def cholesky_solver(dtype, n, mode):
+    @wp.kernel(module="unique", module_options={"enable_mathdx_solver": False})
+    def solve(a: wp.array2d[dtype], y: wp.array[dtype], factor: wp.array2d[dtype], x: wp.array[dtype]):
+        tile = wp.tile_load(a, (n, n))
+        wp.tile_cholesky_inplace(tile, mode, zero_opposite=False)
+        wp.tile_store(factor, tile)
+        wp.tile_store(x, wp.tile_cholesky_solve(tile, wp.tile_load(y, n), mode))
+
+    return solve
+
+
+@pytest.mark.parametrize(("n", "mode", "block_dim"), [(1, "lower", 32), (13, "upper", 48), (33, "lower", 64)])
+def test_a_cholesky_solve_leaves_the_other_triangle_alone(device, n, mode, block_dim):
+    root, right, turned = rng.random((n, n)), rng.random(n), np.transpose if mode == "upper" else np.copy
+    matrix, is_used = root @ root.T + np.eye(n), np.tri(n, dtype=bool)
+    a, y, factor, x = (wp.array(v) for v in (turned(np.where(is_used, matrix, np.nan)), right, 0 * matrix, 0 * right))
+    y.requires_grad = x.requires_grad = True
+    with wp.Tape() as tape:
+        wp.launch_tiled(cholesky_solver(wp.float64, n, mode), 1, [a, y, factor, x], block_dim=block_dim)
+    tape.backward(grads={x: wp.array(right)})
+    np.testing.assert_allclose(turned(factor.numpy()), np.where(is_used, np.linalg.cholesky(matrix), np.nan))
+    np.testing.assert_allclose([x.numpy(), y.grad.numpy()], [np.linalg.solve(matrix, right)] * 2)
+
+
+def test_a_small_cholesky_solve_has_no_barrier_for_each_row(double):
+    arrays = [wp.array(4 * np.eye(32), float), wp.ones(32), wp.zeros((32, 32)), wp.zeros(32)]
+    kernel = cholesky_solver(wp.float32, 32, "lower")
+    with double.counting() as counts:
+        wp.launch_tiled(kernel, 1, arrays, block_dim=32)
+    assert arrays[-1].list() == [0.25] * 32 and counts.barriers <= 8 and not counts.shared_races
+    assert wp.get_cuda_kernel_properties(kernel, block_dim=32)["register_count"] <= 80  # No address is hoisted.

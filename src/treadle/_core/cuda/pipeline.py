@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,8 +58,18 @@ class Job:
 
 
 def _simplify(function: Function, job: Job) -> Function:
-    keep = functools.partial(is_handed_over, options=job.options, arch=job.target.arch)
+    def keep(callee: Function) -> bool:
+        return is_handed_over(callee, job.options, job.target.arch) or tiles.fits_a_warp(callee, job.options)
+
     return simplify(function, keep=keep, marks=Marks(undecided=True))
+
+
+def _solve_in_warps(function: Function, job: Job) -> Function:
+    """Those that libmathdx does not take."""
+    calls = (node for node in function.body.walk() if node.op == "call" and tiles.fits_a_warp(node.attr, job.options))
+    return tiles.solve_in_warps(
+        function, {x for x in calls if not is_handed_over(x.attr, job.options, job.target.arch)}
+    )
 
 
 def _reserve_unread_tiles(function: Function, job: Job) -> Function:
@@ -104,6 +113,7 @@ def _insert_barriers(function: Function, job: Job) -> Function:
 KERNEL_PASSES: list[Pass[Job]] = [
     Pass("reserve_unread_tiles", _reserve_unread_tiles, when=lambda job: job.lends_memory),
     Pass("simplify", _simplify),
+    Pass("solve_in_warps", _solve_in_warps),
     Pass("call_mathdx", _call_mathdx, removes="scope exit"),  # The routines that were kept for it may have those.
     Pass("report_non_finite", lambda f, job: report_non_finite(f), when=lambda job: job.options["verify_fp"]),
     Pass("mark_atomics", _mark_atomics, when=lambda job: job.may_rearrange, optional=True),

@@ -62,6 +62,7 @@ EXPRESSIONS = {
     "lane": "hardware_lane()",
     "block": "block",
     "shuffle": "shuffle({0}, {1})",
+    "from_run": "shuffle({0}, {1})",
     "ballot": "__ballot_sync(WHOLE_WARP, {0})",
 }
 OF_THE_THREAD = frozenset(("tid", "launch_dim"))  # They need the variable `thread`.

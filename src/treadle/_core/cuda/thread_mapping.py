@@ -16,6 +16,10 @@ from treadle._core.ir.primitives import define_lowered
 
 _COUNT, _DIVISORS = struct.Struct("I"), struct.Struct("9I")  # `Numbering` in prelude/core.cuh
 
+# It adds zero. The loop mostly has one turn, yet the compiler would hoist every address that follows from the lane out
+# of it, and keep each in a register throughout.
+_LANE_OF_TURN = "const auto hardware_lane = [=] { return int32(threadIdx.x + (turn >> 31)); };"
+
 # That loop, in a function that has work to do before and after it.
 define_lowered("each_thread", 0, effect="control", rule=lambda x, y, attr: not y)
 
@@ -60,7 +64,7 @@ def thread_loop(mapping: ThreadMapping | None, width: int, cooperates: bool, rep
         body = ["const Thread thread(launch, index);"]
     elif cooperates:
         head = "uint32 turn = blockIdx.x", "turn < params.numbering.count", "turn += gridDim.x"
-        body = ["const int64 block = turn;", f"const Thread thread(launch, {lane});"]
+        body = ["const int64 block = turn;", *[_LANE_OF_TURN] * repeats, f"const Thread thread(launch, {lane});"]
     else:
         start = f"uint32 turn = blockIdx.x * {width} + threadIdx.x"
         head = start, "turn < params.numbering.count", f"turn += gridDim.x * {width}"
