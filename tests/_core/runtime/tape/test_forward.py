@@ -268,6 +268,28 @@ def test_results_are_mappings_that_later_calls_leave_alone():
     np.testing.assert_allclose(x.grad.numpy(), 3 * X**2)
 
 
+def test_later_calls_reuse_memory_that_no_result_holds(monkeypatch):
+    tape, x, loss = recorded_cubes()
+    kept, direction = tape.hvp(loss, {x: V})[x].numpy(), wp.ones(6, dtype=real)
+    tape.hvp(loss, {x: direction})
+    sizes, allocate = [], x.device.allocate
+    monkeypatch.setattr(x.device, "allocate", lambda size: sizes.append(size) or allocate(size))
+    np.testing.assert_allclose(tape.hvp(loss, {x: direction})[x].numpy(), 6 * X)
+    np.testing.assert_allclose(kept, 6 * X * V)
+    assert max(sizes, default=0) < X.nbytes
+
+
+def test_later_calls_see_new_steps_and_new_gradients():
+    tape, x, loss = recorded_cubes()
+    first, other = tape.jvp({x: V})[loss].numpy(), wp.array(X)
+    with tape:
+        wp.launch(cubes, 6, [x, loss])
+        wp.launch(cubes, 6, [other, loss])
+    np.testing.assert_allclose(tape.jvp({x: V})[loss].numpy(), 2 * first)
+    other.requires_grad = True
+    np.testing.assert_allclose(tape.jvp({x: V, other: V})[loss].numpy(), 3 * first)
+
+
 def test_an_array_without_a_gradient_has_a_tangent_but_passes_none_on():
     x, gap, refilled, loss = differentiable(X), wp.zeros(1, dtype=real), wp.zeros(6, dtype=real), blank(1)
     with wp.Tape() as tape:

@@ -62,6 +62,7 @@ class Tape(observers.Observer):
             tuple[int, int]
         ] = []  # for each `with` block, the clock and the number of steps before it
         self._with_products: Callable[[Sequence[Any]], list[Any]] | None = None  # once it has recorded a backward pass
+        self._known_steps: Steps | None = None  # A solver asks for many products.
 
     @property
     def is_recording(self) -> bool:
@@ -353,7 +354,11 @@ class Tape(observers.Observer):
             raise RuntimeError(f"{what} cannot be captured in a graph. Call it outside the capture")
         if self._rerun is not None:
             self._rerun.check()
-        return Steps(self.launches, self._history, others)
+        if others:
+            return Steps(self.launches, self._history, others)
+        if self._known_steps is None or not self._known_steps.are_still(self.launches, self._history):
+            self._known_steps = Steps(self.launches, self._history)
+        return self._known_steps
 
     @contextlib.contextmanager
     def _forward_mode(self, what: str) -> Iterator[Steps]:
@@ -400,6 +405,7 @@ class Tape(observers.Observer):
     def reset(self) -> None:
         """Forget what was recorded, and set the gradients to zero."""
         self.launches, self.scopes, self._history, self._rerun = [], [], History(), None
+        self._known_steps = None
         self._captured.clear()
         self._stretches, self._with_products = [(next(_clock), 0)] * (self in observers.active), None
         self.zero()

@@ -30,11 +30,7 @@ class CurvatureSweep:
     def __init__(self, tangents: TangentSweep) -> None:
         self.tangents, self.steps = tangents, tangents.steps
         self.gradients, self.products = self.steps.layout.blank(), self.steps.layout.blank()
-        self.table = Table(self._indirect_tangents)
-
-    def _indirect_tangents(self) -> list[tuple[array, int]]:
-        gradients = map(gradient_of, self.steps.indirect)
-        return self.tangents.indirect_tangents() + [(each, self.products.address(each)) for each in gradients]
+        self.table = Table(self.steps.indirect, tangents.shadows, self.products)
 
     def run(self, seeds: Mapping[array, array]) -> Shadows:
         """`seeds` has what some gradients start with. Gives the tangents of all gradients."""
@@ -89,9 +85,9 @@ class CurvatureSweep:
             for name in traffic.gradients
         )
         names = self.tangents.names[step] | ({INDIRECT} if step.graded.get(INDIRECT) else set())
-        kept = [name for name in outputs if any(self.steps.group(held) in seeded for held in step.graded[name])]
-        written = self.steps.written_groups
-        inputs_only = frozenset(name for name in direct if self.steps.group(step.graded[name][0]) not in written)
+        groups = self.steps.groups[step].by_name
+        kept = [name for name in outputs if not groups[name].isdisjoint(seeded)]
+        inputs_only = frozenset([name for name in direct if groups[name].isdisjoint(self.steps.written_groups)])
         made = derive(step, second_order_pass, traffic.request(traffic.gradients), kept, names, inputs_only)
         addresses = self.tangents.addresses(step, names)
         products = {name + GRADIENT_SUFFIX: self.products.address(gradient) for name, gradient in direct.items()}

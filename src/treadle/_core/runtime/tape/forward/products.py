@@ -86,4 +86,4 @@ def hvp(steps: Steps, loss: Any, tangents: Any) -> Results:
     def find(held: array) -> array | None:
         return None if held.grad is None or products.find(held.grad) is None else products.view(held.grad)
 
-    return Results(steps.inputs(), find, "is no input: the tape must read it, and it needs requires_grad=True")
+    return Results(steps.inputs, find, "is no input: the tape must read it, and it needs requires_grad=True")

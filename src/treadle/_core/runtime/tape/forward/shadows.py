@@ -14,6 +14,8 @@ from treadle._core.runtime.arrays.dense import array
 from treadle._core.runtime.devices import lookup, memory
 from treadle._core.runtime.launch.adjoint.areas import Area, neighbourhoods
 
+_MOST_SPARE = 4  # for a group: a product with the Hessian takes three shadows, while its last result may still live
+
 
 def whole_of(gradient: array) -> array:
     """The gradient that this one is a view of."""
@@ -28,6 +30,17 @@ def with_gradient(data: array, gradient: array | None) -> array:
     return twin
 
 
+class _Lease:
+    """Owns a shadow on the CPU, and leaves it for a later sweep. Fresh pages would cost more than most kernels."""
+
+    def __init__(self, spare: list[tuple[int, Any]], block: tuple[int, Any]) -> None:
+        self._spare, self._block = spare, block
+
+    def __del__(self) -> None:
+        if len(self._spare) < _MOST_SPARE:
+            self._spare.append(self._block)
+
+
 class Shadows:
     """Arrays that overlap form a group, which has a number. Its shadow is made on first use, and starts as zeros."""
 
@@ -37,6 +50,7 @@ class Shadows:
         self._hulls, self._members = list(map(Area.around, groups)), [by_area[group[0]] for group in groups]
         self._starts = [hull.low for hull in self._hulls]
         self._made: dict[int, tuple[int, Any]] = {}  # how far from the original it lies, and its owner
+        self._spare: list[list[tuple[int, Any]]] = [[] for _ in groups]  # which twins share
 
     def blank(self) -> Shadows:
         """Of the same arrays."""
@@ -68,7 +82,10 @@ class Shadows:
             hull, member = self._hulls[group], self._members[group]
             allocate = lookup.get_preferred_device().allocate_pinned if member.pinned else member.device.allocate
             padding = hull.low % memory.ALIGNMENT
-            start, owner = allocate(padding + hull.run)
+            spare = self._spare[group]
+            start, owner = block = spare.pop() if spare else allocate(padding + hull.run)
+            if member.device.is_cpu and not member.pinned:  # No stream can still be using that.
+                owner = _Lease(spare, block)
             made = self._made[group] = start + padding - hull.low, owner
             span = hull.moved(made[0]).span(member.device, owner)
             member.device.fill(span, bytes(span.element_size))

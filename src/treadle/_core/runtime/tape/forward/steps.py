@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle._core.passes.autodiff import INDIRECT
+from treadle._core.runtime.arrays import handles
 from treadle._core.runtime.arrays.dense import array
 from treadle._core.runtime.launch.adjoint.reachable import plain
 from treadle._core.runtime.tape.conditions import RecordedCondition
@@ -13,6 +16,7 @@ from treadle._core.runtime.tape.copies import RecordedCopy, RecordedFill, unlist
 from treadle._core.runtime.tape.forward.shadows import Shadows, whole_of
 from treadle._core.runtime.tape.history import History
 from treadle._core.runtime.tape.launches import HeldInputs, Inputs, RecordedLaunch
+from treadle._core.settings import scopes
 from treadle._core.types import layout
 
 
@@ -87,6 +91,19 @@ def gradient_of(held: array) -> array:
     return held.grad
 
 
+def _state() -> tuple[int, int]:
+    """It changes when an array gets or loses a gradient, and with `enable_backward`."""
+    return handles.gradient_changes, scopes.version
+
+
+class Groups(NamedTuple):
+    """Those of the arrays of one step. See `Shadows`."""
+
+    read: list[int]
+    written: list[int]
+    by_name: dict[str, set[int]]
+
+
 class Steps:
     def __init__(self, recorded: Sequence[Any], history: History, others: Sequence[array] = ()) -> None:
         """`others` are arrays with a gradient that may have tangents even if no step uses them."""
@@ -100,11 +117,24 @@ class Steps:
         self.gradients = list(dict.fromkeys(whole_of(gradient_of(held)) for held in self.arrays))
         self.layout = Shadows(self.gradients)
         self.written_groups = set(map(self.group, self.written))
+        self.groups = {step: self._groups_of(step) for step in self.all}
+        self._recorded, self._state = list(recorded), _state()
+
+    def _groups_of(self, step: Step) -> Groups:
+        named = step.graded.items() if isinstance(step, LaunchStep) else ()
+        by_name = {name: set(map(self.group, arrays)) for name, arrays in named}
+        return Groups(list(map(self.group, step.reads)), list(map(self.group, step.writes)), by_name)
+
+    def are_still(self, recorded: Sequence[Any], history: History) -> bool:
+        """Whether making them again would give the same. Each replay of a graph may take other branches."""
+        is_same = history is self.history and len(recorded) == len(self._recorded) and self._state == _state()
+        return is_same and not history.has_conditions and all(map(operator.is_, recorded, self._recorded))
 
     def group(self, held: array) -> int:
         """Of one of its arrays."""
         return self.layout.group(gradient_of(held)._ptr)
 
+    @functools.cached_property
     def inputs(self) -> list[array]:
         """The arrays that are read before any step has written to their memory."""
         found, written = dict[array, None](), set[int]()

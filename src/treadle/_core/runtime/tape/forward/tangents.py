@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,11 +34,17 @@ from treadle._core.types import scalars
 
 
 class Table:
-    """`TABLE`, for arrays that are given with the addresses of their tangents."""
+    """`TABLE`, for the `arrays`. Given the shadows with the tangents of their gradients, it has those too."""
 
-    def __init__(self, entries: Callable[[], Sequence[tuple[array, int]]]) -> None:
-        self._entries = entries
+    def __init__(self, arrays: Sequence[array], tangents: Shadows, products: Shadows | None = None) -> None:
+        self._arrays, self._tangents, self._products = arrays, tangents, products
         self._on_device: dict[Device, array] = {}
+
+    def _entries(self) -> Iterator[tuple[array, int]]:
+        for held in self._arrays:
+            yield held, self._tangents.address(gradient := gradient_of(held))
+            if self._products is not None:
+                yield gradient, self._products.address(gradient)
 
     def on(self, device: Device) -> array:
         if device not in self._on_device:
@@ -71,16 +77,13 @@ class TangentSweep:
         self.overwritten: dict[Step, dict[Area, Snapshot]] = {}  # tangents, for the backward pass to put back
         self.gaps: dict[int, str] = {}  # for groups that would vary but for an array without a gradient: its name
         self._fixed: dict[int, str] = {}  # such arrays, by allocation
-        self._table = Table(self.indirect_tangents)
+        self._table = Table(steps.indirect, self.shadows)
         # An array without a gradient passes no tangent on, but one that is only written can be given its own.
         outputs = (held for step in steps.launches for name, held in step.fixed.items() if name in step.traffic.writes)
         self.outputs = [] if is_reversed else list(dict.fromkeys(outputs))
         self.ends = Shadows(self.outputs)
         self._ends_since: dict[int, int] = {}  # by allocation, the first step that gave it a tangent
         self._unknown: set[int] = set()  # allocations
-
-    def indirect_tangents(self) -> list[tuple[array, int]]:
-        return [(held, self.shadows.address(gradient_of(held))) for held in self.steps.indirect]
 
     def seed(self, tangents: Mapping[array, array]) -> None:
         """For each gradient that has a shadow, the tangent of its array."""
@@ -104,7 +107,7 @@ class TangentSweep:
 
     def _spread(self, step: Step, gap: str | None = None) -> bool:
         """Whether it reads a tangent. `gap` names an array without a gradient that it reads in the place of one."""
-        read, written = (list(map(self.steps.group, arrays)) for arrays in (step.reads, step.writes))
+        read, written, _ = self.steps.groups[step]
         if not self.varied.isdisjoint(read):
             self.varied.update(written)
             return True
@@ -133,8 +136,8 @@ class TangentSweep:
         read = (self._fixed.get(allocation(held)) for name, held in step.fixed.items() if name in traffic.reads)
         gap = next(filter(None, read), None)
         has_tangent = self._spread(step, gap)
-        graded = step.graded.items()
-        names = frozenset(name for name, arrays in graded if not self.varied.isdisjoint(map(self.steps.group, arrays)))
+        by_name = self.steps.groups[step].by_name
+        names = frozenset([name for name, groups in by_name.items() if not self.varied.isdisjoint(groups)])
         self.names[step], written = names, names & traffic.writes.keys()
         ends = self._note_ends(step, has_tangent, gap)
         for name in written if self._is_reversed else ():
