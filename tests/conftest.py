@@ -16,13 +16,15 @@ from treadle._core.passes import pipeline
 from treadle._core.runtime import observers
 from treadle._core.settings.scopes import global_values
 
+import optional_packages
 from double import Double, can_build_double
 
 pipeline.verifies = True
 
 
 def pytest_configure(config):
-    """Keep the tests, and the processes that they start, out of the user's kernel cache."""
+    config.pluginmanager.register(optional_packages)
+    # Keep the tests, and the processes that they start, out of the user's kernel cache.
     cache = tempfile.TemporaryDirectory(prefix="treadle-tests-")
     os.environ["TREADLE_CACHE_PATH"] = cache.name
     config.add_cleanup(cache.cleanup)

@@ -12,7 +12,6 @@ from treadle._core.aot import artifacts, machine_code
 from treadle._core.cpu import compiler
 from treadle._core.cuda import nvrtc, translation
 from treadle._core.runtime.cuda import queries
-from treadle._core.runtime.cuda.program import CudaProgram
 
 from processes import run_python
 
@@ -135,7 +134,7 @@ def test_cpu_code_of_another_build_is_neither_run_nor_kept(define, tmp_path, mon
 def test_an_image_for_another_launch_contract_is_not_run(double, define, tmp_path, monkeypatch):
     wp.compile_aot_module(define(2.0), arch=90, module_dir=tmp_path, strip_hash=True)
     monkeypatch.setattr(translation, "LAUNCH_CONTRACT", translation.LAUNCH_CONTRACT + 1)
-    monkeypatch.delattr(CudaProgram, "adopt")
+    monkeypatch.delattr("treadle._core.runtime.cuda.program.CudaProgram.adopt")
     wp.load_aot_module(module := define(3.0), module_dir=tmp_path)
     assert scaled(module, "cuda:0") == 2
 
