@@ -55,6 +55,23 @@ def test_the_cloth_lands_on_the_knot_in_one_piece(example):
     assert np.linalg.norm(np.diff(points, axis=0), axis=-1).mean() == pytest.approx(cloth.SPACING, rel=0.05)
 
 
+def test_the_string_is_fitted_through_checkpoints(example):
+    fit_string = example("fit_string")
+    fit = fit_string.Fit(steps=144, masses=16)
+    gradients, held = [], []
+    for checkpoints in (True, False):
+        tape, loss = fit.record(checkpoints)
+        held.append(tape.report().kept_bytes)
+        tape.backward(loss)
+        gradients.append(fit.logs.grad.numpy().copy())
+        tape.zero()
+    np.testing.assert_allclose(*gradients, rtol=1e-4)
+    assert held[0] < held[1] / 5
+    for _ in range(15):
+        fit.step()
+    assert min(fit.losses) < fit.losses[0] / 20
+
+
 def test_the_fit_finds_the_drag(example):
     fit_drag = example("fit_drag")
     fit = fit_drag.Fit()

@@ -226,6 +226,7 @@ from treadle._core.runtime.launch.modules import get_module as get_module
 from treadle._core.runtime.launch.modules import get_module_options as get_module_options
 from treadle._core.runtime.launch.modules import load_module as load_module
 from treadle._core.runtime.launch.modules import set_module_options as set_module_options
+from treadle._core.runtime.tape.checkpoints.stretches import checkpoint as checkpoint
 from treadle._core.runtime.tape.recording import Tape as Tape
 from treadle._core.settings.build_options import ModuleBuildOptions as ModuleBuildOptions
 from treadle._core.settings.launch import AccessPolicyWindow as AccessPolicyWindow

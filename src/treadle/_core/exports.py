@@ -176,6 +176,7 @@ from treadle._core.runtime.launch.modules import (
     load_module,
     set_module_options,
 )
+from treadle._core.runtime.tape.checkpoints.stretches import checkpoint
 from treadle._core.runtime.tape.recording import Tape
 from treadle._core.settings.build_options import ModuleBuildOptions
 from treadle._core.settings.launch import (

@@ -12,7 +12,7 @@ from treadle._core.cpu import jit
 from treadle._core.cpu.binary import ENTRY, Binary, Site, optimisation_level
 from treadle._core.cpu.launch import exclusion
 from treadle._core.cpu.launch.known_plans import KnownPlans
-from treadle._core.cpu.launch.layouts import launch_extents
+from treadle._core.cpu.launch.layouts import launch_extents, thread_index
 from treadle._core.cpu.launch.machine_code import Loaded, MachineCode
 from treadle._core.cpu.launch.plan import Plan
 from treadle._core.cpu.launch.privatisation import PrivateCopies
@@ -316,10 +316,7 @@ class Program:
         site, layout, name = runner.sites[fault.site], runner.plan.variant.layout, self._traits.name
         if layout is not None and layout.width > 1:
             raise fault_error(site.check, fault.values, site.location, name, [fault.thread], "block")
-        index, rest = list[int](), fault.thread
-        for extent in reversed(launch_extents(block)):
-            rest, position = divmod(rest, extent)
-            index.insert(0, position)
+        index = thread_index(fault.thread, launch_extents(block))
         raise fault_error(site.check, fault.values, site.location, name, index)
 
 

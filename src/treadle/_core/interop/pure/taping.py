@@ -71,6 +71,8 @@ class CompleteTape(Tape):
     The `operands` have theirs already, if they are to have one.
     """
 
+    takes_checkpoints = False  # The arrays of a second run would get no gradients.
+
     def __init__(self, operands: Iterable[Buffer]) -> None:
         super().__init__()
         self._operands = [(buffer.ptr, buffer.ptr + buffer.size) for buffer in operands]

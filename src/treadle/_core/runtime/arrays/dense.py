@@ -109,6 +109,8 @@ class array(ArrayOperators, Generic[Element, Rank]):
             if ptr is not None:
                 raise ArgumentValueError("an array is made from data or from ptr, not both")
             take_data(self, data, shape, strides, copy)
+            for listener in tracking.listeners:
+                listener.after_data(self)
         elif ptr is not None:
             self._wrap_pointer(ptr, shape, strides, capacity, deleter)
         elif shape is not None:
@@ -161,6 +163,8 @@ class array(ArrayOperators, Generic[Element, Rank]):
             what = f"array[{type_repr(self.dtype)}, {shape if self.ndim > 1 else shape[0]}]"
             tracking.note(self._owner, self.capacity, "pinned" if self.pinned else self.device.alias, what)
         self._is_foreign = False
+        for listener in tracking.listeners:
+            listener.after_allocation(self)
         if self.size and references.depth(self.array_type) > 1:
             self._referenced = references.OwnTable(self._referenced, self.span()._replace(owner=self._owner))
 

@@ -31,10 +31,10 @@ class _Tally:
         self.size += sign * size
 
     def __str__(self) -> str:
-        return f"{self.count} ({_bytes(self.size)})"
+        return f"{self.count} ({describe_bytes(self.size)})"
 
 
-def _bytes(size: int) -> str:
+def describe_bytes(size: int) -> str:
     power = min(max(size.bit_length() - 1, 0) // 10, 3)
     return f"{size / 1024**power:.2f} {' KMG'[power]}iB" if power else f"{size} B"
 
@@ -71,7 +71,7 @@ class _Ledger:
             live, places = list(self._live.copy().values()), sorted(self._total)
             sections = {
                 "Total allocations": [f"{place}: {self._total[place]}" for place in places],
-                "Peak usage": [f"{place}: {_bytes(self._peak[place])}" for place in places],
+                "Peak usage": [f"{place}: {describe_bytes(self._peak[place])}" for place in places],
                 "Live allocations": [f"{place}: {self._current[place]}" for place in places],
                 "By scope": [
                     f"{scope}, {place}: {self._by_scope[scope, place]}" for scope, place in sorted(self._by_scope)
@@ -80,7 +80,7 @@ class _Ledger:
         if sort == "size":
             live.sort(key=lambda allocation: -allocation.size)
         for place in places:
-            lines = [f"{_bytes(each.size)} : {each.label}" for each in live if each.place == place]
+            lines = [f"{describe_bytes(each.size)} : {each.label}" for each in live if each.place == place]
             hidden = len(lines[max(max_items, 0) :])
             sections[f"Live on {place}, {_ORDERS[sort]}"] = lines[: len(lines) - hidden] + [f"and {hidden} more"] * (
                 hidden > 0
@@ -94,6 +94,8 @@ class _Ledger:
 
 _ledger = _Ledger()
 _trackers: list[ScopedMemoryTracker] = []  # Those that have been entered, on any thread.
+# Each is told `after_allocation(array)` of new memory, and `after_data(array)` of an array that was made from data.
+listeners: list[Any] = []
 
 
 def is_on() -> bool:

@@ -31,6 +31,10 @@ class Copied(NamedTuple):
     capture: Captured | None
 
 
+class Stretch:
+    """The base of a step that stands for many, which the tape has not kept. See `checkpoints/`."""
+
+
 class _Steps:
     """The number of a step for each of many areas. Most tapes never ask, so they are indexed on demand."""
 
@@ -63,6 +67,7 @@ class History:
         self.has_gap = False  # where work took floats from an array with a gradient to one without
         self.has_functions = False  # from `record_func`, which may pass a gradient anywhere
         self.has_conditions = False  # so that `work` is not in the order in which it runs
+        self.has_checkpoints = False  # of whose steps `work` has only the arrays that they wrote
         self.is_reversed = False  # since its last step was recorded
         self.replaced: dict[int, dict[Area, Any]] = {}  # by allocation; see `unrecorded.py`
         self.replaced_at: dict[int, int] = {}  # by allocation without a gradient: `count` at its last fill or copy
@@ -113,6 +118,9 @@ class History:
     def was_used(self, areas: Iterable[Area], number: int) -> bool:
         """Whether a step before the one with this number has read or written any of them."""
         return any(first < number for first in self._first_steps("used").near(areas))
+
+    def was_written(self, areas: Iterable[Area], number: int) -> bool:
+        return any(first < number for first in self._first_steps("written").near(areas))
 
     def has_written(self, areas: Iterable[Area]) -> bool:
         return next(self._first_steps("written").near(areas), None) is not None

@@ -36,6 +36,7 @@ from treadle._core.types.structs import StructInstance, owned_copy
 
 if TYPE_CHECKING:
     from treadle._core.runtime.tape.forward.steps import Steps
+    from treadle._core.runtime.tape.reports import TapeReport
 
 _SECOND_ORDER = "a tape cannot record {}, which has no second derivatives; another tape's backward() has them. {}"
 _clock = itertools.count()  # ticks when any tape begins to record
@@ -46,6 +47,9 @@ class Tape(observers.Observer):
 
     Before anything overwrites values that a gradient needs, the tape saves them.
     """
+
+    takes_checkpoints = True  # If not, `wp.checkpoint` is a plain call.
+    _stand_in: Tape | None = None  # records in its place, while the function of a checkpoint runs
 
     def __init__(self) -> None:
         self.gradients: dict[Any, Any] = {}  # for each array and struct that the backward pass has met
@@ -195,6 +199,10 @@ class Tape(observers.Observer):
     def before_graph(self, graph: Any, stream: Any) -> bool:
         if not self.is_recording:
             return False
+        self._take_graph(graph)
+        return True
+
+    def _take_graph(self, graph: Any) -> None:
         own = Captured.of(graph.notes)
         if own.has_backward:
             raise RuntimeError(_SECOND_ORDER.format("a graph with a backward pass", "Launch it outside the tape"))
@@ -202,7 +210,6 @@ class Tape(observers.Observer):
         if dropped := {id(step) for part in own.parts for step in self._captured.pop(part, ())}:
             self.launches[:] = [step for step in self.launches if id(step) not in dropped]
             self._history.drop(own.parts)
-        return True
 
     def before_condition(self, condition: array) -> None:
         if self.is_recording:
@@ -248,6 +255,9 @@ class Tape(observers.Observer):
         metadata: dict[str, Any] | None = None,
     ) -> None:
         """Record a launch without running it. Call this before the launch runs if it overwrites what it reads."""
+        if self._stand_in is not None:
+            self._stand_in.record_launch(kernel, dim, max_blocks, inputs, outputs, device, block_dim, metadata)
+            return
         settings: dict[str, Any] = {"device": device, "max_blocks": max_blocks, "block_dim": block_dim}
         command = launch(kernel, dim, inputs, outputs, record_cmd=True, **settings)
         if 0 not in command.dim:
@@ -257,6 +267,9 @@ class Tape(observers.Observer):
 
     def record_func(self, backward: Callable[[], None], arrays: Sequence[array]) -> None:
         """Have `backward()` called at this point of the backward pass. `zero` will clear the gradients of `arrays`."""
+        if self._stand_in is not None:
+            self._stand_in.record_func(backward, arrays)
+            return
         if not callable(backward):
             raise ArgumentTypeError(f"backward must be a function, got {describe_value(backward)}")
         for held in arrays:
@@ -268,10 +281,13 @@ class Tape(observers.Observer):
 
     def record_scope_begin(self, scope_name: str, metadata: dict[str, Any] | None = None) -> None:
         """Start a group of launches, which `visualize` draws as a box."""
-        self.scopes.append((len(self.launches), scope_name, metadata or {}))
+        if self._stand_in is None:
+            self.scopes.append((len(self.launches), scope_name, metadata or {}))
 
     def record_scope_end(self, remove_scope_if_empty: bool = True) -> None:
         """End the innermost group."""
+        if self._stand_in is not None:
+            return
         if 2 * sum(name is None for _, name, _ in self.scopes) >= len(self.scopes):
             raise RuntimeError("record_scope_end() has no record_scope_begin() to match")
         start, name, _ = self.scopes[-1]
@@ -302,7 +318,8 @@ class Tape(observers.Observer):
                 seed_gradients(loss, grads)
             else:
                 outer._record_backward(self, loss, grads)
-            if history.has_gap and not (history.has_functions or history.has_conditions or self._with_products):
+            is_opaque = history.has_functions or history.has_conditions or history.has_checkpoints
+            if history.has_gap and not (is_opaque or self._with_products):
                 check_gaps(history.work, [plain(held) for held in (loss, *grads) if held is not None])
             steps = self._with_products(self.launches) if self._with_products else self.launches
             with outer._paused() if outer else contextlib.nullcontext():
@@ -352,6 +369,10 @@ class Tape(observers.Observer):
 
         if recordings.active and recordings.of_this_thread():
             raise RuntimeError(f"{what} cannot be captured in a graph. Call it outside the capture")
+        if self._history.has_checkpoints:
+            raise RuntimeError(
+                f"{what} needs all the steps of the tape, and wp.checkpoint keeps none. Call its function directly"
+            )
         if self._rerun is not None:
             self._rerun.check()
         if others:
@@ -409,6 +430,12 @@ class Tape(observers.Observer):
         self._captured.clear()
         self._stretches, self._with_products = [(next(_clock), 0)] * (self in observers.active), None
         self.zero()
+
+    def report(self) -> TapeReport:
+        """The memory that it holds for each launch and array, and where a gradient is cut. Print it."""
+        from treadle._core.runtime.tape.reports import TapeReport
+
+        return TapeReport(self.launches, self._history)
 
     def visualize(
         self,

@@ -27,9 +27,14 @@ class Reversal:
         self._tables: set[int] = set()  # of the arrays of structs whose arrays have been tracked
 
     def run(self, steps: Sequence[Any]) -> None:
+        if put_back := self.run_unfinished(steps):
+            put_back()
+
+    def run_unfinished(self, steps: Sequence[Any]) -> PutBack | None:
+        """Gives what is left to do once all earlier work has been reversed too."""
         postponed: list[PutBack] = []
         self._reverse(steps, postponed)
-        _put_back(postponed)
+        return functools.partial(_put_back, postponed) if postponed else None
 
     def _reverse(self, steps: Sequence[Any], postponed: list[PutBack]) -> None:
         history = self._history

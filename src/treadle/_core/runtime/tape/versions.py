@@ -8,12 +8,11 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from treadle._core.runtime.devices import recordings
 from treadle._core.runtime.devices.device import Device
 from treadle._core.runtime.launch.adjoint.areas import Area, neighbourhoods
-from treadle._core.runtime.launch.adjoint.derivatives import Forecast
 from treadle._core.runtime.launch.adjoint.snapshots import Snapshot
 from treadle._core.runtime.tape.index import AreaIndex
 
@@ -24,7 +23,14 @@ if TYPE_CHECKING:
     Holders = array | Sequence[array]  # the array that an area lies in, or those in which it may
 
 _RECENT = 256
+_MOST_DEAD = 256
 _WORTH_WAITING = 1 << 18  # bytes; less is copied again sooner than a GPU can say whether it has changed
+
+
+class Reader(Protocol):
+    """A backward pass that is still to come."""
+
+    def needs(self, name: str) -> bool: ...
 
 
 class Version:
@@ -40,7 +46,7 @@ class Version:
 
     def __init__(self, area: Area, device: Device, holders: Holders, capture: Captured | None) -> None:
         self.area, self.device, self.holders, self.capture = area, device, holders, capture
-        self.uses: tuple[tuple[Forecast, str], ...] = ()  # the backward passes that may read it, and under what names
+        self.uses: tuple[tuple[Reader, str], ...] = ()  # the backward passes that may read it, and under what names
         self.snapshot: Snapshot | None = None
         self.is_lost = False  # overwritten, and not saved since no gradient seemed to need it
         self.is_interim = False  # What those two say holds only until the next replay.
@@ -53,7 +59,7 @@ class Version:
 
     @property
     def is_needed(self) -> bool:
-        return any(itertools.starmap(Forecast.needs, self.uses))
+        return any(forecast.needs(name) for forecast, name in self.uses)
 
 
 def _places(table: Table) -> set[bytes]:
@@ -104,8 +110,9 @@ class Captured:
 class _Reference(weakref.ref[Version]):
     """The versions of one area, which belong to different captures, form a chain."""
 
-    __slots__ = ("area", "next")
+    __slots__ = ("area", "is_listed", "next")
     area: Area
+    is_listed: bool
     next: _Reference | None
 
 
@@ -136,20 +143,27 @@ class Versions:
         reference = _Reference(version, self._on_death)
         reference.area = area = version.area
         with self._lock:
-            reference.next = self._by_area.get(area)
+            known = self._by_area.get(area)
+            reference.next, reference.is_listed = known, True
+            if known is not None and known() is None:
+                reference.next, known.is_listed = known.next, False
             self._by_area[area] = reference
-            if reference.next is None:
+            if known is None:
                 self._index.add(area)
             self._recent.append(area)
             self.count += 1
 
     def _bury(self, reference: _Reference, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        """The garbage collector may call this in the middle of another change, so it never waits for the lock."""
+        """The garbage collector may call this in the middle of another change, so it never waits for the lock.
+
+        The dead stay in the index for a while, since the next tape of a training loop reads the same areas.
+        """
         self._dead.append(reference)
-        if not is_finalizing() and self._lock.acquire(blocking=False):
+        if len(self._dead) > _MOST_DEAD and not is_finalizing() and self._lock.acquire(blocking=False):
             try:
                 while self._dead:
-                    self._remove(self._dead.pop().area, None)
+                    if (dead := self._dead.pop()).is_listed:
+                        self._remove(dead.area, None)
             finally:
                 self._lock.release()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from types import MappingProxyType
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 Snapshots = Mapping[Area, Snapshot]
 NOTHING: Mapping[Any, Any] = MappingProxyType({})
+_DESCRIPTOR = operator.attrgetter("descriptor")
 
 
 class Saved:
@@ -33,6 +35,7 @@ class Saved:
     def __init__(self, launch: Launch, traffic: Traffic, scratch: Scratch) -> None:
         self.kernel, self.device, self.traffic, self.scratch = launch.kernel, launch.device, traffic, scratch
         self.arrays = named_arrays(launch, launch.args)
+        self._descriptors = list(map(_DESCRIPTOR, self.arrays.values()))
 
     @property
     def key(self) -> str:
@@ -65,6 +68,8 @@ class Saved:
 
     def regraded(self) -> Traffic:
         """With the gradients that the arrays have now."""
+        if list(map(_DESCRIPTOR, self.arrays.values())) == self._descriptors:
+            return self.traffic
         return self.traffic.with_gradients([(name, held.descriptor[8:16]) for name, held in self.arrays.items()])
 
     def turned_back(self, snapshots: list[Snapshot], written: list[Area]) -> AbstractContextManager[None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import ctypes
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -47,6 +48,16 @@ class Snapshot:
             memory.host_view(self._copy)[...] = memory.host_view(original)
         else:
             device.copy(self._copy, original, stream)
+
+    @property
+    def owner(self) -> Any:
+        """Of its memory, which its parts share."""
+        return self._copy.owner
+
+    @property
+    def size(self) -> int:
+        """Of that memory, in bytes."""
+        return math.prod(self._copy.shape) * self._copy.element_size
 
     def part(self, area: Area) -> Snapshot:
         """Of one that is not packed."""

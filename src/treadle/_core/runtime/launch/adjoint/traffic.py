@@ -95,6 +95,11 @@ class Traffic:
         return self.derivatives, self.dim, self.packed
 
     @property
+    def graded(self) -> frozenset[str]:
+        """`gradients`, with `INDIRECT` if an array behind that has one."""
+        return self.gradients | {INDIRECT} if any(held.requires_grad for held in self.held) else self.gradients
+
+    @property
     def used(self) -> list[Area]:
         return self.touched(self.reads.keys() | self.writes.keys())
 
