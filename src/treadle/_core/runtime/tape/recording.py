@@ -68,6 +68,11 @@ class Tape(observers.Observer):
         self._with_products: Callable[[Sequence[Any]], list[Any]] | None = None  # once it has recorded a backward pass
         self._known_steps: Steps | None = None  # A solver asks for many products.
 
+    @staticmethod
+    def current() -> Tape | None:
+        """The tape that is recording, for a function that gives its gradient through `record_func`."""
+        return observers.recording_tape()
+
     @property
     def is_recording(self) -> bool:
         """While it is active and in its scope, unless it is busy with gradients."""
