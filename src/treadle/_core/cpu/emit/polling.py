@@ -5,12 +5,13 @@ from __future__ import annotations
 from treadle._core.cpu.cost import trips
 from treadle._core.cpu.emit import support
 from treadle._core.cpu.emit.frame import Frame
-from treadle._core.ir import I32, I64, U32, Node, Region
+from treadle._core.ir import ACCESSES, I32, I64, U32, AccessOperands, Node, Region
 from treadle._core.passes.analysis.counted_loops import Counter, find_counter
 
 _MOST_UNPOLLED_TRIPS = 1024
 _PERIOD = 1 << 16
 _OPERATIONS_IN_ITERATION = 256  # an iteration with more pays for several
+_MOST_OPERATIONS_IN_WALK = 32
 
 
 def _is_free(loop: Node) -> bool:
@@ -38,9 +39,21 @@ def _unpaid_operations(region: Region) -> int:
     return total
 
 
+def _walks_an_array(f: Frame, loop: Node, counter: Counter) -> bool:
+    """Whether it is a small loop whose counter is known to be a valid index. It lasts as long as a pass over memory."""
+    body = loop.regions[0]
+    if counter.step != 1 or _unpaid_operations(body) > _MOST_OPERATIONS_IN_WALK:
+        return False
+    proofs = ((node, f.module.proofs.get(node)) for node in body.nodes if node.op in ACCESSES)
+    return not any(node.op == "native" for node in body.walk()) and any(
+        proof and all(proof.valid) and counter.param in AccessOperands.of(node).indices for node, proof in proofs
+    )
+
+
 class LoopPolls:
-    """An innermost loop that counts polls when its counter comes round, and pays the budget afterwards. That keeps a
-    register and a chain of decrements out of the tightest code. Other loops pay in each iteration."""
+    """An innermost loop that counts polls when its counter comes round, or never if it only walks an array, and pays
+    the budget afterwards. That keeps a register and a chain of decrements out of the tightest code. Other loops pay in
+    each iteration."""
 
     def __init__(self, f: Frame, loop: Node) -> None:
         self.f = f
@@ -50,9 +63,12 @@ class LoopPolls:
         is_tight = self.price == 1 and _is_innermost(loop)
         if counter is not None and is_tight and counter.param.type is I32 and counter.step % 2:
             self.counter = counter if f.uniform(counter.param, counter.start, counter.stop) else None
+        self.is_walk = self.counter is not None and _walks_an_array(f, loop, self.counter)
 
     def in_iteration(self) -> None:
         f = self.f
+        if self.is_walk:
+            return
         if self.counter is not None:
             phase = f.scalar.op("and", I32, f.get(self.counter.param), str(_PERIOD - 1))
             f.code.unless(f.scalar.op("ne", I32, phase, str(_PERIOD // 2)), self._poll)
@@ -62,8 +78,12 @@ class LoopPolls:
     def after_loop(self) -> None:
         f, counter = self.f, self.counter
         if counter is not None:
-            distance = f.scalar.op("abs", I32, f.scalar.op("sub", I32, f.get(counter.stop), f.get(counter.start)))
-            self._spend(f.scalar.cast(f.scalar.op("min", U32, distance, str(_PERIOD)), U32, I64))
+            distance = f.scalar.op("sub", I32, f.get(counter.stop), f.get(counter.start))
+            if self.is_walk:
+                trips = f.scalar.op("max", I32, distance, "0")
+            else:
+                trips = f.scalar.op("min", U32, f.scalar.op("abs", I32, distance), str(_PERIOD))
+            self._spend(f.scalar.cast(trips, U32, I64))
 
     def _spend(self, iterations: str) -> None:
         code, budget = self.f.code, self.f.budget

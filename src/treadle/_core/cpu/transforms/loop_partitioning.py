@@ -130,6 +130,9 @@ class _Partitioner(Rewriter):
 
     def holds(self, bound: Bound) -> Value:
         b = self.b
+        if (counter := bound.listed_range) is not None:  # the larger end says it all
+            start, stop, extent = (b.cast(x, U32) for x in self.get([counter.start, counter.stop, bound.extent]))
+            return b.op("le", b.op("max", start, stop), extent if self.check_bounds else (1 << 31) - 1)
         low = high = b.const(I32, 0) if bound.base is None else self.get([bound.base])[0]
         if bound.base in self.listed and bound.counter is None and bound.least == bound.most == 0:
             low = high = from_the_start(b, low, *self.get([bound.extent]))

@@ -71,7 +71,7 @@ class SimpleRange:
         self._spans: dict[Value, _Span | None] = {body.params[0]: _Span(1, self._const(0), self._const(0), 32)}
         self._decided: dict[Value, bool] = {}
         self._required: set[tuple[object, ...]] = set()
-        self._visit(body, None)
+        self._visit(body, None, b.const(BOOL, True))
         start, stop = (b.cast(value, I64) for value in get(lanes.args))  # last, since the rest seldom changes by row
         self.first, self.end = b.op("max", self.first, start), b.op("min", self.end, stop)
 
@@ -81,7 +81,8 @@ class SimpleRange:
     def _outside(self, value: Value) -> Value:
         return self.b.cast(self.get([value])[0], I64)
 
-    def _visit(self, region: Region, loop: Node | None) -> None:
+    def _visit(self, region: Region, loop: Node | None, is_reached: Value) -> None:
+        """`is_reached` is false if a condition that the loop does not change skips the region."""
         for node in region.nodes:
             if node.op == "break_if" and loop is not None:
                 self._bound_counter(loop, node, find_counter(loop))
@@ -90,13 +91,19 @@ class SimpleRange:
                 self._bound_counter(loop, node, counter)
                 loop = None
             elif node.op in ACCESSES and node.attr.checked:
-                self._access(node)
+                self._access(node, is_reached)
             elif node.op in ("lt", "le", "eq", "ne") and loop is None:
                 (self._decide_unsigned if node.args[0].type is U32 else self._decide)(node)
             elif node.op in _QUOTIENTS and (span := self._span(node.results[0])):
                 self._assume(span)
-            for inner in node.regions:
-                self._visit(inner, node if node.op == "loop" else None)
+            for position, inner in enumerate(node.regions):
+                self._visit(inner, node if node.op == "loop" else None, self._reaches(node, position, is_reached))
+
+    def _reaches(self, node: Node, arm: int, is_reached: Value) -> Value:
+        if node.op != "if" or node.args[0] in self._inner:
+            return is_reached
+        (condition,) = self.get(node.args[:1])
+        return self.b.op("and", is_reached, self.b.op("not", condition) if arm else condition)
 
     # Narrowing the range
 
@@ -121,7 +128,8 @@ class SimpleRange:
                 self.is_periodic |= assumption.result.node is not None and assumption.result.node.op in _QUOTIENTS
                 self._require(assumption.span, assumption.least, assumption.most)
 
-    def _access(self, node: Node) -> None:
+    def _access(self, node: Node, is_reached: Value) -> None:
+        """One that is skipped asks for nothing, or an optional array that is None would leave no range."""
         operands = AccessOperands.of(node)
         for axis, (index, extent) in enumerate(zip(operands.indices, operands.array.shape, strict=True)):
             if extent in self._inner:
@@ -134,7 +142,9 @@ class SimpleRange:
                     self._assume(span)
             elif span is not None:
                 self.valid.add((node, axis))
-                self._require(span, self._const(0), self.b.op("add", self._outside(extent), -1))
+                least = self.b.select(is_reached, self._const(0), self._const(~_LARGEST_INT32))
+                last = self.b.op("add", self._outside(extent), -1)
+                self._require(span, least, self.b.select(is_reached, last, self._const(_LARGEST_INT32)))
 
     def _decide(self, test: Node) -> None:
         """Assume that a test for an edge of the range comes out as it does in the middle."""

@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from treadle._core.cpu.transforms.indices import comes_from_memory
 from treadle._core.ir import ACCESSES, I32, AccessOperands, Node, Region, Value
 from treadle._core.ir.blocks import reachable_nodes
 from treadle._core.ir.nodes import nodes_within
@@ -37,6 +38,14 @@ class Bound(NamedTuple):
     loops: tuple[Counter, ...]
     least: int = 0
     most: int = 0
+
+    @property
+    def listed_range(self) -> Counter | None:
+        """The counter of `for k in range(offsets[i], offsets[i + 1]): a[k]`. Even an empty range lies in `a`."""
+        counter = self.counter
+        if counter is None or self.loops != (counter,) or self.base is not None or self.least or self.most:
+            return None
+        return counter if counter.step == 1 and all(map(comes_from_memory, (counter.start, counter.stop))) else None
 
 
 class Speculation:
