@@ -24,6 +24,8 @@ nav:
       - snippets.md
   - Programs:
       - utilities.md
+      - sparse.md
+      - linear-solvers.md
       - surfaces.md
       - usd.md
       - interop.md

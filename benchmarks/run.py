@@ -1,4 +1,4 @@
-"""Check and time kernels on Treadle, Warp, parallel Numba, OpenBLAS and PyTorch, in one run.
+"""Check and time kernels on Treadle, Warp, parallel Numba, OpenBLAS, PyTorch and SciPy, in one run.
 
 Each contender has a process of its own, with default settings. Results are checked before and after timing. The
 first half of a workload's samples is dropped, since a virtual machine may grant its other cores only under sustained
@@ -17,8 +17,8 @@ import time
 import traceback
 from pathlib import Path
 
-CONTENDERS = ("treadle", "warp", "numba", "openblas", "torch")
-GROUPS = ("core", "regular", "irregular", "geometry", "shapes", "learning")
+CONTENDERS = ("treadle", "warp", "numba", "openblas", "torch", "scipy")
+GROUPS = ("core", "regular", "irregular", "geometry", "shapes", "matrices", "learning")
 MARK = "RESULT "
 
 
@@ -86,7 +86,7 @@ def best(results):
 def report(times, names):
     """Print milliseconds, and how many times faster Treadle is. Returns whether every result was right."""
     ratios = {contender: [] for contender in times}
-    print(f"{'ms':14}" + "".join(f"{contender:>10}{'':9}" for contender in times).rstrip())
+    print(f"{'ms':18}" + "".join(f"{contender:>10}{'':9}" for contender in times).rstrip())
     for name in names:
         ours, cells = times.get("treadle", {}).get(name), []
         for contender, results in times.items():
@@ -96,7 +96,7 @@ def report(times, names):
                 ratio = f"{result / ours:.2f}x"
             shown = f"{1e3 * result:.2f}" if isinstance(result, float) else "FAILED" if result else ""
             cells.append(f"{shown:>10}{ratio:>9}")
-        print(f"{name:14}{''.join(cells)}".rstrip())
+        print(f"{name:18}{''.join(cells)}".rstrip())
     for contender, each in ratios.items():
         if each:
             mean = statistics.geometric_mean(each)

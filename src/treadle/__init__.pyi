@@ -54,6 +54,7 @@ from treadle import autograd as autograd
 from treadle import geometry as geometry
 from treadle import optim as optim
 from treadle import render as render
+from treadle import sparse as sparse
 from treadle import types as types
 from treadle import utils as utils
 from treadle._core.accel.bvh import Bvh as Bvh

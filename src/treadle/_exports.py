@@ -16,7 +16,7 @@ from treadle._core.settings.option import suggestion
 from treadle._core.types.missing import WARP_MODULES, WARP_NAMES, MissingModuleFinder, missing
 from treadle._core.types.renamed import hint_for
 
-PUBLIC_MODULES = ("autograd", "config", "geometry", "optim", "render", "types", "utils")
+PUBLIC_MODULES = ("autograd", "config", "geometry", "optim", "render", "sparse", "types", "utils")
 
 sys.meta_path.append(MissingModuleFinder())
 

@@ -19,7 +19,7 @@ WARP_NAMES = frozenset(
     from_paddle to_paddle dtype_from_paddle dtype_to_paddle device_from_paddle device_to_paddle stream_from_paddle
     """.split()
 )
-WARP_MODULES = ("build_experimental", "experimental", "fem", "optim.linear", "sparse")
+WARP_MODULES = ("build_experimental", "experimental", "fem")
 
 # Warp also spells these annotations as calls: `wp.fabricarray(dtype=float)`.
 _CALLED_AS_ANNOTATIONS = ("fabricarray", "fabricarrayarray", "indexedfabricarray", "indexedfabricarrayarray")
@@ -77,7 +77,7 @@ class _MissingModule(ModuleType):
 
 
 class MissingModuleFinder:
-    """At the end of `sys.meta_path`, it makes `treadle.sparse` and its kin modules that hold only stand-ins."""
+    """At the end of `sys.meta_path`, it makes `treadle.experimental` and its kin modules that hold only stand-ins."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if any(f"{name}.".startswith(f"treadle.{module}.") for module in WARP_MODULES):

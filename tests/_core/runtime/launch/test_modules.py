@@ -137,7 +137,7 @@ def test_every_public_name_exists():
         (lambda: next(iter(wp.GLTextureResource.TABLE)), "warp.GLTextureResource.TABLE"),
         (lambda: wp.zeros(1).ipc_handle(), "warp.array.ipc_handle"),
         (lambda: wp.render.OpenGLRenderer(), "warp.render.OpenGLRenderer"),
-        (lambda: importlib.import_module("treadle.sparse").bsr_zeros(1, 1), "warp.sparse.bsr_zeros"),
+        (lambda: importlib.import_module("treadle.experimental").f(1, 1), "warp.experimental.f"),
         (lambda: importlib.import_module("treadle.fem.utils").f(), "warp.fem.utils.f"),
     ],
 )
