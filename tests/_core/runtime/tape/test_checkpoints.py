@@ -142,6 +142,51 @@ def with_a_graph(call, x, w, loss):
     return x
 
 
+@wp.kernel
+def next_row(history: wp.array2d[float], w: wp.array[float], t: int):
+    i = wp.tid()
+    history[t + 1, i] = wp.sin(history[t, i] * w[0]) + history[wp.max(t - 1, 0), i]
+
+
+def with_a_history(call, x, w, loss):
+    def steps(start):
+        for t in range(start, start + 3):
+            wp.launch(next_row, 6, [history, w, t])
+
+    history = wp.zeros((400, 6), requires_grad=True)
+    wp.copy(history[0], x)
+    call(steps, 0)
+    call(steps, 3)
+    return history[6]
+
+
+@wp.kernel
+def spread(x: wp.array[float], points: wp.array[wp.vec3]):
+    points[wp.tid()] = wp.vec3(x[wp.tid()], 0.0, 0.0)
+
+
+@wp.kernel
+def attract(grid: wp.uint64, points: wp.array[wp.vec3], w: wp.array[float], x: wp.array[float]):
+    i = wp.tid()
+    pull = float(0.0)
+    for j in wp.hash_grid_query(grid, points[i], 0.2):
+        pull += wp.sin(points[j][0] - points[i][0])
+    x[i] += 0.3 * w[0] * pull
+
+
+def with_a_hash_grid(call, x, w, loss):
+    def steps():
+        for _ in range(2):
+            wp.launch(spread, 6, [x, points := wp.empty(6, dtype=wp.vec3, requires_grad=True)])
+            grid.build(points, 0.2)
+            wp.launch(attract, 6, [grid.id, points, w, x])
+
+    grid = wp.HashGrid(8, 8, 8)
+    for _ in range(3):
+        call(steps)
+    return x
+
+
 def outcome(program, call, passes=1):
     x = wp.array(np.linspace(0.2, 1.0, 6), dtype=float, requires_grad=True)
     w, loss = wp.array([0.7], dtype=float, requires_grad=True), wp.zeros(1, requires_grad=True)
@@ -159,7 +204,7 @@ def outcome(program, call, passes=1):
 PROGRAMS = [with_new_arrays, with_two_buffers, in_place, with_views_and_copies, with_host_data, with_structs, nested]
 
 
-@pytest.mark.parametrize("program", [*PROGRAMS, with_a_graph])
+@pytest.mark.parametrize("program", [*PROGRAMS, with_a_graph, with_a_history, with_a_hash_grid])
 def test_values_and_gradients_are_those_of_a_plain_tape(program):
     np.testing.assert_allclose(outcome(program, wp.checkpoint, passes=2), outcome(program, plain_call), rtol=1e-5)
 
