@@ -6,7 +6,6 @@ import ctypes
 import functools
 import os
 import sys
-import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +24,21 @@ if TYPE_CHECKING:
     from treadle._core.runtime.devices.cpu_graph import CpuGraph
 
 _FILL_RUN_BYTES = 1 << 18
+
+
+class _Clearing:
+    """Goes with its owner. `weakref.finalize` would add an eighth to the time to build a small mesh."""
+
+    __slots__ = ("_ptr", "_size", "_then")
+    _is_exiting = sys.is_finalizing  # By then the globals of this module may have been cleared.
+
+    def __init__(self, ptr: int, size: int, then: Body) -> None:
+        self._ptr, self._size, self._then = ptr, size, then
+
+    def __del__(self) -> None:
+        if not self._is_exiting():  # Daemon threads and other finalisers may still launch.
+            ctypes.memset(self._ptr, 0, self._size)
+            self._then()
 
 
 class CpuDevice(Device):
@@ -50,11 +64,7 @@ class CpuDevice(Device):
         return start + -start % memory.ALIGNMENT, block
 
     def clear_with(self, owner: object, ptr: int, size: int, then: Body) -> None:
-        def clear() -> None:
-            ctypes.memset(ptr, 0, size)
-            then()
-
-        weakref.finalize(owner, clear).atexit = False
+        vars(owner)["_clearing"] = _Clearing(ptr, size, then)
 
     @functools.cached_property
     def default_allocator(self) -> Allocator:
