@@ -30,7 +30,7 @@ class _Clearing:
     """Goes with its owner. `weakref.finalize` would add an eighth to the time to build a small mesh."""
 
     __slots__ = ("_ptr", "_size", "_then")
-    _is_exiting = sys.is_finalizing  # By then the globals of this module may have been cleared.
+    _is_exiting = staticmethod(sys.is_finalizing)  # By then the globals of this module may have been cleared.
 
     def __init__(self, ptr: int, size: int, then: Body) -> None:
         self._ptr, self._size, self._then = ptr, size, then
