@@ -14,6 +14,7 @@ import numpy as np
 
 from treadle._core.frontend.definition import Definition
 from treadle._core.frontend.functions import Function, Overload
+from treadle._core.frontend.source import without_slices
 from treadle._core.stored_names import stored_repr
 from treadle._core.types.annotations import AnnotationType, ArrayBase, ArrayLikeType, StructValue
 from treadle._core.types.composites import Composite
@@ -34,7 +35,7 @@ def _describe(value: Any, seen: dict[int, int]) -> Any:
     if isinstance(value, dict):
         return _describe(list(value.items()), seen)
     if isinstance(value, CodeType):
-        return value.co_code, value.co_names, value.co_varnames, _describe(value.co_consts, seen)
+        return value.co_code, value.co_names, value.co_varnames, _describe(without_slices(value.co_consts), seen)
     if isinstance(value, Definition | Function):
         if id(value) in seen:
             return seen[id(value)]

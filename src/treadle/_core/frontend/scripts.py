@@ -10,6 +10,7 @@ from __future__ import annotations
 import enum
 import functools
 import marshal
+import sys
 import typing
 import weakref
 from collections.abc import Callable, Iterable
@@ -23,7 +24,7 @@ from treadle._core.frontend.definition import UNDEFINED, Definition
 from treadle._core.frontend.expressions import adjoint
 from treadle._core.frontend.functions import Function, Overload, method
 from treadle._core.frontend.reads import PLAIN, WAYS, Read, Reads, is_namespace
-from treadle._core.frontend.source import own_lines
+from treadle._core.frontend.source import own_lines, without_slices
 from treadle._core.types.annotations import AnnotationType, ArrayBase, canonical_type, type_repr
 from treadle._core.types.composites import Composite
 from treadle._core.types.scalars import ScalarValue
@@ -173,4 +174,6 @@ def _source_hash(definition: Definition) -> str:
         raise _Indescribable
     code = definition.func.__code__
     text = definition.text or "".join(own_lines(code, definition.lines))
+    if sys.version_info >= (3, 14):
+        code = without_slices(code)
     return digest(text, marshal.dumps(code, 2)).hex()  # Later versions of the format depend on reference counts.

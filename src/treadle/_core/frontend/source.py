@@ -47,6 +47,15 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from nested_code(constant)
 
 
+def without_slices(constant: Any) -> Any:
+    """Code or one of its constants, with a tuple for each slice. Since Python 3.14, that of `a[1:3]` is a constant."""
+    if isinstance(constant, CodeType):
+        return constant.replace(co_consts=without_slices(constant.co_consts))
+    if isinstance(constant, slice):
+        return "slice", constant.start, constant.stop, constant.step
+    return tuple(map(without_slices, constant)) if isinstance(constant, tuple) else constant
+
+
 def lines_of(func: Any) -> Sequence[str]:
     """The lines of the file that defines a function, as they are now; none if they cannot be found."""
     code = func.__code__
