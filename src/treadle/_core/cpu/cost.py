@@ -302,6 +302,14 @@ def _carried_registers(nodes: Sequence[Node], uniformity: Uniformity) -> int:
     return max((sum(max(x.type.size // 4, 1) for x in state) for state in scalars), default=0)
 
 
+def _has_one_small_loop(nodes: Sequence[Node], uniformity: Uniformity) -> bool:
+    """As in a matrix product, where the long code around the loop takes little of the time."""
+    loops = [node for node in nodes if node.op == "loop"]
+    if len(loops) != 1 or loops[0] in uniformity.divergent or len(nodes) > _MOST_NODES_TO_TRY_TWO_REGISTERS[True]:
+        return False
+    return len(list(_nodes_within(loops[0].regions[0]))) <= _SMALL_BODY
+
+
 def choose_width(body: Region, indices: Sequence[Value], target: Target) -> tuple[Width, float]:
     """The width for a body whose lanes count up in `indices`, and the nanoseconds that one lane then takes."""
     nodes, scalar = list(_nodes_within(body)), scalar_time(body)
@@ -325,7 +333,8 @@ def choose_width(body: Region, indices: Sequence[Value], target: Target) -> tupl
     diverges &= shuffled > 0 or any(node.op in ("loop", "call") for node in nodes)
     rivals = [1] * (diverges or ((scatters or shuffled > 0) and scalar < _CLEAR_GAIN * vector))
     fits_twice = 3 * max(_carried_registers(nodes, uniformity), shuffled // 4) <= target.vector_registers
-    if is_narrow and len(nodes) <= _SMALL_BODY and fits_twice and not scatters:
+    is_small = len(nodes) <= _SMALL_BODY or (target.vector_registers > 16 and _has_one_small_loop(nodes, uniformity))
+    if is_narrow and is_small and fits_twice and not scatters:
         reason = "two registers for each value hide the latency of a small kernel"
         return Width(2 * lanes, reason, (lanes, *rivals)), vector
     waits = scatters or any(

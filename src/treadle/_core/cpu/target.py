@@ -53,6 +53,14 @@ class Target(NamedTuple):
         return self.triple.partition("-")[0]
 
     @property
+    def is_arm(self) -> bool:
+        return self.architecture in ("aarch64", "arm64")
+
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    @property
     def vector_bits(self) -> int:
         """The width of the widest registers that serve for every element type."""
         return _vector_bits(self.features)

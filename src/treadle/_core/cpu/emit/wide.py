@@ -83,6 +83,8 @@ class WideAccess:
 
     def _load_whole(self) -> tuple[str, int]:
         f, code, mask = self.f, self.f.code, self._mask(range(self.length), lambda at: at < self.used)
+        if mask is not None and f.mask is None and f.module.target.vector_bits == 128 and self.scalar_type.size >= 4:
+            return self._load_with_overlap()
         if mask is None or (f.mask is None and not _has_masked_moves(f, self.scalar_type)):
             return code.load(f"<{self.used} x {self.element}>", self.pointer), self.used
         if f.mask is None or f.module.target.has_mask_registers or not self.pitch or self.length % f.width:
@@ -90,6 +92,24 @@ class WideAccess:
         masks = [self._piece_mask(piece) for piece in self._pieces()]
         parts = [code.masked_load(self.element, f.width, *x) for x in zip(self._pointers(), masks, strict=True)]
         return code.concatenate(self.element, f.width, parts)
+
+    def _load_with_overlap(self) -> tuple[str, int]:
+        """The last piece ends where the stretch is last used. LLVM would load a shorter one scalar by scalar."""
+        code, width, parts = self.f.code, self.f.width, []
+        for piece in self._pieces():
+            start = min(piece.start, self.used - width)
+            loaded = code.load(shaped(self.element, width), code.offset(self.pointer, start * self.scalar_type.size))
+            picks = [at - start if at < self.used else None for at in piece]
+            parts.append(code.shuffle(self.element, width, loaded, "poison", picks))
+        return code.concatenate(self.element, width, parts)
+
+    def _store_interleaved(self, vectors: Sequence[str]) -> None:
+        """One shuffle and one store, which is the form in which LLVM recognises NEON's `st3`."""
+        code, width = self.f.code, self.f.width
+        joined, length = code.concatenate(self.element, width, vectors)
+        picks = [k * width + lane for lane in range(width) for k in range(self.count)]
+        whole = code.shuffle(self.element, length, joined, "poison", picks)
+        code.store(shaped(self.element, self.length), whole, self.pointer)
 
     def store(self, vectors: Sequence[str], values: Sequence[Value] = ()) -> None:
         """With the `values` that the vectors hold, it may find a cheaper way to those."""
@@ -100,6 +120,7 @@ class WideAccess:
         if contents is None and f.mask is None and is_transposed and not self.is_streamed:
             return transposes.write_lanes(f, type, vectors, self._lane_pointer)
         pieces, spelled = self._pieces(), shaped(self.element, width)
+        interleaves = contents is None and f.module.target.is_arm and self.pitch == self.count == 3 and type.size >= 4
         if contents is None and self._is_rotated:
             contents = transposes.interleaved(code, self.element, width, vectors)
         elif contents is None:
@@ -108,6 +129,8 @@ class WideAccess:
         stores = list(zip(self._pointers(), contents, strict=True))
 
         def plainly() -> None:
+            if interleaves:
+                return self._store_interleaved(vectors)
             for pointer, content in stores:
                 code.store(spelled, content, pointer)
 

@@ -178,6 +178,8 @@ class _Partitioner(Rewriter):
         if simple.valid or simple.simpler:
             is_steady = b.op("and", simple.possible, b.op("and", *covered))
             b.branch(is_steady, lambda: self.lanes(node, start, stop, simple), lambda: self.lanes(node, start, stop))
+        elif node.attr.width > self.target.lanes and self.target.vector_registers > 16:
+            self.lanes(node, start, stop, simple)  # The only copy is no edge, and there are registers for its width.
         else:
             self.lanes(node, start, stop)
 
