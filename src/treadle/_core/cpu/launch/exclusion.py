@@ -27,7 +27,7 @@ _SHORTEST_NAP, _LONGEST_NAP = 2e-5, 5e-3  # seconds
 
 # In the order of arrival: a thread, a function that gives the ranges, and its argument. See `pool/turns.ll`.
 _Claim = tuple[int, Callable[[Any], Ranges], Any]
-_claims: list[_Claim] = []
+_claims: dict[int, _Claim] = {}  # by `id`
 
 
 def exclusive(cache: native.Cache, run: Callable[[Any], T], ranges_of: Callable[[Any], Ranges]) -> Callable[[Any], T]:
@@ -37,14 +37,14 @@ def exclusive(cache: native.Cache, run: Callable[[Any], T], ranges_of: Callable[
 
 def _wait_for_turn(claim: _Claim) -> None:
     thread, ranges_of, argument = claim
-    earlier = list(itertools.takewhile(lambda other: other is not claim, _claims[:]))
+    earlier = list(itertools.takewhile(lambda other: other is not claim, _claims.copy().values()))
     # A part of a replay, or a signal handler, has its turn already. At exit, daemon threads stop where they are.
     if any(other[0] == thread for other in earlier) or sys.is_finalizing():
         return
     own, start = ranges_of(argument), time.perf_counter()
     for other in earlier:
         if any(low < end and begin < high for begin, end in other[1](other[2]) for low, high in own):
-            while any(each is other for each in _claims[:]):
+            while id(other) in _claims:
                 time.sleep(min(_SHORTEST_NAP + (time.perf_counter() - start) / 16, _LONGEST_NAP))
 
 
@@ -62,7 +62,9 @@ def atomic_ranges(launches: Iterable[tuple[ArgumentUse, bytes]]) -> Ranges:
 
 
 def _forget_other_threads() -> None:
-    _claims[:] = [claim for claim in _claims if claim[0] == threading.get_ident()]
+    for key, (thread, _, _) in _claims.copy().items():
+        if thread != threading.get_ident():
+            del _claims[key]
 
 
 if sys.platform != "win32":

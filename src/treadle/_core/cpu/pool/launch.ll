@@ -108,7 +108,7 @@ define internal i64 @choose_workers(ptr %bound, ptr %plan) nounwind {
   %workers = call i64 @llvm.umax.i64(i64 %fewer, i64 1)
   %wanted = sub i64 %workers, 1
   %pool = load ptr, ptr %plan->pool
-  %helpers = load i64, ptr %pool->helpers
+  %helpers = load atomic i64, ptr %pool->helpers acquire, align 8
   %enough = icmp uge i64 %helpers, %wanted
   br i1 %enough, label %ready, label %grow
 ready:
@@ -122,7 +122,7 @@ grow:
 grown:
   call void @Py_DecRef(ptr %result)
   ; The system may have refused some of the threads.
-  %started = load i64, ptr %pool->helpers
+  %started = load atomic i64, ptr %pool->helpers acquire, align 8
   %available = add i64 %started, 1
   %granted = call i64 @llvm.umin.i64(i64 %available, i64 %workers)
   ret i64 %granted

@@ -36,7 +36,7 @@ done:
 
 define internal void @share_stage(ptr %worker, ptr %launch, ptr %plan, ptr %stage) nounwind {
   %pool = load ptr, ptr %plan->pool
-  %helpers = load i64, ptr %pool->helpers
+  %helpers = load atomic i64, ptr %pool->helpers acquire, align 8
   %wanted = load i64, ptr %plan->max_workers
   %available = add i64 %helpers, 1
   %workers = call i64 @llvm.umin.i64(i64 %wanted, i64 %available)

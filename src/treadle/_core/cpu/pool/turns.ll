@@ -1,17 +1,19 @@
-; The path of launch/exclusion.py that every launch with atomics takes. It holds the GIL.
+; The path of launch/exclusion.py that every launch with atomics takes. It may use Python's objects.
+; Each change to the claims is one call, which is atomic without the GIL too.
 
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare void @Py_DecRef(ptr)
 declare ptr @PyTuple_Pack(i64, ...)
 declare ptr @PyLong_FromUnsignedLong($C_ULONG)
 declare ptr @PyObject_CallOneArg(ptr, ptr)
-declare i32 @PyList_Append(ptr, ptr)
-declare i64 @PyList_Size(ptr)
-declare ptr @PyList_GetItem(ptr, i64)
-declare i32 @PyList_SetSlice(ptr, i64, i64, ptr)
+declare ptr @PyLong_FromVoidPtr(ptr)
+declare i32 @PyDict_SetItem(ptr, ptr, ptr)
+declare i32 @PyDict_DelItem(ptr, ptr)
+declare i64 @PyDict_Size(ptr)
 
 ; A built-in function bound to (run, ranges_of, claims, wait). Gives `run(argument)`, with the claim
-; (thread, ranges_of, argument) in the list meanwhile. If there are others in it, `wait(claim)` comes first.
+; (thread, ranges_of, argument) in the dictionary meanwhile, under its `id`. If there are others,
+; `wait(claim)` comes first.
 define ptr @run_in_turn(ptr %bound, ptr %argument) nounwind {
 start:
   %run = call ptr @PyTuple_GetItem(ptr %bound, i64 0)
@@ -26,33 +28,35 @@ make:
   %claim = call ptr (i64, ...) @PyTuple_Pack(i64 3, ptr %thread, ptr %ranges_of, ptr %argument)
   call void @Py_DecRef(ptr %thread)
   %no_claim = icmp eq ptr %claim, null
-  br i1 %no_claim, label %failed, label %enter
+  br i1 %no_claim, label %failed, label %name
+name:
+  %key = call ptr @PyLong_FromVoidPtr(ptr %claim)
+  %no_key = icmp eq ptr %key, null
+  br i1 %no_key, label %done, label %enter
 enter:
-  %status = call i32 @PyList_Append(ptr %claims, ptr %claim)
-  call void @Py_DecRef(ptr %claim)
+  %status = call i32 @PyDict_SetItem(ptr %claims, ptr %key, ptr %claim)
   %not_entered = icmp ne i32 %status, 0
-  br i1 %not_entered, label %failed, label %look
+  br i1 %not_entered, label %done, label %look
 look:
-  %count = call i64 @PyList_Size(ptr %claims)
+  %count = call i64 @PyDict_Size(ptr %claims)
   %is_alone = icmp eq i64 %count, 1
   br i1 %is_alone, label %execute, label %queue
 queue:
   %waited = call ptr @PyObject_CallOneArg(ptr %wait, ptr %claim)
   call void @Py_DecRef(ptr %waited)
   %interrupted = icmp eq ptr %waited, null
-  br i1 %interrupted, label %find, label %execute
+  br i1 %interrupted, label %leave, label %execute
 execute:
   %outcome = call ptr @PyObject_CallOneArg(ptr %run, ptr %argument)
-  br label %find
-find:
-  %result = phi ptr [null, %queue], [%outcome, %execute], [%result, %find]
-  %position = phi i64 [0, %queue], [0, %execute], [%following, %find]
-  %following = add i64 %position, 1
-  %entry = call ptr @PyList_GetItem(ptr %claims, i64 %position)
-  %is_own = icmp eq ptr %entry, %claim
-  br i1 %is_own, label %leave, label %find
+  br label %leave
 leave:
-  call i32 @PyList_SetSlice(ptr %claims, i64 %position, i64 %following, ptr null)
+  %given = phi ptr [null, %queue], [%outcome, %execute]
+  call i32 @PyDict_DelItem(ptr %claims, ptr %key)
+  br label %done
+done:
+  %result = phi ptr [null, %name], [null, %enter], [%given, %leave]
+  call void @Py_DecRef(ptr %key)
+  call void @Py_DecRef(ptr %claim)
   ret ptr %result
 failed:
   ret ptr null
