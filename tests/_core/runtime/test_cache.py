@@ -33,6 +33,21 @@ def test_an_entry_is_built_once(cache):
     assert cache.usage().entries == 2
 
 
+def test_an_entry_that_is_open_on_windows_stays_without_a_complaint(cache, tmp_path, monkeypatch):
+    def refuse(*paths):
+        raise PermissionError
+
+    cache.writer("a")(b"old")
+    with monkeypatch.context() as windows:
+        windows.setattr(sys, "platform", "win32")
+        windows.setattr(cache_module.log, "warn", pytest.fail)
+        windows.setattr(os, "replace", refuse)
+        cache.writer("a")(b"new")
+        windows.setattr(os, "remove", refuse)
+        cache.clear()
+    assert cache.get("a") == b"old" and len(os.listdir(tmp_path)) == 1
+
+
 def test_a_failed_build_leaves_nothing(cache, tmp_path):
     with pytest.raises(ZeroDivisionError):
         cache.get_or_build("a", lambda: 1 // 0)

@@ -1,9 +1,11 @@
 """How snippets are compiled for the CPU: with which compiler, how often, and from which headers."""
 
 import importlib.util
+import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import uuid
 from unittest import mock
 
@@ -11,6 +13,7 @@ import pytest
 
 import treadle as wp
 from treadle._core.settings.build_options import BuildInputs
+from treadle._core.settings.command_lines import split_command
 from treadle._core.snippets import host
 from treadle._core.snippets.includes import included_files
 
@@ -92,3 +95,52 @@ def test_without_a_compiler_the_error_names_the_extra(no_system_compiler, monkey
 @pytest.mark.skipif(importlib.util.find_spec("ziglang") is None, reason="needs the extra `cpp`")
 def test_the_extra_stands_in_for_the_system_compiler(no_system_compiler):
     assert results_of("return sqrtf(16.0f) + wp::length(wp::vec2(3, 4));") == [9]
+
+
+@pytest.mark.parametrize("target", ["aarch64-macos", "x86_64-windows-gnu"])
+def test_the_headers_compile_against_those_of_other_systems(target, tmp_path):
+    pytest.importorskip("ziglang")
+    entry = """
+        using namespace treadle_fibers;
+        TREADLE_SNIPPET void entry(unsigned long long* slots) { *slots = abs(-1ll) + isnan(M_PI) + sqrt(2.0f); }
+        TREADLE_SNIPPET void lanes(unsigned long long* slots) { run_block(entry, *slots, 32, 2); }
+        #ifdef __APPLE__  // Unless _XOPEN_SOURCE comes first, a context has no room for the registers.
+        static_assert(sizeof(ucontext_t) > sizeof(*ucontext_t().uc_mcontext));
+        #endif
+    """
+    (tmp_path / "snippet.cpp").write_text(host.whole_source([], [entry]), encoding="utf-8")
+    flags = ["-std=c++17", "-DTREADLE_CPU", *host._WITHOUT_CPP_LIBRARY, "-Werror", "-c", "snippet.cpp", "-o", "out.o"]
+    command = [sys.executable, "-m", "ziglang", "cc", "-target", target, *flags]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert (b"-export:entry" in (tmp_path / "out.o").read_bytes()) == ("windows" in target)
+
+
+@pytest.mark.parametrize(("system", "path"), [("win32", r"-IC:\src\lib"), ("linux", "-IC:srclib")])
+def test_a_backslash_escapes_only_where_it_is_no_part_of_paths(system, path, monkeypatch):
+    monkeypatch.setattr(sys, "platform", system)
+    assert split_command(r'-IC:\src\lib "-DA=b c" -D#') == [path, "-DA=b c", "-D#"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="names POSIX paths")
+@pytest.mark.parametrize("has_tools", [True, False])
+def test_a_mac_without_the_developer_tools_uses_the_extra(has_tools, monkeypatch):
+    pytest.importorskip("ziglang")
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(shutil, "which", lambda name: f"/usr/bin/{name}")
+    monkeypatch.setattr(
+        subprocess, "run", lambda command, **_: subprocess.CompletedProcess(command, 2 * (not has_tools))
+    )
+    assert os.path.basename(host._compiler(False)[0]) == ("c++" if has_tools else "zig")
+
+
+def test_libraries_that_earlier_runs_could_not_delete_are_deleted(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    for name in ("treadle-snippet-old", "treadle-snippet-new", "another-old"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "snippet.so").touch()
+        if name.endswith("old"):
+            os.utime(tmp_path / name / "snippet.so", (1e9, 1e9))
+    host._remove_leftovers.__wrapped__()
+    assert sorted(os.listdir(tmp_path)) == ["another-old", "treadle-snippet-new"]

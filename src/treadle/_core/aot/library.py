@@ -23,6 +23,7 @@ from treadle._core.errors import ArgumentTypeError, ArgumentValueError
 from treadle._core.ir.building import build_lock
 from treadle._core.runtime.launch.kernels import Kernel
 from treadle._core.runtime.launch.modules import Module, as_module
+from treadle._core.settings.command_lines import split_command
 from treadle._core.settings.launch import LaunchConfig
 from treadle._core.types.annotations import ArrayType, describe_value, type_repr
 from treadle._version import VERSION
@@ -106,7 +107,7 @@ def export(
         contents[folder / "CMakeLists.txt"] = cmake.LISTS.encode()
     files.write_together(contents)
     library = folder / f"lib{name}{c_files.LIBRARY_SUFFIX}"
-    command = [*(shlex.split(os.environ.get("CC", "")) or ["cc"]), "-O2", "-shared", "-fPIC", "-pthread"]
+    command = [*(split_command(os.environ.get("CC", "")) or ["cc"]), "-O2", "-shared", "-fPIC", "-pthread"]
     command += ["-fvisibility=hidden"]
     command += [flag for _, flags in others.values() for flag in flags if not flag.startswith("-std=")]
     command += [*map(str, sources), "-o", str(library), "-ldl", "-lm", *["-lstdc++"] * bool(others)]

@@ -5,7 +5,8 @@ import os
 import threading
 from collections.abc import Iterator
 
-_STACK_BYTES = 32 << 20  # Pages that are never touched cost nothing.
+# Pages that are never touched cost nothing, except on Windows, which counts them against its commit limit.
+_STACK_BYTES = (8 if os.name == "nt" else 32) << 20
 _lock = threading.RLock()
 
 

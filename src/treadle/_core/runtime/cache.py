@@ -73,7 +73,7 @@ class KernelCache:
 
     def clear(self) -> None:
         for path, _ in _own_files(self.folder):
-            with contextlib.suppress(FileNotFoundError):
+            with _unless_gone_or_open():
                 os.remove(path)
         _remove_modules(self.folder)
 
@@ -143,12 +143,16 @@ def _write(folder: str, name: str, contents: bytes) -> None:
     try:
         with open(partial, "xb") as file:
             file.write(_checksum(name, contents) + contents)
-        # Another process may have cleared the cache meanwhile.
-        with contextlib.suppress(FileNotFoundError):
+        with _unless_gone_or_open():  # Another process may have cleared the cache, or be reading the old entry.
             os.replace(partial, os.path.join(folder, name + _ENTRY_SUFFIX))
     finally:
         with contextlib.suppress(OSError):
             os.remove(partial)
+
+
+def _unless_gone_or_open() -> contextlib.suppress:
+    """Windows neither replaces nor deletes a file that is open."""
+    return contextlib.suppress(FileNotFoundError, *[PermissionError] * (sys.platform == "win32"))
 
 
 def _own_files(folder: str) -> Iterator[tuple[str, os.stat_result]]:

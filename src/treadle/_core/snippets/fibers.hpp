@@ -3,6 +3,7 @@
 #ifdef __APPLE__
 #define _XOPEN_SOURCE 700
 #define _DARWIN_C_SOURCE
+#pragma clang diagnostic ignored "-Wdeprecated-declarations"
 #endif
 #include <stdlib.h>
 
@@ -10,7 +11,7 @@
 extern "C" {
 void* ConvertThreadToFiber(void*);
 int ConvertFiberToThread();
-void* CreateFiber(size_t, void (*)(void*), void*);
+void* CreateFiberEx(size_t, size_t, unsigned long, void (*)(void*), void*);
 void DeleteFiber(void*);
 void SwitchToFiber(void*);
 }
@@ -27,7 +28,9 @@ struct Fiber {
     void* handle;
     void adopt() { handle = ConvertThreadToFiber(nullptr); }
     void leave() { ConvertFiberToThread(); }
-    void start(void (*run)()) { handle = CreateFiber(STACK_BYTES, [](void* run) { ((void (*)())run)(); }, (void*)run); }
+    void start(void (*run)()) {  // The stack is only reserved. CreateFiber would commit all of it.
+        handle = CreateFiberEx(0, STACK_BYTES, 0, [](void* run) { ((void (*)())run)(); }, (void*)run);
+    }
     void end() { DeleteFiber(handle); }
     void switch_to(Fiber& next) { SwitchToFiber(next.handle); }
 };

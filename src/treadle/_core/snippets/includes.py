@@ -8,10 +8,11 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from treadle._core.settings.command_lines import split_command
 
 # A definition counts too, since `#include NAME` may use it.
 _NAMED_FILE = re.compile(r'(?:#\s*(?:include|include_next|define\s+\w+)|__has_include\s*\()\s*["<]([^">\n\0]+)[">]')
@@ -22,7 +23,7 @@ def included_files(text: str, options: Mapping[str, Any]) -> dict[str, str | Non
     """The contents of each path at which the compiler may look for a header, or None if no file is there."""
     extra = options.get("extra_build_options")
     folders, pending = list(extra.include_dirs if extra else ()), [("", name) for name in _NAMED_FILE.findall(text)]
-    for flag, value in _FLAG.findall("\n".join(shlex.split(options.get("cpu_compiler_flags") or ""))):
+    for flag, value in _FLAG.findall("\n".join(split_command(options.get("cpu_compiler_flags") or ""))):
         if flag == "-include" or flag.startswith("-D"):
             pending.append(("", value.strip('"<>')))
         else:

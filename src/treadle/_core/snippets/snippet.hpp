@@ -19,6 +19,7 @@ using uintptr_t = unsigned long long;
 #define INT_MIN (-INT_MAX - 1)
 #define M_PI 3.14159265358979323846
 #else
+#define _USE_MATH_DEFINES  // for M_PI on Windows
 #include <float.h>
 #include <limits.h>
 #include <math.h>
@@ -48,6 +49,7 @@ inline float frexp(float x, int* exponent) { return frexpf(x, exponent); }
 inline float modf(float x, float* whole) { return modff(x, whole); }
 inline float abs(float x) { return fabsf(x); }
 inline double abs(double x) { return fabs(x); }
+#ifndef _MSC_VER  // Its C headers have the rest.
 inline long abs(long x) { return labs(x); }
 inline long long abs(long long x) { return llabs(x); }
 #undef isfinite
@@ -56,6 +58,7 @@ inline long long abs(long long x) { return llabs(x); }
 template <class T> bool isfinite(T x) { return __builtin_isfinite(double(x)); }
 template <class T> bool isinf(T x) { return __builtin_isinf(double(x)); }
 template <class T> bool isnan(T x) { return __builtin_isnan(double(x)); }
+#endif
 #endif
 
 #ifdef __CUDACC__
@@ -66,6 +69,8 @@ template <class T> bool isnan(T x) { return __builtin_isnan(double(x)); }
 
 #ifdef TREADLE_EXPORTED
 #define TREADLE_SNIPPET extern "C" __attribute__((visibility("hidden")))
+#elif defined(TREADLE_CPU) && defined(_WIN32)
+#define TREADLE_SNIPPET extern "C" __declspec(dllexport)
 #elif defined(TREADLE_CPU)
 #define TREADLE_SNIPPET extern "C" __attribute__((visibility("default")))
 #else

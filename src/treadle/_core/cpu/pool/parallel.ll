@@ -13,9 +13,10 @@ declare i32 @PyThread_acquire_lock(ptr, i32)
 declare i32 @PyThread_acquire_lock_timed(ptr, i64, i32)
 declare void @PyThread_release_lock(ptr)
 declare $C_ULONG @PyThread_start_new_thread(ptr, ptr)
+declare i32 @$YIELD()
 
-; Grows the pool to %wanted helpers, or as far as the system allows. The GIL is held throughout, so that neither
-; another thread nor Ctrl-C can find a helper half started.
+; Grows the pool to %wanted helpers, or as far as the system allows. The caller holds a lock, and no Python code runs
+; here, so neither another thread nor Ctrl-C can find a helper half started.
 define void @start_helpers(ptr %pool, i64 %wanted, i64 %cores) nounwind {
   store ptr @run_parallel, ptr %pool->run_parallel
   %old_nap_lock = load ptr, ptr %pool->nap_lock
@@ -48,7 +49,7 @@ start:
   %refused = icmp eq $C_ULONG %thread, -1
   br i1 %refused, label %give_up, label %started
 started:
-  store i64 %index, ptr %pool->helpers
+  store atomic i64 %index, ptr %pool->helpers release, align 8
   br label %next
 give_up:
   call void @PyThread_free_lock(ptr %wake_lock)
@@ -185,6 +186,12 @@ nap:
   ; Naps grow with the wait, which makes it at most a sixteenth longer. The poll is for Ctrl-C.
   call i32 %poll(ptr %worker)
   %fraction = udiv i64 %waited, 16
+  %is_too_short = icmp ult i64 %fraction, $TIMER_TICK
+  br i1 %is_too_short, label %give_way, label %sleep
+give_way:
+  call i32 @$YIELD()
+  br label %look
+sleep:
   %nanoseconds = call i64 @llvm.umin.i64(i64 %fraction, i64 $LONGEST_NAP)
   %microseconds = call i64 @divide_up(i64 %nanoseconds, i64 1000)
   %nap_lock = load ptr, ptr %pool->nap_lock

@@ -121,6 +121,10 @@ _FLOAT_MODES = {
     ),
 }
 
+# On Windows a timed wait ends only at a tick of the system's clock.
+_ON_WINDOWS = {"C_ULONG": "i32", "YIELD": "SwitchToThread", "TIMER_TICK": 15_625_000}
+_ON_POSIX = {"C_ULONG": "i64", "YIELD": "sched_yield", "TIMER_TICK": 0}
+
 if sys.version_info >= (3, 13):
     _CLOCK_DECLARATION = "declare i32 @PyTime_PerfCounterRaw(ptr)"
     _READ_CLOCK = "%out = alloca i64\n call i32 @PyTime_PerfCounterRaw(ptr %out)\n %time = load i64, ptr %out"
@@ -140,7 +144,7 @@ def llvm_text(name: str, target: Target) -> str:
         **dict(
             zip(("SAVE_FLOAT_MODE", "SET_FLOAT_MODE"), _FLOAT_MODES.get(target.architecture, ("", "")), strict=True)
         ),
-        "C_ULONG": "i32" if os.name == "nt" else "i64",
+        **(_ON_WINDOWS if target.is_windows else _ON_POSIX),
     }
     text = re.sub(r"\$(\w+)", lambda match: str(values[match[1]]), _read("common") + _read(name))
     numbers = itertools.count()
