@@ -105,6 +105,57 @@ def test_an_operator_and_its_gradient_join_their_graph(device):
         assert (y.list(), gradient.list()) == ([value * value] * 8, [2 * value] * 8)
 
 
+class DeviceTensor:
+    """What an operator asks of a tensor on CUDA."""
+
+    is_cpu = False
+
+    def __init__(self, values, dtype):
+        self.shape, self.dtype, self.data_ptr = values.shape, dtype, lambda: values.ptr
+
+    def detach(self):
+        return self
+
+    resolve_neg = contiguous = detach
+
+
+@pytest.mark.parametrize("whose", ["theirs", "ours"])
+def test_only_our_own_graph_keeps_the_tensors_of_an_operator(double, monkeypatch, whose):
+    torch = pytest.importorskip("torch")
+    from treadle._core.interop import torch_ops
+
+    theirs, x, y = their_stream(wp.get_device()), wp.full(8, 3.0), wp.zeros(8)
+    text, _ = Operation(KernelFunction(square, 1, ()).plan([Operand((8,), wp.float32)], None, None)[0]).encode()
+    tensors = [DeviceTensor(each, torch.float32) for each in (x, y)]
+    monkeypatch.setattr(torch_ops, "_allocate", lambda *_: tensors[1:])
+    monkeypatch.setattr(torch_ops, "stream_to_torch", wp.get_stream)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: theirs)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    with TheirGraph(theirs) if whose == "theirs" else wp.ScopedCapture() as capture:
+        torch_ops._run(text, (), place := torch.device("cuda:0"), place, tensors[:1])
+    left = weakref.WeakSet(tensors)
+    tensors.clear()
+    capture.replay() if whose == "theirs" else wp.capture_launch(capture.graph)
+    assert y.list() == [9] * 8 and len(left) == (0 if whose == "theirs" else 2)
+
+
+def test_their_graph_keeps_our_arrays_and_not_their_tensors(double, monkeypatch):
+    theirs, memory, y = their_stream(wp.get_device()), wp.zeros(8), wp.zeros(8)
+    use_as_torch_stream(monkeypatch, theirs)
+    freed = []
+    tensor = Tensor(wp.array(ptr=memory.ptr, shape=8, dtype=float, deleter=lambda *_: freed.append(True)), theirs)
+    with TheirGraph(theirs) as graph:
+        with wp.ScopedStream(theirs, sync_exit=True):
+            wp.from_dlpack(tensor).fill_(2.0)
+        wp.launch(square, 8, [tensor, between := wp.empty(8)])
+        wp.copy(y, between, stream=theirs)
+        wp.launch(square, 8, [tensor, unused := wp.empty(8)])
+    kept = weakref.ref(unused._owner)
+    del tensor, between, unused
+    graph.replay()
+    assert y.list() == [4] * 8 and freed and kept() is not None
+
+
 def test_our_graph_can_be_part_of_theirs(device):
     x, y, theirs = wp.full(8, 2.0), wp.zeros(8), their_stream(device)
     with wp.ScopedCapture() as ours:

@@ -90,8 +90,18 @@ def test_pooled_and_plain_memory_is_given_back(double):
     assert wp.get_mempool_used_mem_current() == used
     names = [call["call"] for call in calls if call["call"].startswith(("cuMemAlloc", "cuMemFree"))]
     assert names == ["cuMemAllocAsync", "cuMemAlloc", "cuMemFreeAsync", "cuMemFree"]
-    wp.set_mempool_release_threshold("cuda:0", 0.5)
-    assert wp.get_mempool_release_threshold() == wp.get_device().total_memory // 2
+
+
+def test_the_pool_keeps_freed_memory_unless_someone_has_chosen(double):
+    device = wp.get_device()
+    for chosen, expected in ((0.5, device.total_memory // 2), (0, device.total_memory // 8)):
+        wp.set_mempool_release_threshold(device, chosen)
+        assert wp.get_mempool_release_threshold() == chosen * device.total_memory
+        del device.memory.pool  # as before its first use
+        with double.recording() as calls:
+            wp.empty(8)
+        assert ("cuMemPoolSetAttribute" in [call["call"] for call in calls]) == (not chosen)
+        assert wp.get_mempool_release_threshold() == expected
 
 
 def test_memory_outlives_its_work_on_another_stream(device):

@@ -1,4 +1,6 @@
+import copy
 import gc
+import pickle
 
 import numpy as np
 import pytest
@@ -364,3 +366,57 @@ def test_an_exported_program_has_the_gradient():
 
     torch.export.export(Wave(), (x.detach(),)).module()(x).sum().backward()
     torch.testing.assert_close(x.grad, 2 * (x.cos() * x + x.sin()))
+
+
+def test_the_vectorised_forms_of_torch_autograd():
+    functional, x, y = torch.autograd.functional, random(3), random(4)[1:]
+
+    def derivatives(wave):
+        def f(x, y):
+            return wave(x, y, 2.0)
+
+        forward = functional.jacobian(f, (x, y), vectorize=True, strategy="forward-mode")
+        reverse = functional.jacobian(f, (x, y), vectorize=True, create_graph=True)
+        second = functional.hessian(lambda x, y: f(x, y).sum(), (x, y), vectorize=True)
+        return forward, reverse, second, torch.autograd.grad(reverse[0].sum(), x)
+
+    torch.testing.assert_close(*map(derivatives, (wp.torch_op(kernels.wave), lambda x, y, s: s * x.sin() * y)))
+
+
+def test_functionalize():
+    wave, x = wp.torch_op(kernels.wave), random(2, 3, requires_grad=False)
+
+    def slopes(f):
+        pure = torch.func.functionalize(lambda x: f(x.clone().mul_(2), x, 1.0).add_(x).sum())
+        return pure(x[0]), torch.vmap(torch.func.grad(pure))(x)
+
+    torch.testing.assert_close(slopes(wave), slopes(lambda x, y, scale: x.sin() * y))
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wave, self.scale = wp.torch_op(kernels.wave), 2.0
+
+    def forward(self, x):
+        return self.wave(x, x, scale=self.scale)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
+@pytest.mark.parametrize("way", ["deepcopy", "pickle", "fx", "jit"])
+def test_a_model_can_be_copied_and_traced(way):
+    made = {
+        "deepcopy": copy.deepcopy,
+        "pickle": lambda model: pickle.loads(pickle.dumps(model)),
+        "fx": torch.fx.symbolic_trace,
+        "jit": lambda model: torch.jit.trace(model, torch.ones(2)),
+    }[way](Model())
+    made(x := random(5)).sum().backward()
+    torch.testing.assert_close(x.grad, 2 * (x.cos() * x + x.sin()))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
+def test_a_trace_does_not_freeze_a_number_that_is_a_tensor():
+    wave = wp.torch_op(kernels.wave)
+    with pytest.raises(TypeError, match=r"'scale'.*torch\.export"):
+        torch.jit.trace(lambda x: wave(x, x, x[0]), torch.ones(2))

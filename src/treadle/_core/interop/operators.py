@@ -43,6 +43,7 @@ def torch_op(
     output's number of dimensions. Wherever a shape goes, so can a function of the inputs. Without `save_outputs`, a
     backward pass that reads the outputs runs the kernel again. `name` is the operator's, as "namespace::name".
     """
+    made_by = functools.partial(torch_op, **locals())
     _require_subject(kernel)
     if name is not None and not (name.count("::") == 1 and all(map(str.isidentifier, name.split("::")))):
         raise ArgumentValueError(f'the name of an operator has the form "namespace::name", got {name!r}')
@@ -50,7 +51,7 @@ def torch_op(
 
     key = name or torch_ops.new_name(kernel.__name__)
     function = _new_function(kernel, num_outputs, _names(in_out_argnames), block_dim, save_outputs, True, key)
-    return torch_ops.Operator(function, launch_dims, output_dims)
+    return torch_ops.Operator(function, launch_dims, output_dims, made_by)
 
 
 class JaxModulePreloadMode(enum.IntEnum):

@@ -10,8 +10,11 @@ from treadle._core.runtime.graphs.capture import ScopedCapture
 
 
 @contextlib.contextmanager
-def on_their_stream(device: Any, handle: int) -> Iterator[None]:
-    """If the framework is capturing, the work joins its graph, which then keeps the kernels and temporaries alive."""
+def on_their_stream(device: Any, handle: int) -> Iterator[bool]:
+    """If the framework is capturing, the work joins its graph, which then keeps the kernels and temporaries alive.
+
+    Gives whether that is so.
+    """
     from treadle._core.runtime.cuda.releases import outside_graphs
 
     theirs = device.stream_at(handle)
@@ -19,4 +22,4 @@ def on_their_stream(device: Any, handle: int) -> Iterator[None]:
     is_new = theirs.is_capturing and device.capture_of(handle) is None
     joined = ScopedCapture(stream=theirs, external=True) if is_new else contextlib.nullcontext()
     with device.using(theirs), joined, outside_graphs():
-        yield
+        yield is_new

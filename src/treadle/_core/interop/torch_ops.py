@@ -6,11 +6,15 @@ import collections
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._C._functorch import TransformType, is_legacy_batchedtensor
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch._library.custom_ops import CustomOpDef
+from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
 
 from treadle._core.errors import ArgumentValueError
 from treadle._core.interop.pure.buffers import Buffer
@@ -36,9 +40,13 @@ def new_name(name: str) -> str:
 
 
 class Operator(CustomOpDef):
-    """Its schema has a parameter for each leaf. A call of this object also takes structs, and tensors for numbers."""
+    """Its schema has a parameter for each leaf. A call of this object also takes structs, and tensors for numbers.
 
-    def __init__(self, function: Function, launch_dims: Any, output_dims: Any) -> None:
+    `made_by` makes another, and is what a pickle holds.
+    """
+
+    def __init__(self, function: Function, launch_dims: Any, output_dims: Any, made_by: Callable[[], Any]) -> None:
+        self._made_by = made_by
         self._signature = signature = function.signature
         self._launch_dims, self._output_dims = launch_dims, output_dims
         # Dynamo puts a call of this in its graph, and only the tracing of autograd sees what it is made of.
@@ -51,6 +59,13 @@ class Operator(CustomOpDef):
         namespace, _, name = function.key.partition("::")
         super().__init__(namespace, name, f"({', '.join(inputs)}) -> ({', '.join(outputs)})", self._decompose)
         self.__name__ = signature.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._made_by, ()
+
+    def __deepcopy__(self, memo: Any) -> Operator:
+        """Copies of a model share it, as they share functions."""
+        return self
 
     def _register_to_dispatcher(self, *tags: Any) -> None:
         """The usual autograd kernel of a custom operator refuses `torch.func`, and drops tangents."""
@@ -65,12 +80,27 @@ class Operator(CustomOpDef):
         results = self._call(list(leaves), evaluate(self._launch_dims, inputs), evaluate(self._output_dims, inputs))
         return results[0] if len(results) == 1 else results
 
+    def _record_by_name(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        """For `torch.jit.trace`, which would take the shapes of a plan for constants."""
+        for path, leaf in zip(self._signature.input_paths, leaves, strict=True):
+            if path not in self._signature.arrays and isinstance(leaf, torch.Tensor | list | tuple):
+                problem = "torch.jit.trace records only tensors for arrays, and plain numbers; use torch.export"
+                self._signature.refuse(path, TypeError(problem))
+        results = self._opoverload(*leaves)
+        return results if isinstance(results, tuple) else (results,)
+
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         signature = self._signature
         inputs = signature.bind(args, keywords)
         leaves = signature.flatten(inputs)
-        dims = evaluate(self._launch_dims, inputs), evaluate(self._output_dims, inputs)
-        results = self._call([_traceable(leaf) for leaf in leaves], *dims)
+        for leaf in leaves:
+            if isinstance(leaf, torch.fx.Proxy):
+                return leaf.tracer.create_proxy("call_function", self, args, keywords)
+        plain = [_traceable(leaf) for leaf in leaves]
+        if torch.jit.is_tracing():
+            results = self._record_by_name(plain)
+        else:
+            results = self._call(plain, evaluate(self._launch_dims, inputs), evaluate(self._output_dims, inputs))
         values = dict(zip([*signature.input_paths, *signature.output_paths], [*leaves, *results], strict=True))
         outputs = signature.nest(signature.outputs, values)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -136,14 +166,47 @@ def _dtype(scalar: Any) -> torch.dtype:
 
 def _apply(operation: Operation, device: torch.device, operands: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     operation.require()
+    if any(map(is_legacy_batchedtensor, operands)):
+        return _apply_to_legacy_batch(operation, device, operands)
+    is_transformed = torch._C._are_functorch_transforms_active()
+    if is_transformed and (latest := retrieve_current_functorch_interpreter()).key() == TransformType.Functionalize:
+        rule: Any = FunctorchFunctionalizeAPI(latest)  # An `autograd.Function` can have no rule for it.
+        unwrapped = rule.unwrap_tensors(tuple(operands))
+        with rule.redispatch_to_next():
+            return rule.wrap_tensors(tuple(_apply(operation, device, unwrapped)))
     # A transformation of `torch.func` hides from its inner ones whether the outer ones want a gradient.
     is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
     may_have_tangents = torch.autograd.forward_ad._current_level >= 0
-    if not (is_tracked or may_have_tangents or torch._C._are_functorch_transforms_active()):
+    if not (is_tracked or may_have_tangents or is_transformed):
         return _Transformable.forward(operation, device, *operands)
     recording = operation.recording(list(map(_describe, operands)))
     results = _Transformable.apply(recording, device, *operands)
     return results if recording is operation else results[:-1]
+
+
+def _apply_to_batch(
+    operation: Operation, device: torch.device, operands: Sequence[Any], axes: Sequence[int | None], size: int
+) -> tuple[torch.Tensor, ...]:
+    """The batch is the first axis of each result."""
+    unshared = operation.unshared
+    moved = [
+        x.expand(size if at in unshared else 1, *x.shape) if axis is None else x.movedim(axis, 0)
+        for at, (x, axis) in enumerate(zip(operands, axes, strict=True))
+    ]
+    return tuple(_apply(operation.batched(size), device, moved))
+
+
+def _apply_to_legacy_batch(operation: Operation, device: torch.device, operands: Sequence[Any]) -> list[torch.Tensor]:
+    """`vectorize=True` and `is_grads_batched=True` use an older `vmap`, which asks no rule and tells no level."""
+
+    def has(x: torch.Tensor, level: int) -> bool:  # Any other tensor is expanded to the size that is asked for.
+        return len(torch._remove_batch_dim(x, level, 0, 0)) == len(torch._remove_batch_dim(x, level, 1, 0))
+
+    level = next(level for level in itertools.count() if any(has(x, level) for x in operands))
+    axes = [0 if has(x, level) else None for x in operands]
+    whole = [x if at is None else torch._remove_batch_dim(x, level, 1, 0) for x, at in zip(operands, axes, strict=True)]
+    results = _apply_to_batch(operation, device, whole, axes, len(whole[axes.index(0)]))
+    return [torch._add_batch_dim(result, 0, level) for result in results]
 
 
 class _Transformable(torch.autograd.Function):
@@ -182,12 +245,7 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[int | None], operation: Operation, device: torch.device, *operands: Any) -> Any:
-        size, unshared = info.batch_size, operation.unshared
-        moved = [
-            x.expand(size if at in unshared else 1, *x.shape) if axis is None else x.movedim(axis, 0)
-            for at, (x, axis) in enumerate(zip(operands, axes[2:], strict=True))
-        ]
-        results = tuple(_apply(operation.batched(size), device, moved))
+        results = _apply_to_batch(operation, device, operands, axes[2:], info.batch_size)
         return results, (0,) * len(results)
 
 
@@ -244,12 +302,14 @@ def _run(
     ours = CPU if device.type == "cpu" else device_from_torch(device)
 
     def share(tensor: torch.Tensor) -> Buffer:
-        return Buffer(CPU if tensor.is_cpu else ours, tensor.data_ptr(), *_describe(tensor), tensor.detach())
+        # A graph of PyTorch's has a pool for its tensors, and "reduce-overhead" raises if anything else holds one.
+        owner = None if is_in_their_graph else tensor.detach()
+        return Buffer(CPU if tensor.is_cpu else ours, tensor.data_ptr(), *_describe(tensor), owner)
 
-    with contextlib.nullcontext() if ours is CPU else _on_current_stream(device, ours):
+    with contextlib.nullcontext(False) if ours is CPU else _on_current_stream(device, ours) as is_in_their_graph:
         results = _allocate(text, symbols, device, token_device, operands)
-        buffers = [share(tensor.resolve_neg().contiguous()) for tensor in operands]
-        Operation.decode(text, symbols).run(ours, buffers, list(map(share, results)))
+        dense = [tensor.resolve_neg().contiguous() for tensor in operands]
+        Operation.decode(text, symbols).run(ours, list(map(share, dense)), list(map(share, results)))
     return results
 
 
@@ -259,11 +319,11 @@ def _run_with_autograd(text: str, symbols: Sequence[Any], device: torch.device, 
 
 
 @contextlib.contextmanager
-def _on_current_stream(place: torch.device, device: Any) -> Iterator[None]:
+def _on_current_stream(place: torch.device, device: Any) -> Iterator[bool]:
     """PyTorch's current stream, unless Treadle's is capturing: then PyTorch's own steps have to go there too."""
     stream = stream_to_torch(device) if device.stream.is_capturing else torch.cuda.current_stream(place)
-    with torch.cuda.stream(stream), on_their_stream(device, stream.cuda_stream):
-        yield
+    with torch.cuda.stream(stream), on_their_stream(device, stream.cuda_stream) as is_in_their_graph:
+        yield is_in_their_graph
 
 
 _library = torch.library.Library("treadle", "FRAGMENT")

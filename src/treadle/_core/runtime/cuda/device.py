@@ -213,6 +213,8 @@ class CudaDevice(Device):
     @contextlib.contextmanager
     def using(self, stream: Stream, sync_enter: bool = False, sync_exit: bool = False) -> Iterator[None]:
         """As `ScopedStream`, but it leaves alone the default device, which all threads share."""
+        if (sync_enter or sync_exit) and stream.is_capturing and not self.stream.is_capturing:
+            sync_enter = sync_exit = False  # A graph cannot be ordered with what runs now; trying would spoil it.
         earlier = self.chosen_streams.get(threading.current_thread())
         self.set_stream(stream, sync_enter)
         try:

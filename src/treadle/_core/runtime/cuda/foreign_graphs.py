@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle._core.cuda.driver import api
+from treadle._core.runtime.cuda.memory import Allocation
+from treadle._core.runtime.devices.device import Span
 
 if TYPE_CHECKING:
     from treadle._core.runtime.cuda.device import CudaDevice
@@ -27,6 +29,16 @@ _new_lock = _lock_function("allocate", ctypes.c_void_p)
 _acquire = _lock_function("acquire", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
 _free_lock = _lock_function("free", None, ctypes.c_void_p)
 _RELEASE = ctypes.cast(_lock_function("release", None, ctypes.c_void_p), ctypes.c_void_p).value
+
+
+def _is_borrowed(held: Any) -> bool:
+    """Whether it is another library's device memory. PyTorch's graphs refuse a tensor of theirs that is kept."""
+    if not (isinstance(held, Span) and held.device.is_cuda):
+        return False
+    owner = held.owner
+    while isinstance(owner, tuple):
+        owner = owner[0]
+    return not isinstance(owner, Allocation)
 
 
 class ForeignGraphs:
@@ -48,7 +60,7 @@ class ForeignGraphs:
             held = cu.cuUserObjectCreate(lock, api.CUhostFn(_RELEASE), 1, _NO_DESTRUCTOR_SYNC)
             cu.cuGraphRetainUserObject(graph, held, 1, _MOVE_REFERENCE)
             self._kept[int(number)] = lock, []
-        self._kept[int(number)][1].extend(objects)
+        self._kept[int(number)][1].extend(each for each in objects if not _is_borrowed(each))
 
     def forget_destroyed(self) -> None:
         # Dropping objects leads here again, so the copy keeps them until the loop has ended.

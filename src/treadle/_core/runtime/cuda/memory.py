@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _ATTACHED_TO_ALL_STREAMS = 1
 _PORTABLE_AND_MAPPED = 3  # pinned for, and visible to, every GPU
+_THRESHOLD = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+_KEPT_IN_POOL = 1 / 8  # of the device's memory
 _OF_KIND = [
     getattr(api.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
     for name in ("MEMORY_TYPE", "IS_MANAGED", "MEMPOOL_HANDLE")
@@ -63,6 +65,7 @@ class Memory:
         device = self.device
         if device.captures_by_handle or device.stream.is_capturing:
             return self.allocate_plain(size)
+        self.pool  # noqa: B018 (its first use sets it up)
         address = self._allocated(device.cu.cuMemAllocAsync, size, device.stream.cuda_stream)
         return address, self._owner(size, device.releases.add, self._return_to_pool, address)
 
@@ -137,16 +140,21 @@ class Memory:
 
     @functools.cached_property
     def pool(self) -> int:
+        """Left as it is, it would give up its free memory at every wait, and map it again for the next temporary."""
         if not self.device.is_mempool_supported:
             raise RuntimeError(f"device '{self.device}' has no memory pool")
-        return int(self.device.cu.cuDeviceGetDefaultMemPool(self.device.handle))
+        with outside_graphs():
+            pool = int(self.device.cu.cuDeviceGetDefaultMemPool(self.device.handle))
+            if not int(cu.cuMemPoolGetAttribute(pool, _THRESHOLD)):  # Otherwise another library has chosen.
+                kept = int(_KEPT_IN_POOL * self.device.total_memory)
+                cu.cuMemPoolSetAttribute(pool, _THRESHOLD, api.cuuint64_t(kept))
+        return pool
 
     def pool_attribute(self, name: str) -> int:
         return int(cu.cuMemPoolGetAttribute(self.pool, getattr(api.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{name}")))
 
     def set_release_threshold(self, size: int) -> None:
-        threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        cu.cuMemPoolSetAttribute(self.pool, threshold, api.cuuint64_t(size))
+        cu.cuMemPoolSetAttribute(self.pool, _THRESHOLD, api.cuuint64_t(size))
 
     # Other devices
 

@@ -117,13 +117,20 @@ def _can_use(device: Device, held: Any) -> bool:
     return not is_strict and (held.pinned or device.can_access(held.device))
 
 
-def capturing_stream(args: Sequence[Any], device: Any) -> Any:
-    """Inside `torch.cuda.graph`, a launch that is given a tensor belongs in that graph. None for any other."""
+def join_torch_graph(args: Sequence[Any], device: Any) -> Any:
+    """Inside `torch.cuda.graph`, a launch that is given a tensor belongs in that graph, which then keeps its arrays.
+
+    Gives the stream that captures, or None for any other launch.
+    """
     torch = sys.modules.get("torch")
     if torch is None or not any(isinstance(value, torch.Tensor) and value.is_cuda for value in args):
         return None
     theirs = device.torch_stream
-    return theirs if theirs.is_capturing and not device.stream.is_capturing else None
+    if not theirs.is_capturing or device.stream.is_capturing:
+        return None
+    arrays = (held for value in args for _, held in arrays_by_path(value))
+    device.keep_for_graphs(*(held.span() if isinstance(held, array) else held for held in arrays), stream=theirs)
+    return theirs
 
 
 def _host_buffer(value: Any) -> np.ndarray | None:

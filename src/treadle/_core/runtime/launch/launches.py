@@ -406,7 +406,7 @@ def _issue(
     if 0 in command.dim and not (record_cmd or global_values["print_launches"]):
         return None
     if stream is None and command.device.is_cuda and getattr(config, "stream", None) is None:
-        stream = arguments.capturing_stream(args, command.device)
+        stream = arguments.join_torch_graph(args, command.device)
     if getattr(stream, "device", None) is command.device:
         with stream.device.using(stream):  # Other libraries' arrays are made ready for the current stream.
             command._bind(args)
