@@ -106,3 +106,10 @@ def iterate(x: wp.array[float], y: wp.array[float], steps: int, out: wp.array[fl
     for step in range(steps):
         wp.launch(wave, len(x), [rows[step % 2], y, 1.5, rows[1 - step % 2]])
     wp.launch(double, len(x), [rows[steps % 2], out])
+
+
+def interleave(x: wp.array[float], out: wp.array[float]):
+    rows = wp.empty((2, len(x)))
+    wp.launch(double, len(x), [x, rows[0]])
+    wp.launch(wave, len(x), [x, x, 1.0, rows[1]])
+    wp.launch(wave, len(x), [rows.flatten()[::2], rows.flatten()[1::2], 1.0, out])

@@ -204,6 +204,16 @@ def test_a_python_function_has_a_gradient(fw):
     assert not tape.launches
 
 
+def test_a_python_function_that_fills_a_temporary_in_parts(fw):
+    def theirs(x):
+        whole = fw.np.concatenate([2 * x, fw.np.sin(x) * x])
+        return fw.np.sin(whole[::2]) * whole[1::2]
+
+    ours, x = fw.op(kernels.interleave), fw.random(4)
+    fw.agree(ours, theirs, x)
+    fw.close(*(fw.func.jvp(f, (x,), (x,)) for f in (ours, theirs)))
+
+
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_a_python_function_with_a_lasting_scratch_array(fw, requires_grad):
     total = wp.zeros(1, requires_grad=requires_grad)

@@ -420,3 +420,27 @@ def test_a_trace_does_not_freeze_a_number_that_is_a_tensor():
     wave = wp.torch_op(kernels.wave)
     with pytest.raises(TypeError, match=r"'scale'.*torch\.export"):
         torch.jit.trace(lambda x: wave(x, x, x[0]), torch.ones(2))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_under_autocast_an_operator_gets_the_type_of_its_kernel(is_compiled):
+    shift, x = wp.torch_op(kernels.shift), random(3, 3)
+
+    def model(shift):
+        with torch.autocast("cpu"):
+            return shift((x @ x)[0], x[1]).sum()
+
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if is_compiled else model
+    ours, theirs = run(shift), run(lambda x, bias: (x := x.float()) * x + bias * x)
+    torch.testing.assert_close(*((loss, torch.autograd.grad(loss, x)) for loss in (ours, theirs)))
+    with pytest.raises(TypeError, match="got bfloat16"):
+        shift(x[0].bfloat16(), x[0])
+
+
+def test_an_operator_takes_our_unsigned_arrays():
+    @wp.kernel
+    def halve(x: wp.array[wp.uint32], out: wp.array[wp.uint32]):
+        out[wp.tid()] = x[wp.tid()] // wp.uint32(2)
+
+    op, x = wp.torch_op(halve), wp.array([2**32 - 2], dtype=wp.uint32, device="cpu")
+    assert op(x).tolist() == op(wp.to_torch(x)).tolist() == [2**31 - 1]

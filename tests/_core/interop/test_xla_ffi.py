@@ -135,6 +135,16 @@ def test_a_python_function_and_its_gradient(double, xla, mode):
     np.testing.assert_allclose(gradient.numpy(), 3 * np.cos(2.0), rtol=1e-5)
 
 
+def test_the_gradient_of_a_temporary_that_is_filled_in_parts(double, xla):
+    op, x = wp.jax_kernel(kernels.interleave), X[0, 0]
+    forward, backward = equations(both_passes(op, x))
+    theirs, token, out, gradient = their_stream(wp.get_device()), wp.zeros(1, dtype=int), wp.zeros(8), wp.zeros(8)
+    xla.execute(forward, theirs, given := wp.array(x), out, token)
+    xla.execute(backward, theirs, given, token, out, gradient)
+    wp.synchronize()
+    np.testing.assert_allclose(gradient.numpy(), jax.grad(lambda x: (op(x)[0] ** 2).sum() / 2)(x), rtol=1e-4)
+
+
 def test_a_tangent_and_a_product_with_the_hessian(double, xla):
     op = wp.jax_kernel(kernels.multiply_in_place, in_out_argnames=["values"])
 
@@ -161,6 +171,15 @@ def test_what_a_command_buffer_may_hold(xla):
     op = wp.jax_callable(kernels.iterate)
     assert targets(both_passes(lambda x: op(x, x, 1), x)) == [replayable, plain]
     assert targets(jax.jit(op).trace(x, x, 1)) == [plain]
+
+
+@pytest.mark.parametrize(("theirs", "declared"), [(1, 1), (99, 3), (None, 3)])
+def test_a_handler_is_for_no_later_version_than_xla(monkeypatch, tmp_path, theirs, declared):
+    (folder := tmp_path / "xla/ffi/api").mkdir(parents=True)
+    if theirs:
+        (folder / "c_api.h").write_text(f"#define XLA_FFI_API_MAJOR 0\n#define XLA_FFI_API_MINOR {theirs}\n")
+    monkeypatch.setattr(jax.ffi, "include_dir", lambda: tmp_path)
+    assert xla_ffi._version.__wrapped__() == (0, declared)
 
 
 def test_an_exception_becomes_an_error_of_xla(double, xla):

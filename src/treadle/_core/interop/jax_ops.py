@@ -26,6 +26,7 @@ from treadle._core.types.annotations import type_repr
 _primitive = Primitive("treadle")
 _primitive.multiple_results = True
 _scalar_of = functools.cache(dtype_from_jax)
+_make_varying: Any = functools.partial(jax.lax.pcast, to="varying") if hasattr(jax.lax, "pcast") else jax.lax.pvary
 
 
 def call(
@@ -82,12 +83,12 @@ def _bind(operation: Operation, operands: Sequence[Any]) -> list[Any]:
         missing = tuple(
             name for name in jax.sharding.get_abstract_mesh().axis_names if name in varying - _varying(aval)
         )
-        alike.append(jax.lax.pcast(x, missing, to="varying") if missing else x)
+        alike.append(_make_varying(x, missing) if missing else x)
     return _primitive.bind(*alike, operation=operation)
 
 
 def _varying(aval: Any) -> frozenset[Any]:
-    return aval.manual_axis_type.varying
+    return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma  # before JAX 0.10
 
 
 @_primitive.def_effectful_abstract_eval

@@ -20,9 +20,15 @@ from treadle._core.errors import ArgumentValueError
 from treadle._core.interop.pure.buffers import Buffer
 from treadle._core.interop.pure.functions import Function, Symbol
 from treadle._core.interop.pure.operations import Operation
-from treadle._core.interop.pure.signatures import Operand, evaluate
+from treadle._core.interop.pure.signatures import Operand, element, evaluate
 from treadle._core.interop.streams import on_their_stream
-from treadle._core.interop.torch_arrays import device_from_torch, dtype_from_torch, stream_to_torch, to_torch
+from treadle._core.interop.torch_arrays import (
+    device_from_torch,
+    dtype_from_torch,
+    dtype_to_torch,
+    stream_to_torch,
+    to_torch,
+)
 from treadle._core.runtime.arrays.dense import array
 from treadle._core.runtime.devices.cpu_device import CPU
 from treadle._core.types import layout, scalars
@@ -51,7 +57,8 @@ class Operator(CustomOpDef):
         self._launch_dims, self._output_dims = launch_dims, output_dims
         # Dynamo puts a call of this in its graph, and only the tracing of autograd sees what it is made of.
         untraced = torch.compiler.disable(functools.partial(_call, function))
-        self._call = torch.compiler.allow_in_graph(lambda *args: untraced(*args))
+        # In PyTorch 2.7 it overlooks that mark on a function that is itself an attribute.
+        self._in_graph = (torch.compiler.allow_in_graph(lambda *args: untraced(*args)),)
         paths = signature.input_paths
         labels = [path if path.isascii() and path.isidentifier() else f"argument{at}" for at, path in enumerate(paths)]
         inputs = [f"{_schema_type(signature.leaves[path])} {label}" for path, label in zip(paths, labels, strict=True)]
@@ -74,10 +81,13 @@ class Operator(CustomOpDef):
         for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
             self._lib.impl(self._name, self._decompose, key)
 
+    def _call(self, inputs: Sequence[Any], leaves: Sequence[Any]) -> tuple[Any, ...]:
+        return self._in_graph[0](leaves, evaluate(self._launch_dims, inputs), evaluate(self._output_dims, inputs))
+
     def _decompose(self, *leaves: Any) -> Any:
         signature = self._signature
         inputs = signature.nest(signature.inputs, dict(zip(signature.input_paths, leaves, strict=True)))
-        results = self._call(list(leaves), evaluate(self._launch_dims, inputs), evaluate(self._output_dims, inputs))
+        results = self._call(inputs, list(leaves))
         return results[0] if len(results) == 1 else results
 
     def _record_by_name(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
@@ -97,10 +107,7 @@ class Operator(CustomOpDef):
             if isinstance(leaf, torch.fx.Proxy):
                 return leaf.tracer.create_proxy("call_function", self, args, keywords)
         plain = [_traceable(leaf) for leaf in leaves]
-        if torch.jit.is_tracing():
-            results = self._record_by_name(plain)
-        else:
-            results = self._call(plain, evaluate(self._launch_dims, inputs), evaluate(self._output_dims, inputs))
+        results = self._record_by_name(plain) if torch.jit.is_tracing() else self._call(inputs, plain)
         values = dict(zip([*signature.input_paths, *signature.output_paths], [*leaves, *results], strict=True))
         outputs = signature.nest(signature.outputs, values)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -126,7 +133,8 @@ def _traceable(value: Any) -> Any:
 def _call(function: Function, leaves: Sequence[Any], launch_dims: Any, output_dims: Any) -> tuple[Any, ...]:
     """A result for each of the signature's `output_paths`."""
     signature = function.signature
-    values = dict(zip(signature.input_paths, map(_stacked, leaves), strict=True))
+    given = zip(signature.input_paths, leaves, strict=True)
+    values = {path: _as_declared(signature.leaves[path], _stacked(leaf)) for path, leaf in given}
     tensors = {path: value for path, value in values.items() if isinstance(value, torch.Tensor)}
     described = [
         _describe(value) if path in tensors else Symbol(value) if isinstance(value, torch.SymInt) else value
@@ -145,6 +153,19 @@ def _call(function: Function, leaves: Sequence[Any], launch_dims: Any, output_di
     results = _apply(Operation(call), device, operands)
     computed = {path: result for (path, _, _), result in zip(call.results, results, strict=True)}
     return tuple(map(computed.get, signature.output_paths))
+
+
+def _as_declared(t: Any, value: Any) -> Any:
+    """Undo what has changed the type of a tensor for an array: autocast, or `to_torch`, which gives integers a sign."""
+    if not (isinstance(value, torch.Tensor) and isinstance(t, ArrayType)) or is_generic(t.dtype):
+        return value
+    scalar = element(t).scalar
+    if value.dtype == (declared := _dtype(scalar)):
+        return value
+    if value.dtype == dtype_to_torch(scalar):
+        return value.view(declared)
+    is_eligible = declared.is_floating_point and value.is_floating_point() and value.dtype != torch.float64
+    return value.to(declared) if is_eligible and torch.is_autocast_enabled(value.device.type) else value
 
 
 def _stacked(value: Any) -> Any:
@@ -213,7 +234,8 @@ class _Transformable(torch.autograd.Function):
     @staticmethod
     def forward(operation: Operation, device: torch.device, *operands: torch.Tensor) -> tuple[torch.Tensor, ...]:
         # The host can read its own token with no wait, but a compiled graph with one could be no CUDA graph.
-        token_device = device if torch.compiler.is_compiling() or device.type != "cuda" else torch.device("cpu")
+        is_compiling = torch._guards.TracingContext.try_get() is not None or torch.compiler.is_compiling()
+        token_device = device if is_compiling or device.type != "cuda" else torch.device("cpu")
         with torch._C._AutoDispatchBelowAutograd():
             return tuple(torch.ops.treadle.run.default(*operation.encode(), device, token_device, operands))
 

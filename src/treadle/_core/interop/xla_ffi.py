@@ -10,6 +10,7 @@ import atexit
 import ctypes
 import functools
 import os
+import re
 import time
 import traceback
 from collections.abc import Callable
@@ -29,7 +30,7 @@ from treadle._core.types import scalars
 # The name of each target, with its platform. XLA may record the last in a command buffer, which is a CUDA graph.
 TARGETS = {"treadle_cpu": "cpu", "treadle_cuda": "CUDA", "treadle_cuda_replayable": "CUDA"}
 
-_VERSION = (0, 3)
+_NEWEST_VERSION = (0, 3)  # whose header these structures were checked against
 _METADATA_EXTENSION, _COMMAND_BUFFER_COMPATIBLE = 1, 1
 _CANCELLED, _UNKNOWN = 1, 2
 _SCALARS = {
@@ -75,6 +76,19 @@ _CallFrame = _extensible(
 )
 
 
+@functools.cache
+def _version() -> tuple[int, ...]:
+    """XLA refuses a handler for a later version than its own, and does not tell that one when it asks."""
+    import jax
+
+    try:
+        with open(os.path.join(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h"), encoding="utf-8") as header:
+            theirs = tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header.read())))
+    except OSError:
+        return _NEWEST_VERSION
+    return min(theirs or _NEWEST_VERSION, _NEWEST_VERSION)
+
+
 def _handle(target: str, frame: Any) -> int | None:
     """Gives the address of an error, or None."""
     if (
@@ -82,7 +96,7 @@ def _handle(target: str, frame: Any) -> int | None:
         and (extension := _Extension.from_address(frame.extension_start)).type == _METADATA_EXTENSION
     ):
         metadata = extension.metadata[0]
-        metadata.api_version = _Version(ctypes.sizeof(_Version), None, *_VERSION)
+        metadata.api_version = _Version(ctypes.sizeof(_Version), None, *_version())
         metadata.traits = _COMMAND_BUFFER_COMPATIBLE if target.endswith("replayable") else 0
         return None
     api = frame.api[0]

@@ -8,6 +8,8 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from treadle._core.interop.pure.buffers import Buffer
 from treadle._core.runtime import observers
 from treadle._core.runtime.arrays.dense import array
@@ -138,8 +140,9 @@ class CompleteTape(Tape):
         room = next((each for each in rooms if each[0] < high and low < each[1]), None)
         if room is None and not needs_gradient:
             return
-        if room is None:
-            rooms.append(room := (low, high, Buffer.allocate(held.device, (high - low,), scalars.uint8)))
+        if room is None:  # Views that come later may take in any other part of the memory.
+            first, last = _bounds(held._owner) or (low, high)
+            rooms.append(room := (first, last, Buffer.allocate(held.device, (last - first,), scalars.uint8)))
             room[2].assign(None)
         if low < room[0] or high > room[1]:
             raise RuntimeError(f"{what} overlaps other views of its array, so make that with requires_grad=True")
@@ -147,6 +150,17 @@ class CompleteTape(Tape):
         held.grad = array._over(region, held.dtype, held.device)
         self._lent_to.append(held)
         self._cleared.add(held.descriptor)
+
+
+def _bounds(owner: Any) -> tuple[int, int] | None:
+    """The range of addresses of an allocation, if it is known. It starts at a multiple of the alignment."""
+    if isinstance(owner, np.ndarray) and owner.flags.c_contiguous:
+        start, size = memory.address_of(owner), owner.nbytes
+    elif hasattr(owner, "address"):  # on a GPU
+        start, size = owner.address, owner.size
+    else:
+        return None
+    return start - start % memory.ALIGNMENT, start + size
 
 
 def _holds_floats(t: Any) -> bool:

@@ -33,6 +33,7 @@ _OF_KIND = [
 class Allocation:
     """The memory is freed when this is collected."""
 
+    address: int
     size: int
     release: weakref.finalize
     borrowers: set[int | None] | None = None  # see `Releases.add_borrowers`
@@ -67,7 +68,7 @@ class Memory:
             return self.allocate_plain(size)
         self.pool  # noqa: B018 (its first use sets it up)
         address = self._allocated(device.cu.cuMemAllocAsync, size, device.stream.cuda_stream)
-        return address, self._owner(size, device.releases.add, self._return_to_pool, address)
+        return address, self._owner(address, size, device.releases.add, self._return_to_pool, address)
 
     def allocate_plain(self, size: int) -> tuple[int, Allocation]:
         return self._allocate_at_once(self.device.cu.cuMemAlloc, size)
@@ -79,7 +80,8 @@ class Memory:
 
     def _allocate_at_once(self, function: Callable[..., Any], size: int, *arguments: Any) -> tuple[int, Allocation]:
         address = self._allocated(function, size, *arguments)
-        return address, self._owner(size, self.device.releases.add_when_idle, self.device.cu.cuMemFree, address)
+        device = self.device
+        return address, self._owner(address, size, device.releases.add_when_idle, device.cu.cuMemFree, address)
 
     def allocate_from(self, allocator: Allocator, size: int) -> tuple[int, Allocation]:
         with self.device.context_guard, outside_graphs():
@@ -90,15 +92,16 @@ class Memory:
             raise ArgumentTypeError(
                 f"an allocator must give an address as an integer, but {allocator!r} gave {address!r}"
             )
-        return int(address), self._owner(size, self.device.releases.add, self._return_to, allocator, address, size)
+        owner = self._owner(int(address), size, self.device.releases.add, self._return_to, allocator, address, size)
+        return owner.address, owner
 
     def _return_to(self, allocator: Allocator, address: int, size: int) -> None:
         with self.device.context_guard:
             allocator.deallocate(address, size)
 
-    def _owner(self, size: int, release_with: Callable[..., weakref.finalize], *call: Any) -> Allocation:
+    def _owner(self, address: int, size: int, release_with: Callable[..., weakref.finalize], *call: Any) -> Allocation:
         owner = Allocation()
-        owner.size, owner.release = size, release_with(owner, *call)
+        owner.address, owner.size, owner.release = address, size, release_with(owner, *call)
         self.device.keep_for_graphs(owner)
         return owner
 
@@ -114,7 +117,7 @@ class Memory:
     def allocate_pinned(self, size: int) -> tuple[int, Allocation]:
         device, owner = self.device, Allocation()
         address = self._allocated(device.cu.cuMemHostAlloc, size, _PORTABLE_AND_MAPPED)
-        owner.size = size
+        owner.address, owner.size = address, size
         owner.release = device.releases.add_when_idle(owner, device.cu.cuMemFreeHost, address, users=gpus.devices())
         return address, owner
 
