@@ -84,7 +84,8 @@ def test_sums_products_and_transposes(anywhere, block, padded):
     assert_same(a.transpose() @ b, A.T @ B)
     assert_same((-a).eval(), -A)
     b += a
-    b *= 0.5
+    b *= 2
+    b /= 4
     b -= b * 3
     assert_same(b, -(A + B))
     assert_same(a, A)
@@ -113,6 +114,13 @@ def test_a_product_that_is_too_wide_to_mark_its_columns():
     product = a @ wide
     product.columns, product.ncol = ints(product.columns.numpy() // step), 20
     assert_same(product, A @ summed(8, 20, rows, columns, values))
+
+
+def test_nnz_may_be_more_than_the_arrays_hold():
+    a, A = pair(23, 5, 5, 12)
+    a.nnz = 100
+    assert_same(a.transpose(), A.T)
+    assert_same(sparse.bsr_compress(a), A)
 
 
 def test_large_blocks():

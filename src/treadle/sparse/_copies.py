@@ -134,8 +134,14 @@ def bsr_copy(
     return padded
 
 
+def _coordinates(matrix: BsrMatrix) -> tuple[wp.array, wp.array]:
+    """For each place, its row or -1, and its column."""
+    count = min(matrix.nnz, matrix.columns.size, matrix.values.size)
+    return matrix.uncompress_rows()[:count], matrix.columns[:count]
+
+
 def _transposed(source: BsrMatrix, scale: float, dtype: Any) -> BsrMatrix:
-    rows, columns = source.uncompress_rows(), source.columns[: source.nnz]
+    rows, columns = _coordinates(source)
     new_rows = arrays.indices(rows.size, source.device)
     arrays.launch_untaped(_columns_in_use, rows.size, [rows, columns, source.ncol, new_rows], source.device)
     grouping = group(source.ncol, source.nrow, new_rows, rows)
@@ -186,8 +192,8 @@ def bsr_compress(
     """
     require_matrix("src", src)
     topology = storing.checked_topology(topology, ("compact", "padded"))
-    columns, blocks = src.columns[: src.nnz], None if structure_only else src.scalar_values
-    rows, _ = select(src, src.uncompress_rows(), columns, blocks if prune_numerical_zeros else None)
+    (rows, columns), blocks = _coordinates(src), None if structure_only else src.scalar_values
+    rows, _ = select(src, rows, columns, blocks if prune_numerical_zeros else None)
     result = assemble(src.nrow, src.ncol, src.dtype, group(src.nrow, src.ncol, rows, columns), blocks)
     storing.store(src, result, topology, with_values=not structure_only, is_update=True)
     return src

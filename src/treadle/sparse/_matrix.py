@@ -188,6 +188,9 @@ class BsrMatrix(_Operand, Generic[BlockType]):
     def __imul__(self, y: Any) -> BsrMatrix:
         return wp.sparse.bsr_scale(self, y)
 
+    def __itruediv__(self, y: Any) -> BsrMatrix:
+        return wp.sparse.bsr_scale(self, 1.0 / arrays.as_number("y", y))
+
     def __imatmul__(self, y: Any) -> BsrMatrix:
         return wp.sparse.bsr_mm(self, y, self)
 

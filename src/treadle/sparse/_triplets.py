@@ -60,7 +60,7 @@ class BsrTripletMap:
 def _select(
     rows: wp.array[int],
     columns: wp.array[int],
-    values: wp.array3d[Any],
+    values: wp.array2d[Any],
     count: wp.array[int],
     nrow: int,
     ncol: int,
@@ -70,18 +70,17 @@ def _select(
     """Gives the row -1 to those that are left out. Zeros are, unless `values` is empty."""
     k = wp.tid()
     row, column = rows[k], columns[k]
-    is_kept = wp.min(row, column) >= 0
+    is_used = (row | column) >= 0
     if count.shape[0] > 0:
-        is_kept = is_kept and k < count[0]
-    if is_kept and (row >= nrow or column >= ncol):
-        wp.atomic_max(beyond, 0, k + 1)
-        is_kept = False
-    is_zero = values.shape[0] > 0
+        is_used &= k < count[0]
+    is_inside, is_wanted = (row < nrow) & (column < ncol), bool(True)
     if values.shape[0] > 0:
-        for i in range(values.shape[1]):
-            for j in range(values.shape[2]):
-                is_zero = values[k, i, j] == values.dtype(0) and is_zero
-    selected[k] = wp.where(is_kept and not is_zero, row, -1)
+        is_wanted = values[k, 0] != values.dtype(0)
+        for component in range(1, values.shape[1]):
+            is_wanted |= values[k, component] != values.dtype(0)
+    selected[k] = wp.where(is_used & is_inside & is_wanted, row, -1)
+    if is_used & (not is_inside):
+        wp.atomic_max(beyond, 0, k + 1)
 
 
 @wp.kernel(enable_backward=False)
@@ -113,7 +112,8 @@ def select(
     """The rows for `group`, and an array that holds 0, or one more than the index of a triplet beyond the matrix."""
     device = matrix.device
     selected, beyond = arrays.indices(rows.size, device), storing.new_veto(device)
-    pruned = wp.empty((0, 1, 1), dtype=matrix.scalar_type, device=device) if pruned is None else pruned
+    pruned = wp.empty(0, dtype=matrix.scalar_type, device=device) if pruned is None else pruned.contiguous()
+    pruned = pruned.reshape((pruned.shape[0], matrix.block_size))
     arguments = [rows, columns, pruned, count, matrix.nrow, matrix.ncol, selected, beyond]
     arrays.launch_untaped(_select, rows.size, arguments, device)
     return selected, beyond
