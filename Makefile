@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CUDA_SOURCES := $(abspath $(VENV)/cuda-sources)
 
-.PHONY: demo test test-cuda12 lint docs package bench stubs torch clean
+.PHONY: demo test test-cuda12 test-pythons test-aarch64 lint docs package bench stubs torch clean
 
 demo: $(VENV)/.has-core
 	$(BIN)/treadle demo
@@ -23,6 +23,14 @@ test-cuda12: $(VENV)/.has-dev $(VENV)/cuda12/.installed
 $(VENV)/cuda12/.installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade --target $(@D) 'cuda-bindings==12.9.*' 'nvidia-cuda-nvrtc-cu12==12.6.77'
 	touch $@
+
+# These need micromamba, mamba or conda. See tools/check_ports.py.
+PYTEST_FLAGS ?= -n auto
+test-pythons: | $(BIN)/python
+	$(BIN)/python tools/check_ports.py --folder $(VENV)/ports $(PYTEST_FLAGS)
+
+test-aarch64: | $(BIN)/python
+	$(BIN)/python tools/check_ports.py --folder $(VENV)/ports --port aarch64 --every=10 $(PYTEST_FLAGS)
 
 lint: $(VENV)/.has-dev torch
 	$(BIN)/ruff check .

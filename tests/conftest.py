@@ -4,6 +4,7 @@ import json
 import math
 import os
 import tempfile
+import zlib
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,18 @@ import optional_packages
 from double import Double, can_build_double
 
 pipeline.verifies = True
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every", type=int, default=1, metavar="N", help="run one test in N, for a slow machine")
+
+
+def pytest_collection_modifyitems(config, items):
+    """By name, so that a new test does not change which of the others run."""
+    if (every := config.getoption("every")) > 1:
+        is_kept = {item: zlib.crc32(item.nodeid.encode()) % every == 0 for item in items}
+        config.hook.pytest_deselected(items=[item for item in items if not is_kept[item]])
+        items[:] = filter(is_kept.get, items)
 
 
 def pytest_configure(config):

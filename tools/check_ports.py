@@ -1,7 +1,8 @@
 """Runs the tests on other Pythons, beside other releases of the dependencies, and on an emulated AArch64.
 
 Each port has a conda environment, made by micromamba, mamba or conda from conda-forge, into which Treadle's wheel is
-installed as users would install it. No port has the extras, so the tests that need one skip themselves.
+installed as users would install it. No port has the extras, so the tests that need one skip themselves. AArch64 needs
+what Debian calls qemu-user and g++-aarch64-linux-gnu.
 """
 
 import argparse
@@ -38,7 +39,7 @@ PORTS = {
     "3.13-conda": Port("python=3.13 python-gil llvmlite numpy platformdirs"),
     "3.14": Port("python=3.14 python-gil"),
     "3.14-free-threaded": Port("python=3.14 python-freethreading"),
-    "aarch64": Port("python=3.12 libstdcxx sysroot_linux-aarch64=2.28", is_emulated=True),
+    "aarch64": Port("python=3.12", is_emulated=True),
 }
 
 FOR_TESTS = ("pytest", "pytest-xdist", "mpmath", "pillow")
@@ -69,10 +70,11 @@ def create(port, prefix):
 
 def emulated_python(prefix):
     """A script that is the emulated Python's own `sys.executable`, so that child processes need no binfmt_misc."""
-    script = prefix / "bin" / "python-emulated"
-    emulator = [program("qemu-aarch64", "qemu-aarch64-static"), "-cpu", "neoverse-n1"]
-    emulator += ["-L", prefix / "aarch64-conda-linux-gnu" / "sysroot", "-0", script, prefix / "bin" / "python"]
-    script.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, emulator))} "$@"\n')
+    script, cc, cxx = prefix / "bin" / "python-emulated", *(program(f"aarch64-linux-gnu-{x}") for x in ("gcc", "g++"))
+    libc = subprocess.run([cc, "-print-file-name=libc.so.6"], capture_output=True, text=True, check=True).stdout
+    command = ["env", f"CC={cc}", f"CXX={cxx}", program("qemu-aarch64", "qemu-aarch64-static"), "-cpu", "neoverse-n1"]
+    command += ["-L", Path(libc.strip()).resolve().parents[1], "-0", script, prefix / "bin" / "python"]
+    script.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
     script.chmod(0o755)
     return script
 
