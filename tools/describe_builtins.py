@@ -222,10 +222,13 @@ def page():
         "`Scalar`, `Float` and `Int` stand for any such type, the same one throughout a call. A `Constant` must be "
         "known when the kernel is compiled. A `ref` parameter changes the caller's variable.\n",
     ]
+    anchored = set()
     for subject, entries in sorted(subjects.items()):
         lines.append(f"## {subject}\n\n| Call | Meaning |\n|---|---|")
-        for (_, doc), calls in entries.items():
-            lines.append(f"| {'<br>'.join(f'`{call}`' for call in calls)} | {' '.join(doc.split())} |")
+        for (name, doc), calls in entries.items():
+            anchor = f'<a id="wp.{name}"></a>' * (name not in anchored)
+            anchored.add(name)
+            lines.append(f"| {anchor}{'<br>'.join(f'`{call}`' for call in calls)} | {' '.join(doc.split())} |")
         lines.append("")
     return "\n".join(lines)
 

@@ -10,7 +10,9 @@ from treadle.sparse import _arrays as arrays
 from treadle.sparse._rows import list_rows
 
 BSR_STATUS_SUCCESS = 0
+"""What `BsrMatrix.status_sync` gives if no operation has failed."""
 BSR_STATUS_ROW_CAPACITY_EXCEEDED = 1
+"""What `BsrMatrix.status_sync` gives once a result has not fitted the rows of a padded matrix."""
 
 BlockType = TypeVar("BlockType")
 
@@ -78,10 +80,12 @@ class BsrMatrix(_Operand, Generic[BlockType]):
 
     @property
     def block_shape(self) -> tuple[int, int]:
+        """The rows and columns of a block."""
         return arrays.block_shape_of(self.values.dtype)
 
     @property
     def block_size(self) -> int:
+        """The scalars in a block."""
         return wp.types.type_size(self.values.dtype)
 
     @property
@@ -92,10 +96,12 @@ class BsrMatrix(_Operand, Generic[BlockType]):
 
     @property
     def device(self) -> wp.Device:
+        """Where its arrays lie."""
         return self.values.device
 
     @property
     def requires_grad(self) -> bool:
+        """Whether `values` has a gradient."""
         return self.values.requires_grad
 
     @property
@@ -145,6 +151,7 @@ class BsrMatrix(_Operand, Generic[BlockType]):
         return "success" if self.status_sync() == BSR_STATUS_SUCCESS else "row capacity exceeded"
 
     def clear_status(self) -> None:
+        """Forget that a padded row has overflowed."""
         self._status.zero_()
 
     def notify_nnz_changed(self, nnz: int | None = None, nnz_capacity: int | None = None) -> None:

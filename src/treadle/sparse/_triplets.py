@@ -30,6 +30,7 @@ class BsrTripletMap:
 
     @property
     def device(self) -> wp.Device:
+        """Where its arrays lie."""
         return self._order.device
 
     @property

@@ -281,22 +281,27 @@ class Texture(OpaqueValue):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._format.shape)
 
     @property
     def width(self) -> int:
+        """The texels along u."""
         return self._format.shape[-1]
 
     @property
     def height(self) -> int:
+        """The texels along v; 1 without that axis."""
         return (1, *self._format.shape)[-2]
 
     @property
     def depth(self) -> int:
+        """The texels along w; 1 without that axis."""
         return (1, 1, *self._format.shape)[-3]
 
     @property
     def num_channels(self) -> int:
+        """The numbers in a texel: 1, 2 or 4."""
         return self._format.channels
 
     @property
@@ -306,30 +311,37 @@ class Texture(OpaqueValue):
 
     @property
     def filter_mode(self) -> TextureFilterMode:
+        """Whether a sample blends texels."""
         return self._filter
 
     @property
     def mip_filter_mode(self) -> TextureFilterMode:
+        """Whether a sample blends mip levels."""
         return self._mip_filter
 
     @property
     def num_mip_levels(self) -> int:
+        """The number of levels, the full-sized one included."""
         return self._level_count
 
     @property
     def is_mipmapped(self) -> bool:
+        """Whether there is more than one level."""
         return self._level_count > 1
 
     @property
     def address_mode_u(self) -> TextureAddressMode:
+        """What lies beyond the edges along u."""
         return self._address_modes[0]
 
     @property
     def address_mode_v(self) -> TextureAddressMode:
+        """What lies beyond the edges along v."""
         return self._address_modes[1]
 
     @property
     def address_mode_w(self) -> TextureAddressMode:
+        """What lies beyond the edges along w."""
         return self._address_modes[2]
 
     @property

@@ -354,6 +354,7 @@ class Volume(Identified):
 
     @property
     def is_index(self) -> bool:
+        """Whether this is an index grid, which numbers its voxels and holds no values."""
         return self._grid.kind.is_index
 
     def array(self) -> wp.array:
@@ -361,12 +362,14 @@ class Volume(Identified):
         return _bytes_at(self._words, 0, self._size)
 
     def get_grid_info(self) -> GridInfo:
+        """The grid's name, size, place in its buffer, type and transform."""
         header, name = self._grid.header, grid_checks.text_of(self._grid.header["name"], "the grid")
         position = int(header["index"]), int(header["count"])
         affine = wp.vec3(header["map"]["translation"]), wp.mat33(header["map"]["matrix"])
         return self.GridInfo(name, self._grid.size, *position, self._grid.kind.name, *affine)
 
     def get_voxel_size(self) -> tuple[float, float, float]:
+        """The sides of a voxel, in world space."""
         return tuple(self._grid.header["voxel_size"].astype(np.float32).tolist())
 
     def get_tile_count(self) -> int:
@@ -378,6 +381,7 @@ class Volume(Identified):
         return self._capacities[VOXEL]
 
     def get_rebuild_info(self) -> RebuildInfo:
+        """What `rebuild` makes, and the capacities. For a volume that cannot be rebuilt, None and zeros."""
         if not self.is_rebuildable:
             return self.RebuildInfo(None, 0, 0, 0, 0)
         kind = "voxels" if self._grid.kind.indexes_only_active else "tiles"
@@ -421,6 +425,7 @@ class Volume(Identified):
         return self._grid.features[index]
 
     def get_feature_array_info(self, feature_index: int) -> FeatureArrayInfo:
+        """The name, address, size and type of an array that is stored with the grid."""
         name, offset, value_size, count, kind = self._feature(feature_index)
         return self.FeatureArrayInfo(name, address(self._words) + offset, value_size, count, kind.name if kind else "?")
 

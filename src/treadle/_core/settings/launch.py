@@ -153,10 +153,12 @@ class LaunchConfig(Record):
 
     @property
     def block_threads(self) -> int:
+        """The threads in one block."""
         return math.prod(self.block)
 
     @property
     def threads(self) -> int:
+        """The threads in the whole grid."""
         return math.prod(self.grid) * self.block_threads
 
     def compiler_options(self) -> dict[str, Any]:

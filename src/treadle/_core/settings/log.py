@@ -14,10 +14,17 @@ from treadle._core.settings.scopes import global_values, set_global
 class Logger(Protocol):
     """What `set_logger` takes. `category` and `stacklevel` mean what they do in `warnings.warn`."""
 
-    def debug(self, message: str) -> None: ...
-    def info(self, message: str) -> None: ...
-    def warning(self, message: str, category: Any = None, stacklevel: int = 1) -> None: ...
-    def error(self, message: str) -> None: ...
+    def debug(self, message: str) -> None:
+        """Take a detail, such as a kernel that was built."""
+
+    def info(self, message: str) -> None:
+        """Take a report of progress."""
+
+    def warning(self, message: str, category: Any = None, stacklevel: int = 1) -> None:
+        """Take a warning."""
+
+    def error(self, message: str) -> None:
+        """Take an error that is not raised."""
 
 
 class _DefaultLogger:

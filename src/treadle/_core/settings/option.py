@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 
 from treadle._core.settings.build_options import ModuleBuildOptions
 
-LOG_DEBUG, LOG_INFO, LOG_WARNING, LOG_ERROR = 10, 20, 30, 40
+LOG_DEBUG = 10
+"""The `config.log_level` that also reports each kernel that is built."""
+LOG_INFO = 20
+"""The default `config.log_level`, which also shows the progress of long compilations."""
+LOG_WARNING = 30
+"""The `config.log_level` that shows only warnings and errors."""
+LOG_ERROR = 40
+"""The `config.log_level` that shows only errors."""
 
 
 class DeterministicMode(enum.IntEnum):

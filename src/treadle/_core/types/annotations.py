@@ -120,6 +120,7 @@ class FixedDimensions:
     def __init__(self, kind: Any, ndim: int) -> None:
         self.kind, self.ndim = kind, ndim
         self.__name__ = f"{kind.__name__}{ndim}d"
+        self.__doc__ = f"`wp.{kind.__name__}` with `ndim={ndim}`, as in the annotation `wp.{self.__name__}[float]`."
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.kind(*args, **kwargs | {"ndim": self.ndim})

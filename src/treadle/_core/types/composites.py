@@ -259,6 +259,7 @@ class Transformation(Composite):
 
     @property
     def p(self) -> Any:
+        """A copy of the position. Assign to it to change it."""
         return vector(3, self._wp_scalar_type_).from_buffer_copy(self._buffer)
 
     @p.setter
@@ -267,6 +268,7 @@ class Transformation(Composite):
 
     @property
     def q(self) -> Any:
+        """A copy of the rotation. Assign to it to change it."""
         return quaternion(self._wp_scalar_type_).from_buffer_copy(self._buffer, 3 * ctypes.sizeof(self._type_))
 
     @q.setter
@@ -369,6 +371,12 @@ for _name in ("add", "sub", "mul", "matmul", "truediv", "mod", "and", "or", "xor
     setattr(Composite, f"__r{_name}__", _operator_method(_name, reflected=True))
 
 _BASES = {base._kind_: base for base in (Vector, Matrix, Quaternion, Transformation)}
+_DOCSTRINGS = {
+    "vector": "A vector of {0} `{scalar}`.",
+    "matrix": "A {0} by {1} matrix of `{scalar}`, stored row by row.",
+    "quaternion": "A quaternion (x, y, z, w) of `{scalar}`.",
+    "transformation": "A position `p` and a rotation `q`, of `{scalar}`.",
+}
 _classes: dict[tuple[Any, ...], type[Composite]] = {}
 
 
@@ -413,6 +421,7 @@ def composite_type(kind: str, shape: tuple[Any, ...], dtype: Any) -> Any:
     if made is None:
         made = type(bases[-1])(_class_name(kind, sizes, scalar), bases, attributes)
         made.__qualname__ = "_".join([kind, *(getattr(n, "__name__", None) or str(n) for n in (*sizes, scalar))])
+        made.__doc__ = _DOCSTRINGS[kind].format(*sizes, scalar=scalar.__name__)
         made._canonical_ = made
         made = _classes.setdefault((kind, sizes, scalar), made)
     _classes[kind, shape, dtype] = made

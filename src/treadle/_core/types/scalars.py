@@ -97,49 +97,62 @@ class FloatValue(ScalarValue):
 
 
 class bool(ScalarValue):
+    """A truth value, stored in one byte."""
+
     def __init__(self, x: Any = False) -> None:
         self.value = builtins.bool(x)
 
 
-class int8(IntValue): ...
+class int8(IntValue):
+    """A signed integer of 8 bits."""
 
 
-class uint8(IntValue): ...
+class uint8(IntValue):
+    """An unsigned integer of 8 bits."""
 
 
-class int16(IntValue): ...
+class int16(IntValue):
+    """A signed integer of 16 bits."""
 
 
-class uint16(IntValue): ...
+class uint16(IntValue):
+    """An unsigned integer of 16 bits."""
 
 
-class int32(IntValue): ...
+class int32(IntValue):
+    """A signed integer of 32 bits. In a kernel, `int` means this."""
 
 
-class uint32(IntValue): ...
+class uint32(IntValue):
+    """An unsigned integer of 32 bits."""
 
 
-class int64(IntValue): ...
+class int64(IntValue):
+    """A signed integer of 64 bits."""
 
 
-class uint64(IntValue): ...
+class uint64(IntValue):
+    """An unsigned integer of 64 bits."""
 
 
 class handle(uint64):
     """The identifier of an object such as a mesh."""
 
 
-class float16(FloatValue): ...
+class float16(FloatValue):
+    """An IEEE float of 16 bits, with about 3 digits."""
 
 
 class bfloat16(FloatValue):
     """The upper half of a float32. Without the package `ml_dtypes`, NumPy sees the bits as uint16."""
 
 
-class float32(FloatValue): ...
+class float32(FloatValue):
+    """An IEEE float of 32 bits, with about 7 digits. In a kernel, `float` means this."""
 
 
-class float64(FloatValue): ...
+class float64(FloatValue):
+    """An IEEE float of 64 bits, with about 16 digits."""
 
 
 INT_TYPES: tuple[type[ScalarValue], ...] = (int8, uint8, int16, uint16, int32, uint32, int64, uint64)
@@ -148,8 +161,11 @@ SCALAR_TYPES: tuple[type[ScalarValue], ...] = (bool, *INT_TYPES, *FLOAT_TYPES)
 PYTHON_SCALARS: dict[Any, type[ScalarValue]] = {float: float32, int: int32, builtins.bool: bool}
 
 Int = TypeVar("Int", bound=IntValue)
+"""In an annotation, any integer type. It makes a kernel or function generic."""
 Float = TypeVar("Float", bound=FloatValue)
+"""In an annotation, any float type. It makes a kernel or function generic."""
 Scalar = TypeVar("Scalar", bound=ScalarValue)
+"""In an annotation, any scalar type. It makes a kernel or function generic."""
 
 _FROM_NUMPY: dict[np.dtype, type[ScalarValue]] = {}
 

@@ -14,13 +14,18 @@ from typing import Any, Self
 import treadle as wp
 from treadle._core.runtime import observers
 
-# The kinds of activity, as bits of a filter.
 TIMING_KERNEL = 1
+"""The bit of a timer's `cuda_filter` for the program's own kernels."""
 TIMING_KERNEL_BUILTIN = 2
+"""The bit of a timer's `cuda_filter` for Treadle's own kernels."""
 TIMING_MEMCPY = 4
+"""The bit of a timer's `cuda_filter` for copies."""
 TIMING_MEMSET = 8
+"""The bit of a timer's `cuda_filter` for fills."""
 TIMING_GRAPH = 16
+"""The bit of a timer's `cuda_filter` for replays of graphs."""
 TIMING_ALL = 0xFFFFFFFF
+"""The `cuda_filter` for every kind of activity."""
 
 
 @dataclasses.dataclass

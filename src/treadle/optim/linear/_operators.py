@@ -52,30 +52,37 @@ class LinearOperator:
 
     @property
     def dtype(self) -> Any:
+        """The type of the matrix's elements, which may be blocks."""
         return self._dtype
 
     @property
     def scalar_type(self) -> Any:
+        """The type of the numbers in `dtype`."""
         return arrays.scalar_of(self._dtype)
 
     @property
     def device(self) -> wp.Device:
+        """Where its vectors must lie."""
         return self._device
 
     @property
     def matvec(self) -> Callable[..., Any]:
+        """The function that sets `z = alpha * A @ x + beta * y`."""
         return self._matvec
 
     @property
     def batch_offsets(self) -> wp.array | None:
+        """Where each independent system begins, and the last one ends; None for one system."""
         return self._batch_offsets
 
     @property
     def batch_count(self) -> int:
+        """The number of independent systems."""
         return 1 if self._batch_offsets is None else self._batch_offsets.size - 1
 
     @property
     def max_batch_length(self) -> int | None:
+        """The bound on a system's scalars, if one was given."""
         return self._max_batch_length
 
 

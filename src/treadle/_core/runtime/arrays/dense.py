@@ -52,7 +52,10 @@ class array(ArrayOperators, Generic[Element, Rank]):
 
     Give `data` to copy it (with `copy=False` to share it, and with None to share it if that can be done), `ptr` and
     `shape` to wrap memory from elsewhere, or `shape` alone to allocate. With none of them the result is empty and
-    serves as an annotation.
+    serves as an annotation. A kernel's parameter is usually written `wp.array[float]` or `wp.array2d[wp.vec3]`.
+
+    It has the attributes `dtype`, `ndim`, `shape`, `size`, `strides` (in bytes), `device` and `is_contiguous`. A slice
+    shares its memory, and arithmetic works element by element. Python reads single elements through `numpy()`.
     """
 
     __module__ = "treadle"
@@ -273,6 +276,7 @@ class array(ArrayOperators, Generic[Element, Rank]):
 
     @property
     def memory_kind(self) -> MemoryKind:
+        """What kind of memory holds the elements."""
         if self._is_annotation:
             return MemoryKind.UNKNOWN
         return MemoryKind.PINNED if self.pinned else self.device.memory_kind(self._ptr or 0)

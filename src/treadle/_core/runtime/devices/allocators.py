@@ -27,6 +27,7 @@ class OwningAllocator:
         self._owners: dict[int, Any] = {}
 
     def allocate(self, size_in_bytes: int) -> int:
+        """The address of this many new bytes, or 0 for none."""
         if size_in_bytes < 0:
             raise ArgumentValueError(f"cannot allocate {size_in_bytes} bytes")
         if size_in_bytes == 0:
@@ -36,5 +37,6 @@ class OwningAllocator:
         return ptr
 
     def deallocate(self, ptr: int, size_in_bytes: int) -> None:
+        """Free what `allocate` gave."""
         if ptr and self._owners.pop(ptr, None) is None:
             raise ArgumentValueError(f"this allocator did not give the address {ptr:#x}, or has taken it back already")

@@ -94,7 +94,11 @@ def build_identity(kernel: ir.Kernel, options: Mapping[str, Any]) -> str:
 
 
 class Device(abc.ABC):
-    """Where arrays live and kernels run. Compares equal to its alias."""
+    """Where arrays live and kernels run. Compares equal to its alias.
+
+    `wp.get_device` gives one. `alias` is "cpu" or "cuda:0", `name` is the processor's, and `is_cpu` and `is_cuda` tell
+    its kind. A GPU also has an `ordinal`, an `arch` such as 90, a `sm_count` and a `max_shared_memory_per_block`.
+    """
 
     target: str  # "cpu" or "cuda": selects the options that its compiler gets.
     is_cpu = is_cuda = False
@@ -226,10 +230,12 @@ class Device(abc.ABC):
 
     @property
     def has_stream(self) -> bool:
+        """Whether work goes to a stream, as on a GPU."""
         return self.is_cuda
 
     @property
     def has_context(self) -> bool:
+        """Whether it has a CUDA context, as a GPU does."""
         return self.is_cuda
 
     @property

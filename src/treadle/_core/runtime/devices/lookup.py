@@ -12,6 +12,7 @@ from treadle._core.runtime.devices.device import Device
 from treadle._core.settings.scopes import global_values, set_global
 
 DeviceLike: TypeAlias = Device | str | None
+"""What a `device` parameter takes: a `Device`, an alias such as "cpu" or "cuda:0", or None for the default."""
 
 default: Device | None = None  # None until it is first needed, so that importing looks for no driver.
 _other_names: dict[str, Device] = {}

@@ -82,6 +82,7 @@ class indexedarray(ArrayOperators, Generic[Element, Rank]):
 
     @property
     def requires_grad(self) -> bool:
+        """Whether `data` has a gradient."""
         return self.data.requires_grad
 
     @property
