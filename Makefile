@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CUDA_SOURCES := $(abspath $(VENV)/cuda-sources)
 
-.PHONY: demo test test-cuda12 test-pythons test-aarch64 lint docs package bench stubs torch clean
+.PHONY: demo test test-cuda12 test-pythons test-aarch64 lint docs package bench stubs pictures torch clean
 
 demo: $(VENV)/.has-core
 	$(BIN)/treadle demo
@@ -55,6 +55,9 @@ bench: $(VENV)/.has-bench torch
 
 stubs: $(VENV)/.has-dev
 	$(BIN)/python tools/describe_builtins.py
+
+pictures: $(VENV)/.has-dev
+	$(BIN)/python tools/draw_pictures.py
 
 # PyPI's PyTorch for Linux is a CUDA build of several GB, with its own versions of NVIDIA's packages.
 torch: $(VENV)/.has-dev

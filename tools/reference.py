@@ -20,7 +20,7 @@ from treadle._core.settings import option
 from treadle._core.types import annotations, scalars
 from treadle._core.types.missing import Missing
 
-# The pages of `treadle` itself: the title, the pages that explain the subject, and the modules of `_core` that define it.
+# The pages for `treadle` itself: a title, the pages that explain the subject, and its modules in `_core`.
 # A name goes to the page with the longest match.
 SUBJECTS = {
     "kernels": ("Kernels and launches", "language arrays", "runtime.launch frontend errors library.tiles"),
