@@ -92,8 +92,24 @@ def test_gradients_on_tensor_cores(device, dtype, precision):
     np.testing.assert_array_equal(b.grad.numpy(), left.T @ seed)
 
 
-def test_the_backward_pass_has_both_its_products_on_tensor_cores(tmp_path):
-    kernel = product_kernel(wp.float16, (16, 16, 16), 32, backward=True)
+def test_gradients_of_bfloat16_factors_are_rounded_once(device):
+    kernel, seed = product_kernel(wp.bfloat16, (16, 16, 16), 32, backward=True), whole_numbers(16, 16)
+    left, right = whole_numbers(16, 48), whole_numbers(48, 16)
+    left[1], right[:, 1] = left[0], right[:, 0]
+    seed[:2, :2] += np.float32([[2**12, -(2**12)], [-(2**12), 2**12]])  # Sums in bfloat16 would lose all the rest.
+    for where in (device, "cpu"):
+        a, b = (wp.array(x, wp.bfloat16, device=where, requires_grad=True) for x in (left, right))
+        c = wp.zeros((16, 16), device=where, requires_grad=True)
+        with wp.Tape() as tape:
+            wp.launch_tiled(kernel, (1, 1), [a, b, c], block_dim=32, device=where)
+        tape.backward(grads={c: wp.array(seed, device=where)})
+        np.testing.assert_array_equal(np.float32(a.grad.list()), (seed @ right.T).ravel())
+        np.testing.assert_array_equal(np.float32(b.grad.list()), (left.T @ seed).ravel())
+
+
+@pytest.mark.parametrize("dtype", [wp.float16, wp.bfloat16])
+def test_the_backward_pass_has_both_its_products_on_tensor_cores(tmp_path, dtype):
+    kernel = product_kernel(dtype, (16, 16, 16), 32, backward=True)
     wp.compile_aot_module(kernel.module, arch=90, module_dir=tmp_path)
     source = next(tmp_path.glob("*.cu")).read_text()
     backward = source[source.index("_cuda_kernel_backward(") :]

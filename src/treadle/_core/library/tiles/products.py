@@ -1,6 +1,5 @@
 """The matrix product."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -111,11 +110,6 @@ def _multiply_backward(
     out_grad.fill(lambda i, j: out_grad.get(i, j) * beta)
 
 
-def _refuse_gradient(*_: Any) -> None:
-    """As in Warp: the gradients would be sums in bfloat16, which has too few digits for that."""
-    raise TileTypeError("a product of bfloat16 tiles has no gradient; declare the kernel with enable_backward=False")
-
-
 def _check(a: TileTerm, b: TileTerm, out: TileTerm | None, precision: str) -> None:
     tiles = [a, b, a if out is None else out]
     for tile in tiles:
@@ -142,11 +136,7 @@ def _may_be_overwritten(factor: TileTerm, out: TileTerm) -> bool:
 
 def _run(a: TileTerm, b: TileTerm, out: TileTerm, alpha: Any, beta: Any, precision: str) -> None:
     session, forward = current().session, partial(multiply, precision=precision)
-    backward: Callable[..., None] = partial(_multiply_backward, precision=precision)
-    if scalars.bfloat16 in (a.dtype, b.dtype) and not any(overload.gradient for overload, _ in session.active):
-        backward = _refuse_gradient
-        if session.options.get("enable_backward"):
-            _refuse_gradient()
+    backward = partial(_multiply_backward, precision=precision)
     loops.converge("tile_matmul")
     a, b = (factor.duplicate() if _may_be_overwritten(factor, out) else factor for factor in (a, b))
     alpha, beta = convert(alpha, out.dtype), convert(beta, out.dtype)
