@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import treadle as wp
-from treadle._core.utils.blockwise import radix
+from treadle._core.utils.blockwise import radix, scans
+from treadle._core.utils.blockwise.scans import CHAINED_TILE
 from treadle._core.utils.blockwise.support import TILE
 
 from double import cubins
@@ -84,12 +85,34 @@ def test_segments_in_any_order_with_gaps(device):
     assert_array_equal(values.numpy()[:500], order)
 
 
-@pytest.mark.parametrize("count", [1, TILE, 2 * TILE + 1])
+@pytest.mark.parametrize("count", [1, TILE, TILE + 1, 2 * CHAINED_TILE + 1])
 def test_scans(device, count):
     data = integers(count, 9, low=-4)
     values, out = wp.array(data), wp.zeros(count, dtype=int)
     replayed(lambda: wp.utils.array_scan(values, out, inclusive=False))
     assert_array_equal(out.numpy(), data.cumsum() - data)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_scan_in_place_with_dirty_storage_and_blocks_that_start_backwards(device, monkeypatch, dtype):
+    monkeypatch.setenv("DOUBLE_REVERSED", "1")
+    wp.config.deterministic = wp.DeterministicMode.RUN_TO_RUN
+    data = integers(2 * CHAINED_TILE + 7, 9, dtype, low=-4)
+    values = wp.array(data)
+    size = wp.utils.array_scan_temp_storage_size(data.size, values.dtype)
+    storage = wp.full(size + 8, 255, dtype=wp.uint8)[data.itemsize :]
+    wp.utils.array_scan(values, values, temp_storage=storage)
+    assert_array_equal(values.numpy(), data.cumsum())
+
+
+def test_a_scan_goes_on_from_one_group_of_tiles_to_the_next(device):
+    """Only the last four tiles run. The others have published a total of 1 each, or 1000 at the end of a group."""
+    tiles, done = 514, 510
+    states = np.where(np.arange(tiles + 1) < done, 2**32 + 1, 0).astype(np.uint64)
+    states[255], states[-1] = 2**32 + 1000, done
+    values = wp.ones(tiles * CHAINED_TILE, dtype=int)
+    scans.run_blocks(scans._scan_chained, (tiles - done,), values, wp.array(states), False, values)
+    assert_array_equal(values[done * CHAINED_TILE :].numpy(), 1000 + 254 + np.arange(4 * CHAINED_TILE))
 
 
 def test_a_scan_of_strided_floats_with_an_infinity(device):
@@ -100,12 +123,12 @@ def test_a_scan_of_strided_floats_with_an_infinity(device):
     assert_array_equal(values.numpy()[1:], data.cumsum(0)[:-1])
 
 
-def test_a_scan_reads_each_sector_twice_and_writes_it_once(double):
-    values = wp.ones(2 * TILE, dtype=int)
+def test_a_scan_reads_and_writes_each_sector_once(double):
+    values = wp.ones(2 * CHAINED_TILE, dtype=int)
     with double.counting() as counts:
         wp.utils.array_scan(values, values)
-    sectors = values.size // 8
-    assert counts[-1]["store_sectors"] == sectors and counts.load_sectors <= 2 * sectors and counts.bank_conflicts == 0
+    assert counts.load_sectors == counts.store_sectors == values.size // 8
+    assert counts.bank_conflicts == counts.shared_races == 0
 
 
 def test_sums_and_inner_products(device):

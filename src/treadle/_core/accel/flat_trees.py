@@ -17,7 +17,7 @@ from treadle._core.accel.tasks import Draft
 from treadle._core.library.geometry.nodes import Node, enclose
 from treadle._core.library.geometry.sides import Dipole
 from treadle._core.library.geometry.triangles import Triangle
-from treadle._core.utils.blockwise.sums import scan
+from treadle._core.utils.blockwise.scans import scan
 
 wp.set_module_options({"enable_backward": False})
 

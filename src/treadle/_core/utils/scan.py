@@ -3,7 +3,7 @@
 The chunks decide how floats round. So a thread that is alone keeps to them, and finds their totals as it goes. Within
 a chunk the elements are added one by one: any quicker order would lose small ones beside large ones that cancel.
 
-On a GPU, these kernels serve only arrays with gradients. The others go to blockwise/sums.py.
+On a GPU, these kernels serve only arrays with gradients. The others go to blockwise/scans.py.
 """
 
 from typing import Any
@@ -143,7 +143,7 @@ def _components(line: wp.array) -> list[wp.array]:
 def _scan(values: wp.array, out: wp.array, inclusive: bool, storage: wp.array | None) -> None:
     device = values.device
     if not (device.is_cpu or values.requires_grad or out.requires_grad):
-        from treadle._core.utils.blockwise.sums import scan
+        from treadle._core.utils.blockwise.scans import scan
 
         scan(values, out, inclusive, storage)
         return

@@ -187,7 +187,7 @@ def _sort_each_segment(keys: wp.array, values: wp.array, count: int, starts: wp.
     if device.is_cpu:
         wp.launch(_label_segments, starts.size, [starts, ends, wide[:count]], device=device, record_tape=False)
     else:  # No thread of a GPU should walk a whole segment.
-        from treadle._core.utils.blockwise.sums import scan
+        from treadle._core.utils.blockwise.scans import scan
 
         labels = wp.zeros(count + 1, dtype=int, device=device)
         wp.launch(_mark_segments, starts.size, [starts, ends, labels], device=device, record_tape=False)

@@ -9,7 +9,7 @@ from typing import Any
 import treadle as wp
 from treadle._core.ir.warps import WARP
 from treadle._core.utils import operands
-from treadle._core.utils.blockwise.sums import scan_tile
+from treadle._core.utils.blockwise.scans import scan_tile
 from treadle._core.utils.blockwise.support import (
     ITEMS,
     TILE,

@@ -1,7 +1,7 @@
 """Runs and segments with a thread for each element: mark where they start, and scan the marks."""
 
 import treadle as wp
-from treadle._core.utils.blockwise.sums import scan
+from treadle._core.utils.blockwise.scans import scan
 
 wp.set_module_options({"enable_backward": False})
 

@@ -65,9 +65,9 @@ def count_bits(bits: ScalarTerm) -> Any:
 
 
 @wp.func
-def in_warp_order(lane: int, item: int) -> int:
+def in_warp_order(lane: int, item: int, items: int = ITEMS) -> int:
     """The position of a lane's item in a tile. Each warp has one stretch of it, and takes 32 elements at a time."""
-    return (lane & -WARP) * ITEMS + item * WARP + (lane & (WARP - 1))
+    return (lane & -WARP) * items + item * WARP + (lane & (WARP - 1))
 
 
 @wp.func
