@@ -351,3 +351,21 @@ def test_a_small_cholesky_solve_has_no_barrier_for_each_row(double):
         wp.launch_tiled(kernel, 1, arrays, block_dim=32)
     assert arrays[-1].list() == [0.25] * 32 and counts.barriers <= 8 and not counts.shared_races
     assert wp.get_cuda_kernel_properties(kernel, block_dim=32)["register_count"] <= 80  # No address is hoisted.
+
+
+def test_the_checkpoints_of_a_loop_over_a_large_tile_fit_in_shared_memory(device):
+    @wp.kernel(module="unique")
+    def repeat_sine(x: wp.array[float], trips: int, out: wp.array[float]):
+        t = wp.tile_load(x, 4096)
+        for _ in range(trips):
+            t = wp.tile_map(wp.sin, t)
+        wp.tile_store(out, t)
+
+    values, slope = rng.random(4096), 1.0
+    x, out = (wp.array(values, float, requires_grad=True) for _ in range(2))
+    with wp.Tape() as tape:
+        wp.launch_tiled(repeat_sine, 1, [x, 19, out], block_dim=64)
+    tape.backward(grads={out: wp.ones(4096)})
+    for _ in range(19):
+        values, slope = np.sin(values), slope * np.cos(values)
+    np.testing.assert_allclose(x.grad.numpy(), slope, rtol=1e-4)

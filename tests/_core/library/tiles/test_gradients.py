@@ -131,3 +131,18 @@ def test_a_loop_over_tiles_that_is_left_after_an_inner_loop(width):
         wp.tile_store(out, t)
 
     check_gradient(relax, uniform(9, dtype=np.float64), output_shape=(9,), width=width)
+
+
+@pytest.mark.parametrize("width", ["for CUDA"], indirect=True)
+@pytest.mark.parametrize("size", [2048, 8192], ids=["four checkpoints", "one"])
+def test_a_loop_over_large_tiles_whose_checkpoints_lie_far_apart(width, size):
+    @wp.kernel(module="unique")
+    def drift(x: wp.array[wp.float64], out: wp.array[wp.float64]):
+        t, rate = wp.tile_load(x, size), x[0]
+        for _ in range(out.shape[0]):
+            t = t + wp.tile_map(wp.sin, t) * (rate * 0.1)
+            rate = wp.cos(rate)
+        wp.tile_store(out, t)
+
+    for trips in (1, 2, 8, 9, 32, 37):
+        check_gradient(drift, uniform(size, dtype=np.float64), output_shape=(trips,), width=width)

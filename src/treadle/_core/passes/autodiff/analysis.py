@@ -34,7 +34,7 @@ class Analysis:
         retained: Collection[str] = (),
         block_dim: int = 1,
         negative: Collection[int] = (),
-        ample_shared_memory: bool = False,
+        ample_shared_memory: bool | None = None,  # None where the back end is not known
         only: Collection[Value] | None = None,
     ) -> None:
         """`function` is prepared. `retained` names the arrays whose gradient a store's adjoint does not clear.

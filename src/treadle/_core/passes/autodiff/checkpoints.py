@@ -7,6 +7,9 @@ Write the iteration number in base `radix`. There is a checkpoint for each nonze
 start: a state goes to the slot of the lowest nonzero digit of its number. Stepping back from iteration k to k - 1
 replays only from the checkpoint at k - radix**t, where t counts the zeros that k ends in. So n iterations cost about
 n * log(n) / log(radix) steps.
+
+Where there is no room for a slot for each place, the lowest places get none. The checkpoints are then some power of two
+apart, and each iteration between them is reached anew from the one before it.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ from treadle._core.passes.autodiff.adjoints import each_element
 MOST_ITERATIONS = 2**31 - 1
 _BUDGET = 4096  # scalars of checkpoints that one loop should not exceed, if it can help it
 _TILE_BUDGET = 8 << 20  # bytes, where tiles lie in ordinary memory. Slots that a loop does not reach are never touched.
+_SCARCE_TILE_BUDGET = 64 << 10  # bytes, where they lie in a GPU's shared memory
 
 Step = Callable[[Value, Sequence[Value]], Sequence[Value]]
 """(iteration, state before it) -> state after it."""
@@ -29,6 +33,7 @@ Step = Callable[[Value, Sequence[Value]], Sequence[Value]]
 class Schedule(NamedTuple):
     bits: int  # in a digit
     slots: int
+    is_sparse: bool = False  # Only the highest places of the last iteration's number have slots.
 
     @classmethod
     def choose(cls, state_size: int, iterations: int, tile_bytes: int = 0) -> Schedule:
@@ -40,6 +45,15 @@ class Schedule(NamedTuple):
             schedules.insert(0, cls(places, max(iterations, 1)))
         most = min(_BUDGET // max(state_size, 1), _TILE_BUDGET // max(tile_bytes, 1))
         return next((schedule for schedule in schedules if schedule.slots <= most), schedules[-1])
+
+    def in_scarce_memory(self, tile_bytes: int) -> Schedule:
+        most = max(_SCARCE_TILE_BUDGET // max(tile_bytes, 1), 1)
+        return self if self.slots <= most else Schedule(1, most, is_sparse=True)
+
+    def places_without_slots(self, b: Builder, last: Value) -> Value:
+        if not self.is_sparse:
+            return b.const(I32, 0)
+        return b.op("max", b.op("sub", 32 - (self.slots - 1), b.op("clz", last)), 0)
 
     def _trailing_zeros(self, b: Builder, number: Value) -> Value:
         """How many zero digits a positive number ends in."""
@@ -123,20 +137,31 @@ def visit_backwards(
     last = b.op("sub", count, 1)
     if not initial and not memory:
         return b.repeat(count, carried, lambda i, carried: visit(b.op("sub", last, i), (), carried))
+    skipped = schedule.places_without_slots(b, last)
+
+    def number(iteration: Value) -> Value:
+        """Of the last checkpoint that is not after it."""
+        return b.op("shr", iteration, skipped)
+
+    def has_slot(iteration: Value) -> Value:
+        return b.op("eq", b.op("shl", number(iteration), skipped), iteration)
 
     def step_back(done: Value, values: list[Value]) -> list[Value]:
         stores, carried = values[:size], values[size:]
         iteration = b.op("sub", last, done)
         first = done if filled is None else iteration
-        start = b.select(b.op("eq", done, 0), first, schedule.restart(b, b.op("add", iteration, 1)))
-        slot = schedule.slot(b, start)
+        visited = b.op("add", iteration, 1)
+        nearest = b.select(has_slot(visited), schedule.restart(b, number(visited)), number(iteration))
+        start = b.select(b.op("eq", done, 0), first, b.op("shl", nearest, skipped))
+        slot = schedule.slot(b, number(start))
         for saved in memory:
             saved.restore(slot)
 
         def replay(i: Value, values: list[Value]) -> list[Value]:
             at = b.op("add", start, i)
-            state = advance(at, values[size:])
-            return [*save(b, memory, values[:size], schedule.slot(b, b.op("add", at, 1)), state), *state]
+            stores, state, reached = values[:size], advance(at, values[size:]), b.op("add", at, 1)
+            slot = schedule.slot(b, number(reached))
+            return [*b.branch(has_slot(reached), lambda: save(b, memory, stores, slot, state), lambda: stores), *state]
 
         state = [_restore(b, store, slot, like) for store, like in zip(stores, initial, strict=True)]
         values = b.repeat(b.op("sub", iteration, start), stores + state, replay)

@@ -275,6 +275,8 @@ class _Reversal:
             trips = self.counter.trips if self.counter is not None else None
             visits = checkpoints.MOST_ITERATIONS if trips is None else trips + has_tail
             schedule, filled = checkpoints.Schedule.choose(size, visits), None
+            if sweep.analysis.ample_shared_memory is False:
+                schedule = schedule.in_scarce_memory(sum(map(tile_size, tiles)))
             saved = TileCopies(sweep, tiles, schedule.slots)
 
         def whole(iteration: Value, values: Sequence[Value]) -> list[Value]:
