@@ -49,11 +49,13 @@ class ContextDriver(Driver):
         self.context = context
 
     def _wrap(self, name: str) -> Callable[..., Any]:
-        function, context, get_current = getattr(cu, name), self.context, cu.cuCtxGetCurrent
+        function, context, get_current = getattr(cu, name), self.context, api.cuCtxGetCurrent
 
         def call(*arguments: Any) -> Any:
-            current = int(get_current())
-            if current == context:
+            status, handle = get_current()
+            if status:
+                raise _error("cuCtxGetCurrent", status)
+            if (current := int(handle)) == context:
                 return function(*arguments)
             cu.cuCtxSetCurrent(context)
             try:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from treadle._core.cuda.driver import api, cu
 from treadle._core.cuda.errors import CudaError
 from treadle._core.errors import ArgumentTypeError
+from treadle._core.runtime.cuda import recycling
 from treadle._core.runtime.cuda.releases import outside_graphs
 from treadle._core.runtime.devices import gpus
 from treadle._core.runtime.devices.allocators import Allocator
@@ -37,6 +38,17 @@ class Allocation:
     size: int
     release: weakref.finalize
     borrowers: set[int | None] | None = None  # see `Releases.add_borrowers`
+
+
+class _Recycled(Allocation):
+    """It goes to the free lists, and has no `release`, unless it is lent."""
+
+    def __init__(self, address: int, size: int, free_lists: recycling.FreeLists) -> None:
+        self.address, self.size, self._free_lists = address, size, free_lists
+
+    def __del__(self) -> None:
+        if self.borrowers is None:
+            self._free_lists.give(self.address, self.size)
 
 
 class Memory:
@@ -66,9 +78,16 @@ class Memory:
         device = self.device
         if device.captures_by_handle or device.stream.is_capturing:
             return self.allocate_plain(size)
+        releases = device.releases
+        if size <= recycling.LARGEST and not device.chosen_streams:
+            address = releases.free_lists.take(size) or self._from_pool(size)
+            return address, _Recycled(address, size, releases.free_lists)
+        address = self._from_pool(size)
+        return address, self._owner(address, size, releases.add, releases.return_to_pool, address)
+
+    def _from_pool(self, size: int) -> int:
         self.pool  # noqa: B018 (its first use sets it up)
-        address = self._allocated(device.cu.cuMemAllocAsync, size, device.stream.cuda_stream)
-        return address, self._owner(address, size, device.releases.add, self._return_to_pool, address)
+        return self._allocated(self.device.cu.cuMemAllocAsync, size, self.device.stream.cuda_stream)
 
     def allocate_plain(self, size: int) -> tuple[int, Allocation]:
         return self._allocate_at_once(self.device.cu.cuMemAlloc, size)
@@ -110,8 +129,10 @@ class Memory:
         if not isinstance(owner, Allocation) or (stream is not None and stream.is_blocking):
             return
         if owner.borrowers is None:
-            owner.borrowers = set()
-            self.device.releases.add_borrowers(owner.release, owner.borrowers, owner.size)
+            releases, owner.borrowers = self.device.releases, set()
+            if isinstance(owner, _Recycled):
+                owner.release = releases.add(owner, releases.return_to_pool, owner.address)
+            releases.add_borrowers(owner.release, owner.borrowers, owner.size)
         owner.borrowers.add(stream.cuda_stream if stream is not None and self.device.is_lasting(stream) else None)
 
     def allocate_pinned(self, size: int) -> tuple[int, Allocation]:
@@ -120,9 +141,6 @@ class Memory:
         owner.address, owner.size = address, size
         owner.release = device.releases.add_when_idle(owner, device.cu.cuMemFreeHost, address, users=gpus.devices())
         return address, owner
-
-    def _return_to_pool(self, address: int) -> None:
-        self.device.cu.cuMemFreeAsync(address, self.device.releases.after_all_work().cuda_stream)
 
     def ordinal_at(self, address: int) -> int | None:
         """The number of the GPU that has this memory; None for memory of the host."""

@@ -45,7 +45,8 @@ def get_mempool_release_threshold(device: DeviceLike = None) -> int:
 
 def get_mempool_used_mem_current(device: DeviceLike = None) -> int:
     """The bytes of the pool that are in use."""
-    return cuda_device(device, _POOLS).memory.pool_attribute("USED_MEM_CURRENT")
+    gpu = cuda_device(device, _POOLS)
+    return gpu.memory.pool_attribute("USED_MEM_CURRENT") - gpu.releases.free_lists.kept_bytes
 
 
 def get_mempool_used_mem_high(device: DeviceLike = None) -> int:

@@ -18,13 +18,14 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle._core.cuda.driver import api, cu
+from treadle._core.runtime.cuda.recycling import FreeLists
 from treadle._core.runtime.cuda.streams import Event, Stream
 from treadle._core.runtime.devices import gpus
 
 if TYPE_CHECKING:
     from treadle._core.runtime.cuda.device import CudaDevice
 
-_Call = tuple[Callable[..., Any], tuple[Any, ...]]
+Call = tuple[Callable[..., Any], tuple[Any, ...]]
 _MOST_HELD = 1 / 8  # of the device's memory
 _RELAXED = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
@@ -51,16 +52,17 @@ class _Keeper:
 class Releases:
     def __init__(self, device: CudaDevice) -> None:
         self.device = device
-        self._due: collections.deque[_Call] = collections.deque()
-        self._waiting: collections.deque[tuple[list[Event], _Call]] = collections.deque()
+        self._due: collections.deque[Call] = collections.deque()
+        self._waiting: collections.deque[tuple[list[Event], Call]] = collections.deque()
         self._last_uses: dict[int, Event] = {}  # by the handle of a stream that the null stream has yet to wait for
-        self._held: list[_Call] = []
+        self._held: list[Call] = []
         self._held_bytes = 0
         self._process = os.getpid()
+        self.free_lists = FreeLists(self)
 
     def add(self, owner: object, function: Callable[..., Any], *arguments: Any) -> weakref.finalize:
         """Make a call once `owner` is collected and no capture is known. At exit the driver releases everything."""
-        release = weakref.finalize(owner, self._collected, (function, arguments))
+        release = weakref.finalize(owner, self.collected, (function, arguments))
         release.atexit = False
         return release
 
@@ -70,7 +72,10 @@ class Releases:
         """As `add`, but only after the work that this device, or all the `users`, had been given by then."""
         return self.add(owner, self._await_work, users or [self.device], (function, arguments))
 
-    def _await_work(self, users: Sequence[CudaDevice], call: _Call) -> None:
+    def return_to_pool(self, address: int) -> None:
+        self.device.cu.cuMemFreeAsync(address, self.after_all_work().cuda_stream)
+
+    def _await_work(self, users: Sequence[CudaDevice], call: Call) -> None:
         events = [each.releases.after_all_work().record_event() for each in users if each.has_context]
         self._waiting.append((events, call))
 
@@ -80,7 +85,7 @@ class Releases:
             owner, _, (call,), _ = detached
             self.add(owner, self._await_borrowers, streams, size, call)
 
-    def _await_borrowers(self, streams: set[int | None], size: int, call: _Call) -> None:
+    def _await_borrowers(self, streams: set[int | None], size: int, call: Call) -> None:
         for handle in streams:
             if handle is not None:
                 self.note_use(self.device.stream_at(handle))
@@ -116,6 +121,8 @@ class Releases:
 
     def make_room(self, is_out_of_memory: bool) -> None:
         """Before an allocation."""
+        if is_out_of_memory:
+            self.outside_captures(self.free_lists.return_all)
         is_urgent = self._held and (is_out_of_memory or self._held_bytes > self._most_held_bytes)
         if is_urgent and not self.device.may_be_capturing:
             self.wait_for_device()
@@ -125,7 +132,7 @@ class Releases:
     def _most_held_bytes(self) -> float:
         return _MOST_HELD * self.device.total_memory
 
-    def _collected(self, call: _Call) -> None:
+    def collected(self, call: Call) -> None:
         if os.getpid() == self._process:  # A forked child has no use of the driver.
             self._due.append(call)
             self.make_due()
@@ -133,17 +140,25 @@ class Releases:
     def make_due(self, wait: bool = False) -> None:
         """Make the calls whose time has come. `wait` is for when memory has run out."""
         self.device.foreign_graphs.forget_destroyed()
-        if not (self._due or self._waiting) or not lock.acquire(blocking=False):
+        if self._due or self._waiting:
+            self.outside_captures(self._make_calls, wait)
+
+    def _make_calls(self, wait: bool) -> None:
+        while call := self._next(wait):
+            call[0](*call[1])
+
+    def outside_captures(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Make the call now, unless a capture is known or another such call is under way."""
+        if not lock.acquire(blocking=False):
             return
         try:
             if not any(each.has_context and each.may_be_capturing for each in {self.device, *gpus.devices()}):
                 with outside_graphs():  # Another library may capture on a stream that Treadle has never seen.
-                    while call := self._next(wait):
-                        call[0](*call[1])
+                    function(*arguments)
         finally:
             lock.release()
 
-    def _next(self, wait: bool) -> _Call | None:
+    def _next(self, wait: bool) -> Call | None:
         if self._due:
             return self._due.popleft()
         if not self._waiting:
