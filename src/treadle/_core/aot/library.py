@@ -21,7 +21,7 @@ from treadle._core.cuda.spellings import identifier
 from treadle._core.cuda.target import DEFAULT_ARCH
 from treadle._core.errors import ArgumentTypeError, ArgumentValueError
 from treadle._core.ir.building import build_lock
-from treadle._core.runtime.launch.kernels import Kernel
+from treadle._core.runtime.launch.kernels import Kernel, require_kernel
 from treadle._core.runtime.launch.modules import Module, as_module
 from treadle._core.settings.command_lines import split_command
 from treadle._core.settings.launch import LaunchConfig
@@ -147,8 +147,7 @@ def _by_name(kernels: Any) -> dict[str, Kernel]:
         kernels = as_module(kernels).kernels.values()
     concrete: list[Kernel] = []
     for kernel in kernels if isinstance(kernels, Iterable) else [kernels]:
-        if not isinstance(kernel, Kernel):
-            raise ArgumentTypeError(f"expected a kernel, got {describe_value(kernel)}")
+        require_kernel(kernel)
         concrete += kernel.overloads.values() or [kernel]
     concrete = list(dict.fromkeys(concrete))
     for kernel in concrete:

@@ -1,4 +1,4 @@
-"""Sorts the atomics that nobody waits for by where their values can be combined first. `privatisation.py` does that.
+"""Atomic aggregation: sorts the atomics that nobody waits for by where `privatisation.py` can combine them first.
 
     atomic_add(total, 0, x)        ->   in a register, then in the warp and the block: one atomic for each block
     atomic_add(rows, i, x[i, j])   ->   among the neighbours in a warp that have the same address

@@ -1,4 +1,6 @@
-"""Makes calls again of what the passes had inlined. See `passes/outlining.py`.
+"""Function outlining: makes calls again of what the passes had inlined. See `passes/outlining.py`.
+
+    y = x * x + 1, inlined from f   ->   y = call f(x)
 
 A function with `inline=False` becomes a `__noinline__` one. One with `inline=None` becomes a plain `__device__`
 function, for NVRTC to inline or not, unless its choice is known or would take tiles and buffers out of registers.

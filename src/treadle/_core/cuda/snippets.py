@@ -3,6 +3,9 @@
 In lockstep, a lane that has returned or lies beyond `dim` does not exit, but skips the snippet under a mask. So all
 lanes go on to a barrier of a special kind, where they keep arriving until none is left in the snippet. See
 prelude/snippet_barriers.cuh.
+
+    accompany_snippets:     y = native(x)                ->   y = native(x); barrier[after_snippet]
+    reserve_unread_tiles:   t = shared(64), never read   ->   t = the first 64 bytes of the dynamic shared memory
 """
 
 from __future__ import annotations

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from treadle._core.ir.builder import Builder
 from treadle._core.ir.nodes import Access, AccessOperands, ArrayView, Function, Node, Region, Value
+from treadle._core.ir.primitives import ACCESSES
 from treadle._core.ir.scalars import I32, I64, PTR, Number, ScalarType
 
 IN_WARPS = frozenset(("shuffle", "ballot"))
@@ -79,6 +80,11 @@ def shared_root(pointer: Value) -> Node | None:
     """The `shared` node whose memory a pointer leads into, if any."""
     node = pointer_root(pointer).node
     return node if node is not None and node.op == "shared" else None
+
+
+def tile_of(node: Node) -> Node | None:
+    """The `shared` node, if this is an access to its memory."""
+    return shared_root(node.args[0]) if node.op in ACCESSES else None
 
 
 def arms_in_order(branch: Node) -> tuple[int, int]:

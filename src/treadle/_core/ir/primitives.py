@@ -272,3 +272,5 @@ _define("scope", 0, effect="control")
 _define("break_if", effect="control")
 
 ACCESSES = frozenset(("load", "store", "atomic"))
+WRITING_ACCESSES = frozenset(name for name in ACCESSES if PRIMITIVES[name].writes)
+ROUNDINGS = frozenset(name for name, primitive in PRIMITIVES.items() if primitive.derivative is _steps)

@@ -13,6 +13,7 @@ from itertools import chain, compress
 from treadle._core.ir import ACCESSES, I32, PTR, AccessOperands, Function, Node, Region, Value
 from treadle._core.ir.blocks import reachable_nodes
 from treadle._core.ir.derivative import Repeated, declares_derivative
+from treadle._core.ir.primitives import WRITING_ACCESSES
 
 Scratch = Callable[[Value], Hashable | None]
 
@@ -66,7 +67,7 @@ class _Liveness:
                 for memory in self.given_to(node):
                     writers.setdefault(memory, []).append(node)
         for node in filter(_is_observable, nodes):
-            if node.op in ("store", "atomic") and (memory := scratch(node.args[0])) is not None:
+            if node.op in WRITING_ACCESSES and (memory := scratch(node.args[0])) is not None:
                 writers.setdefault(memory, []).append(node)
             else:
                 self.mark(node)

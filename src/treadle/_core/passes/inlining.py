@@ -13,6 +13,7 @@ from collections import Counter
 
 from treadle._core.ir import Function, Node
 from treadle._core.ir.blocks import reachable_nodes, uses_blocks
+from treadle._core.ir.primitives import WRITING_ACCESSES
 
 # In nodes, with calls inlined.
 _LARGEST_INLINED_KERNEL = 10_000
@@ -21,7 +22,7 @@ _SMALLEST_SHARED = 600  # The call costs little beside it.
 
 def _is_better_inlined(node: Node) -> bool:
     """Atomics and stores gain most from what is known at each call."""
-    return node.op in ("store", "atomic") or (node.op == "native" and node.attr.cooperates)
+    return node.op in WRITING_ACCESSES or (node.op == "native" and node.attr.cooperates)
 
 
 def shared_functions(kernel: Function) -> set[Function]:

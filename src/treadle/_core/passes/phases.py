@@ -20,7 +20,6 @@ from treadle._core.ir import (
     BOOL,
     I32,
     I64,
-    PRIMITIVES,
     PTR,
     Access,
     AccessOperands,
@@ -152,7 +151,7 @@ class _Splitter(Rewriter):
         if value not in self.recomputable:
             node = value.node
             self.recomputable[value] = (value.const is not None or value in self.parameters) or (
-                node is not None and PRIMITIVES[node.op].effect == "pure" and all(map(self.is_recomputable, node.args))
+                node is not None and node.primitive.effect == "pure" and all(map(self.is_recomputable, node.args))
             )
         return self.recomputable[value]
 

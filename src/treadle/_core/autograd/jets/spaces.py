@@ -19,6 +19,7 @@ from treadle._core.library.define import wp
 from treadle._core.types import layout, scalars
 from treadle._core.types.annotations import canonical_type, is_composite_type, type_repr
 from treadle._core.types.composites import matrix, quaternion, vector
+from treadle._core.types.predicates import type_size
 
 _FLOATS = (scalars.float16, scalars.float32, scalars.float64)
 _SERIES_BELOW = 0.25  # of the squared angle
@@ -29,10 +30,6 @@ def _natives(dtype: Any, order: int) -> dict[str, Any]:
     kinds = {"scalar": dtype, "vec2": vector(2, dtype), "vec3": vector(3, dtype), "quat": quaternion(dtype)}
     shapes = ((2, 2), (3, 3), (3, 2), (2, 3)) if order == 1 else ()
     return kinds | {f"mat{rows}{columns}": matrix((rows, columns), dtype) for rows, columns in shapes}
-
-
-def _size(native: Any) -> int:
-    return native._length_ if is_composite_type(native) else 1
 
 
 def _exponential(v: Any) -> Any:
@@ -55,7 +52,7 @@ class Space:
     def __init__(self, algebra: Algebra, slots: tuple[Any, ...]) -> None:
         self._algebra, self._natives = algebra, _natives(algebra.dtype, algebra.order)
         self.width, self.dtype, self.slots = algebra.width, algebra.dtype, slots
-        self.slot_components = sum(map(_size, slots))
+        self.slot_components = sum(map(type_size, slots))
         members: dict[str, Any] = {}
         for name, native in self._natives.items():
             members[name] = algebra.jet_type(native)
@@ -198,7 +195,7 @@ def _space_of(order: int, slots: Any, dtype: Any, width: Any) -> Space:
     if dtype not in _FLOATS:
         raise ArgumentTypeError(f"jets are made of float16, float32 or float64, not of {type_repr(dtype)}")
     slots = tuple(_slot_type(t, dtype, order) for t in slots)
-    width = sum(map(_size, slots)) if width is None else operator.index(width)
+    width = sum(map(type_size, slots)) if width is None else operator.index(width)
     if width < 1:
         raise ArgumentValueError(f"the width of a jet space must be positive, got {width}")
     return _space(Algebra(order, width, dtype), slots)

@@ -15,7 +15,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from treadle._core.ir import (
-    ACCESSES,
     BOOL,
     I32,
     I64,
@@ -28,9 +27,10 @@ from treadle._core.ir import (
     ScalarType,
     Value,
 )
-from treadle._core.ir.blocks import launch_extent, reduction_identity, shared_root
+from treadle._core.ir.blocks import launch_extent, reduction_identity, shared_root, tile_of
 from treadle._core.ir.faults import bounds_check
 from treadle._core.ir.nodes import nodes_within
+from treadle._core.ir.primitives import WRITING_ACCESSES
 from treadle._core.passes import simplify
 from treadle._core.passes.blocks.footprint import escaped_roots
 from treadle._core.passes.rewriter import Rewriter
@@ -55,7 +55,7 @@ def dissolve_blocks(function: Function) -> Function | None:
         return None
     types: dict[Node, list[ScalarType]] = defaultdict(list)
     for node in function.body.walk():
-        if node.op in ACCESSES and (root := shared_root(node.args[0])):
+        if root := tile_of(node):
             types[root].append(node.attr.type)
     storages = {}
     for root, used in types.items():
@@ -86,7 +86,7 @@ class _Dissolver(Rewriter):
             return [b.const(I32, 0)]
         if op == "ptr_add" and shared_root(node.args[0]):
             return [b.op("add", args[0], b.cast(args[1], I32))]
-        if op in ACCESSES and (root := shared_root(node.args[0])):
+        if root := tile_of(node):
             return self.access(node, root, AccessOperands.of(Node(op, args, (), node.attr)))
         if op == "block":
             return [self.thread_number()]
@@ -149,7 +149,7 @@ class _Dissolver(Rewriter):
     # Control flow, through which the contents of tiles now pass as values
 
     def written_in(self, node: Node) -> list[Node]:
-        roots = (shared_root(inner.args[0]) for inner in nodes_within([node]) if inner.op in ("store", "atomic"))
+        roots = (shared_root(inner.args[0]) for inner in nodes_within([node]) if inner.op in WRITING_ACCESSES)
         own = set(nodes_within([node]))
         return [root for root in dict.fromkeys(roots) if root is not None and root not in own]
 

@@ -1,4 +1,4 @@
-"""Lets the lanes of a block wait for each other inside a snippet, where `splitting` cannot cut.
+"""Fibers for snippets: lets the lanes of a block wait for each other inside one, where `splitting` cannot cut.
 
     y = native(x)    becomes    rows[lane] = (1, x);  parallel(1): native(rows);  y = rows[lane]
 

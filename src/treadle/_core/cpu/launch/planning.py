@@ -24,6 +24,7 @@ from treadle._core.cpu.transforms.loop_nest import SHORTEST_ROW, lane_axis
 from treadle._core.ir import AccessOperands, ArrayParameter, Kernel, Node, Region
 from treadle._core.ir.blocks import reachable_nodes, shared_root, uses_blocks
 from treadle._core.ir.building import build_lock
+from treadle._core.ir.primitives import WRITING_ACCESSES
 from treadle._core.passes.analysis.dependences.slices import suspects
 from treadle._core.passes.analysis.dependences.witnesses import Dependence, Search, Sharing, Suspects, thread_axes
 from treadle._core.passes.analysis.effects import Origin
@@ -111,7 +112,7 @@ class Planner:
             return False
         loops = (node.regions[0] for node in self.kernel.function.body.walk() if node.op == "loop")
         plain = (body for body in loops if not any(node.op == "parallel" for node in body.walk()))
-        writes = (node for body in plain for node in body.walk() if node.op in ("store", "atomic"))
+        writes = (node for body in plain for node in body.walk() if node.op in WRITING_ACCESSES)
         return any(shared_root(node.args[0]) is None for node in writes)
 
     def _updates_for(self, layout: BlockLayout | None) -> Updates:
@@ -220,12 +221,6 @@ class Planner:
         pairs = zip(self.kernel.arrays, layouts, strict=True)
         extents = {at: n for array, layout in pairs for at, n in zip(array.shape, layout.shape, strict=True)}
         return tuple(position for position in self._divisors if extents[position] == 1)
-
-    def lock_time(self, variant: Variant) -> float:
-        """The nanoseconds that a thread spends on locks, if the launch has several workers."""
-        if not self.updates.atomics:
-            return 0
-        return _LOCKED_UPDATE * sum(self._contention(variant._replace(strides=())).locked.values())
 
     def ways(self, variant: Variant, layouts: Sequence[Layout]) -> list[Way]:
         """What `_plan_atomics` chooses from. An export has them all, and weighs them as it launches."""

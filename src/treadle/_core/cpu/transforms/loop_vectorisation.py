@@ -31,7 +31,7 @@ from treadle._core.ir import (
     Region,
     Value,
 )
-from treadle._core.ir.blocks import SharedScalars, shared_root
+from treadle._core.ir.blocks import SharedScalars, tile_of
 from treadle._core.ir.nodes import nodes_within
 from treadle._core.passes.analysis.affine import Line, along
 from treadle._core.passes.analysis.counted_loops import Counter, find_counter
@@ -57,7 +57,7 @@ def vectorise_loops(function: Function, arrays: Sequence[ArrayParameter], varian
     positions, escaped = {array: at for at, array in enumerate(arrays)}, escaped_roots(function)
     memories: dict[Node, Memory] = {}
     for node, origins in access_origins(function, arrays).items():
-        tile = shared_root(node.args[0]) if node.op in ACCESSES else None
+        tile = tile_of(node)
         named = [positions.get(origin) for origin in origins]  # type: ignore[arg-type]
         memories[node] = tile if tile and tile not in escaped else named[0] if len(named) == 1 else None
 

@@ -9,7 +9,6 @@ from treadle._core.cuda.facts import WIDEST
 from treadle._core.ir import AccessOperands, Node, Value
 from treadle._core.ir.folding import made_by
 from treadle._core.passes.analysis.affine import Affine, affine
-from treadle._core.passes.analysis.invariance import is_movable
 from treadle._core.passes.rewriter import Rewriter
 
 
@@ -39,21 +38,8 @@ def alignment(offset: Affine) -> int:
     return math.gcd(WIDEST, offset.constant, *offset.terms.values())
 
 
-def follows_from(value: Value, known: Container[Value], inner: Container[Value]) -> bool:
-    """Whether pure operations give it from the `known` values and those that are not `inner`."""
-    pending, seen = [value], {value}
-    while pending:
-        value = pending.pop()
-        if value in inner and value not in known:
-            if value.node is None or not is_movable(value.node):
-                return False
-            pending += set(value.node.args) - seen
-            seen.update(value.node.args)
-    return True
-
-
 def recompute(rewriter: Rewriter, value: Value, known: dict[Value, Value], inner: Container[Value]) -> Value:
-    """Builds such a value anew, from the stand-ins in `known`."""
+    """Builds anew a value that `follows_from` those in `known`, from their stand-ins there."""
     if value not in inner:
         return rewriter.get([value])[0]
     if value not in known:

@@ -1,4 +1,4 @@
-"""Gives each tile its place in shared memory. Tiles that are never needed at the same time may overlap.
+"""Storage allocation by live ranges: tiles that are never needed at the same time may overlap in shared memory.
 
     t = shared(64); use(t)                    t = bytes 0 to 64; use(t)
     u, v = shared(32), shared(32)       ->    u, v = bytes 0 to 32, 32 to 64

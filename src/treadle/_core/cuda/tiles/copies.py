@@ -15,13 +15,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from treadle._core.cuda.facts import WIDEST
-from treadle._core.cuda.tiles.addresses import follows_from, recompute
+from treadle._core.cuda.tiles.addresses import recompute
 from treadle._core.cuda.tiles.nodes import in_registers
 from treadle._core.ir import ACCESSES, BOOL, I32, I64, U32, AccessOperands, Node, Region, Value
 from treadle._core.ir.blocks import shared_root
 from treadle._core.ir.folding import made_by
 from treadle._core.passes.analysis.affine import affine
-from treadle._core.passes.analysis.invariance import defined_in
+from treadle._core.passes.analysis.invariance import defined_in, follows_from
 from treadle._core.passes.rewriter import Rewriter
 
 _MOST_VECTOR, _MOST_VECTOR_BYTES = 8, 64

@@ -1,4 +1,4 @@
-"""Turns each loop that has a layout into the work of one lane, and its neighbouring accesses into wide ones.
+"""Work distribution: a loop that has a layout becomes the work of one lane, and its neighbouring accesses wide ones.
 
     parallel k in layout:          parallel lane: for slot in steps of 4, unrolled:
         t[k] = 2 * a[k]      ->        k = layout(lane, slot)

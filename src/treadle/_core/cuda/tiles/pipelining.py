@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle._core.cuda.tiles.addresses import follows_from, recompute
+from treadle._core.cuda.tiles.addresses import recompute
 from treadle._core.cuda.tiles.allocation import padded, shared_bytes
 from treadle._core.cuda.tiles.copies import Copies, is_in_array
 from treadle._core.cuda.tiles.distribution import has_wide_copies
@@ -26,7 +26,7 @@ from treadle._core.ir.blocks import pointer_root, shared_root
 from treadle._core.ir.nodes import nodes_within
 from treadle._core.passes.analysis.counted_loops import Counter, find_counter
 from treadle._core.passes.analysis.effects import count_uses
-from treadle._core.passes.analysis.invariance import defined_in
+from treadle._core.passes.analysis.invariance import defined_in, follows_from
 from treadle._core.passes.blocks.footprint import escaped_roots
 from treadle._core.passes.blocks.variance import free_values
 from treadle._core.passes.rewriter import Rewriter

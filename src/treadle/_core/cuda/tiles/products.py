@@ -1,4 +1,4 @@
-"""Lowers matrix products to register tiles, on tensor cores where the plan has an instruction.
+"""Register tiling of matrix products, on tensor cores where the plan has an instruction.
 
     parallel i, j:                        parallel lane:
         s = 0                                 sums = c[slots]

@@ -1,4 +1,4 @@
-"""Lowers the reductions of `parallel` loops: in each lane, then by shuffles in each warp, then through shared memory.
+"""Hierarchical reduction for `parallel` loops: in each lane, by shuffles in each warp, then through shared memory.
 
     s = parallel add k: t[k]   ->   own = parallel add k: t[k]
                                     if first in its warp: totals[warp] = warp_reduce(own)

@@ -1,4 +1,4 @@
-"""Code that must fit any launch gets a second version, for the launch that `launch_tiled` makes.
+"""Multiversioning: code that must fit any launch gets a second version, for the launch that `launch_tiled` makes.
 
     body   ->   if the last axis of the launch is the lane: body for that layout
                 else: body for any

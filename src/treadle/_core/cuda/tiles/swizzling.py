@@ -18,8 +18,8 @@ from treadle._core.cuda.facts import WIDEST
 from treadle._core.cuda.tiles.addresses import offset_in_tile
 from treadle._core.cuda.tiles.nodes import BlockTarget, Matrices, access_at, placed
 from treadle._core.cuda.wide import Wide
-from treadle._core.ir import ACCESSES, I32, Access, AccessOperands, Function, Node, Region, Value
-from treadle._core.ir.blocks import pointer_root, shared_root
+from treadle._core.ir import I32, Access, AccessOperands, Function, Node, Region, Value
+from treadle._core.ir.blocks import pointer_root, tile_of
 from treadle._core.ir.warps import WARP
 from treadle._core.passes.analysis.counted_loops import find_counter
 from treadle._core.passes.blocks.footprint import escaped_roots
@@ -135,7 +135,7 @@ class _Survey:
                 self.known.update(zip(node.regions[0].params, map(self.in_lanes, node.args), strict=True))
                 counter = find_counter(node)
                 self.visit(node.regions[0], lanes, times * ((counter and counter.trips) or _GUESSED_TRIPS), is_ahead)
-            elif node.op in ACCESSES and (tile := shared_root(node.args[0])):
+            elif tile := tile_of(node):
                 self.note(tile, node, lanes, times, is_ahead)
             else:
                 for inner in node.regions:
@@ -168,7 +168,7 @@ class _Swizzler(Rewriter):
         self.swizzles = swizzles
 
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
-        tile = shared_root(node.args[0]) if node.op in ACCESSES else None
+        tile = tile_of(node)
         swizzle = None if tile is None else self.swizzles.get(tile)
         if swizzle is None:
             return super().rewrite(node, args)

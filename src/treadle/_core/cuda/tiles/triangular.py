@@ -1,4 +1,4 @@
-"""Small Cholesky factorisations and triangular solves, in the registers of the block's first warp.
+"""Warp-level solvers: small Cholesky factorisations and triangular solves, in the registers of a block's first warp.
 
     call tile_cholesky(a)   ->   parallel i in range(32):
                                      row = a[i, :]

@@ -6,13 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from treadle._core.ir import ACCESSES, AccessOperands, ArrayParameter, BufferType, Kernel, Location, Node
+from treadle._core.ir import ACCESSES, AccessOperands, ArrayParameter, Kernel, Location, Node
 from treadle._core.ir.blocks import reachable_nodes, shared_root
-from treadle._core.ir.derivative import declares_derivative
+from treadle._core.ir.derivative import declares_derivative, is_differentiable
+from treadle._core.ir.primitives import ROUNDINGS
 from treadle._core.passes.analysis.effects import SHARED, access_origins
 from treadle._core.passes.simplify import simplify
-
-_ROUNDING = frozenset(("floor", "ceil", "trunc", "rint", "round"))
 
 
 class Path(NamedTuple):
@@ -22,10 +21,6 @@ class Path(NamedTuple):
     target: str
     is_cut: bool  # Every way between them passes an integer or a rounding.
     location: Location | None  # of the first of those, or else of the write
-
-
-def _is_float(type: Any) -> bool:
-    return bool((type.element if isinstance(type, BufferType) else type).is_float)
 
 
 def gradient_paths(kernel: Kernel) -> list[Path]:
@@ -69,7 +64,7 @@ def gradient_paths(kernel: Kernel) -> list[Path]:
             flow(node.args, [*node.results, *(node.attr.body.params if node.op == "call" else ())])
         elif node.results and node.primitive.result is None:
             operands = {"select": node.args[1:], "buffer_extract": node.args[:1], "buffer_insert": node.args[::2]}
-            is_cut = node.op in _ROUNDING or not _is_float(node.results[0].type)
+            is_cut = node.op in ROUNDINGS or not is_differentiable(node.results[0].type)
             flow(operands.get(node.op, node.args), node.results, node if is_cut else None)
 
     paths: dict[tuple[str, str], Path] = {}

@@ -7,7 +7,7 @@ for k in range(n):
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from treadle._core.ir import BufferType, Node, Region, Value
 from treadle._core.ir.nodes import nodes_within
@@ -26,6 +26,19 @@ def defined_in(region: Region) -> set[Value]:
         for inner in node.regions:
             defined.update(inner.params)
     return defined
+
+
+def follows_from(value: Value, known: Container[Value], inner: Container[Value]) -> bool:
+    """Whether pure operations give it from the `known` values and those that are not `inner`."""
+    pending, seen = [value], {value}
+    while pending:
+        value = pending.pop()
+        if value in inner and value not in known:
+            if value.node is None or not is_movable(value.node):
+                return False
+            pending += set(value.node.args) - seen
+            seen.update(value.node.args)
+    return True
 
 
 class Invariance:

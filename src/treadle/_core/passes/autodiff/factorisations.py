@@ -14,6 +14,7 @@ from typing import NamedTuple
 from treadle._core.ir import BOOL, I32, AccessOperands, Builder, Function, Node, Value
 from treadle._core.ir.blocks import pointer_root, shared_root
 from treadle._core.ir.derivative import is_differentiable
+from treadle._core.ir.primitives import WRITING_ACCESSES
 
 _LEFT, _VALUES, _RIGHT = 1, 2, 4  # Each site has three such bits of a taint, in the order of its factors.
 _LINEAR = frozenset("add sub neg abs min max select cast atomic buffer_new buffer_insert buffer_extract".split())
@@ -108,7 +109,7 @@ def _stored(function: Function, unread: Collection[Value]) -> Iterator[Value]:
     loops = (node for node in function.body.walk() if node.op in ("loop", "parallel"))
     repeated = {node for loop in loops for region in loop.regions for node in region.walk()}
     for node in function.body.walk():
-        if node.op in ("store", "atomic"):
+        if node.op in WRITING_ACCESSES:
             operands = AccessOperands.of(node)
             gradient = pointer_root(operands.array.grad)
             if (gradient.const != 0 and gradient not in unread) or shared_root(operands.array.data):

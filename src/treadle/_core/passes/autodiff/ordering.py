@@ -8,6 +8,7 @@ from collections.abc import Collection
 from treadle._core.ir import ACCESSES, PRIMITIVES, AccessOperands, Function, Node, Region, Value
 from treadle._core.ir.blocks import shared_root
 from treadle._core.ir.folding import made_by
+from treadle._core.ir.primitives import WRITING_ACCESSES
 from treadle._core.passes.analysis.affine import affine
 from treadle._core.passes.autodiff.indices import Signs
 from treadle._core.passes.autodiff.preparation import FORWARD
@@ -42,7 +43,7 @@ class Ordering:
                 self._synchronised.update(outer for outer, _ in path)
             if not forward:
                 self.backward_only.add(node)
-            elif node.op in ("store", "atomic"):
+            elif node.op in WRITING_ACCESSES:
                 self.writes.append(node)
             for number, inner in enumerate(node.regions):
                 runs_forward = forward and (node.op != "scope" or number == FORWARD)

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from treadle._core.ir import ACCESSES, AccessOperands, Function, Node, Region
-from treadle._core.ir.blocks import shared_root
+from treadle._core.ir.blocks import tile_of
 from treadle._core.ir.nodes import nodes_within
 from treadle._core.passes.blocks.footprint import escaped_roots
 from treadle._core.passes.rewriter import clone
@@ -102,7 +102,7 @@ class _Interference:
         return live
 
     def _step(self, node: Node, live: Tiles) -> Tiles:
-        accesses = [(x, tile) for x in nodes_within([node]) if x.op in ACCESSES and (tile := shared_root(x.args[0]))]
+        accesses = [(x, tile) for x in nodes_within([node]) if (tile := tile_of(x))]
         read = {tile for access, tile in accesses if access.op != "store"}
         written = {tile for access, tile in accesses if access.op != "load"}
         for tile in written:

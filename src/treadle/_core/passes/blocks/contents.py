@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from treadle._core.ir import ACCESSES, AccessOperands, Node
-from treadle._core.ir.blocks import shared_root
+from treadle._core.ir import AccessOperands, Node
+from treadle._core.ir.blocks import tile_of
 from treadle._core.passes.analysis.affine import Affine, affine
 
 
@@ -21,11 +21,6 @@ class Place(NamedTuple):
     steps: tuple[int, ...]  # along each axis of the loop
     start: int
     size: int
-
-
-def tile_of(node: Node) -> Node | None:
-    """The `shared` node, if this is an access to its memory."""
-    return shared_root(node.args[0]) if node.op in ACCESSES else None
 
 
 class TileAccesses:

@@ -8,7 +8,8 @@ parallel i: b[i] = t[i]; t[i] = 0          parallel i: b[i] = t[i]
 from __future__ import annotations
 
 from treadle._core.ir import Function, Node, Region
-from treadle._core.passes.blocks.contents import Place, TileAccesses, tile_of
+from treadle._core.ir.blocks import tile_of
+from treadle._core.passes.blocks.contents import Place, TileAccesses
 from treadle._core.passes.blocks.footprint import escaped_roots
 from treadle._core.passes.dead_code import remove_dead_code
 from treadle._core.passes.rewriter import clone

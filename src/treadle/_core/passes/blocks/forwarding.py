@@ -1,4 +1,7 @@
-"""Propagation, dead store elimination and fusion in turn.
+"""Store-to-load forwarding for whole tiles: propagation, dead store elimination and fusion in turn.
+
+    parallel k: u[k] = t[k]
+    parallel k: out[k] = 2 * u[k]   ->   parallel k: out[k] = 2 * t[k]
 
 Without its fills and copies, more of a kernel's loops are neighbours, and fusing those shows more copies.
 """

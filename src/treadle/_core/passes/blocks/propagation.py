@@ -11,9 +11,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from treadle._core.ir import Function, Node, Region, Value
+from treadle._core.ir.blocks import tile_of
 from treadle._core.ir.nodes import nodes_within
 from treadle._core.passes.analysis.invariance import defined_in
-from treadle._core.passes.blocks.contents import TileAccesses, tile_of
+from treadle._core.passes.blocks.contents import TileAccesses
 from treadle._core.passes.blocks.footprint import escaped_roots
 from treadle._core.passes.blocks.variance import Variance
 from treadle._core.passes.rewriter import Rewriter

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from treadle._core.ir import ACCESSES, Function, Node, Region
-from treadle._core.ir.blocks import shared_root
+from treadle._core.ir import Function, Node, Region
+from treadle._core.ir.blocks import tile_of
 from treadle._core.passes.blocks.footprint import escaped_roots
 from treadle._core.passes.rewriter import clone
 
@@ -64,7 +64,7 @@ class _Lifetimes:
             span = Span(self.clock, self.clock)
             if node.op == "shared":
                 self.depths[node], self.uses[node] = len(self.repeating), []
-            elif node.op in ACCESSES and (root := shared_root(node.args[0])):
+            elif root := tile_of(node):
                 # A use in a loop that the memory outlives keeps it for the whole of that loop.
                 self.uses[root].append((*self.repeating, span)[self.depths[root]])
             repeats = node.op in ("loop", "parallel")

@@ -6,11 +6,10 @@ import operator
 from typing import Any
 
 from treadle._core.cuda.target import LARGEST_CLUSTER
-from treadle._core.errors import ArgumentTypeError, ArgumentValueError
+from treadle._core.errors import ArgumentValueError
 from treadle._core.runtime.devices import gpus
 from treadle._core.runtime.devices.lookup import DeviceLike, get_device
-from treadle._core.runtime.launch.kernels import Kernel
-from treadle._core.types.annotations import describe_value
+from treadle._core.runtime.launch.kernels import Kernel, require_kernel
 
 
 def _from_nvrtc(question: str) -> Any:
@@ -41,11 +40,6 @@ def get_cuda_driver_version() -> tuple[int, int] | None:
     return driver.version()
 
 
-def _require_kernel(kernel: Any) -> None:
-    if not isinstance(kernel, Kernel):
-        raise ArgumentTypeError(f"expected a kernel, got {describe_value(kernel)}")
-
-
 def _variant(kernel: Kernel, device: DeviceLike, block_dim: int | None) -> Any:
     kernel.require_concrete()
     if block_dim is not None and (
@@ -64,14 +58,14 @@ def get_cuda_kernel_properties(
     kernel: Kernel, device: DeviceLike = None, block_dim: int | None = None
 ) -> dict[str, int]:
     """What each thread of a compiled kernel takes: "register_count", and "local_memory_size" in bytes."""
-    _require_kernel(kernel)
+    require_kernel(kernel)
     variant = _variant(kernel, device, block_dim)
     return {"register_count": variant.attribute("NUM_REGS"), "local_memory_size": variant.attribute("LOCAL_SIZE_BYTES")}
 
 
 def get_suggested_block_size(kernel: Kernel, device: DeviceLike = None) -> tuple[int, int]:
     """The block size that keeps most threads on a GPU, and the fewest blocks that fill it. (1, 1) on the CPU."""
-    _require_kernel(kernel)
+    require_kernel(kernel)
     if not get_device(device).is_cuda:
         return 1, 1
     variant = _variant(kernel, device, None)
@@ -88,7 +82,7 @@ def get_cuda_max_cluster_dim(
 
     For a kernel that declares one, this is that size or 1.
     """
-    _require_kernel(kernel)
+    require_kernel(kernel)
     if not get_device(device).is_cuda:
         return 1
     from treadle._core.cuda.launch import Geometry

@@ -4,28 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle._core.errors import ArgumentTypeError, ArgumentValueError
+from treadle._core.errors import ArgumentValueError
 from treadle._core.ir.building import build_lock
 from treadle._core.runtime.devices.cpu_device import CPU
 from treadle._core.runtime.devices.lookup import DeviceLike, get_device
-from treadle._core.runtime.launch.kernels import Kernel
+from treadle._core.runtime.launch.kernels import Kernel, require_kernel
 from treadle._core.settings import scopes
 from treadle._core.settings.option import Status
 from treadle._core.settings.registry import OPTIONS
-from treadle._core.types.annotations import describe_value
 
 _CPU_STAGES = ("ir", "llvm", "asm")
 _CUDA_STAGES = ("cuda", "ptx")
 
 
-def _require_kernel(kernel: Any) -> None:
-    if not isinstance(kernel, Kernel):
-        raise ArgumentTypeError(f"expected a kernel, got {describe_value(kernel)}")
-
-
 def _concrete(kernel: Kernel) -> Kernel:
     """A generic kernel stands for its overload, if it has only one."""
-    _require_kernel(kernel)
+    require_kernel(kernel)
     return next(iter(kernel.overloads.values())) if len(kernel.overloads) == 1 else kernel
 
 
@@ -89,7 +83,7 @@ def explain(
 
 def explain_options(kernel: Kernel) -> str:
     """A table of each option's value for this kernel, and the scope that it comes from."""
-    _require_kernel(kernel)
+    require_kernel(kernel)
     rows = [("option", "value", "from")]
     for name, option in sorted(OPTIONS.items()):
         if option.status is Status.HONOURED and name not in ("name", "module", "module_options", "inline", "version"):

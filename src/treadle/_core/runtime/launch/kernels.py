@@ -22,7 +22,7 @@ from treadle._core.runtime.launch.lowering import Lowering
 from treadle._core.runtime.launch.modules import Module, get_module
 from treadle._core.settings import log, scopes
 from treadle._core.settings.registry import check_options
-from treadle._core.types.annotations import canonical_type, is_generic, matches, type_repr
+from treadle._core.types.annotations import canonical_type, describe_value, is_generic, matches, type_repr
 from treadle._core.types.pickling import Declared
 from treadle._core.types.structs import Struct, qualified_key
 
@@ -236,3 +236,9 @@ class Kernel(Declared):
             for overload in self.overloads.values():
                 overload.unload()
             scopes.note_change()  # Recorded launches hold shortcuts too.
+
+
+def require_kernel(kernel: Any) -> None:
+    if not isinstance(kernel, Kernel):
+        hint = "; declare it with @wp.kernel" if callable(kernel) else ""
+        raise ArgumentTypeError(f"expected a kernel, got {describe_value(kernel)}{hint}")

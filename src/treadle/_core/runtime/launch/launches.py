@@ -18,7 +18,7 @@ from treadle._core.runtime.devices.device import Device, LaunchSettings
 from treadle._core.runtime.devices.lookup import DeviceLike, get_device
 from treadle._core.runtime.launch import arguments
 from treadle._core.runtime.launch.compiled import Compiled, Shortcut
-from treadle._core.runtime.launch.kernels import Kernel
+from treadle._core.runtime.launch.kernels import Kernel, require_kernel
 from treadle._core.settings import log, scopes
 from treadle._core.settings.option import suggestion
 from treadle._core.settings.scopes import global_values
@@ -52,7 +52,7 @@ class Launch:
         adjoint: bool = False,
         config: Any = None,
     ) -> None:
-        _require_kernel(kernel)
+        require_kernel(kernel)
         kernel.require_concrete()
         if not kernel.can_be_launched:
             raise ArgumentValueError(f"kernel '{kernel.key}' has an external entry_point_abi, so it cannot be launched")
@@ -283,12 +283,6 @@ def _needs_no_conversion(t: Any, value: Any, device: Device) -> bool:
     return (kind is float and t in FLOAT_TYPES) or (kind is int and t is int32 and -(2**31) <= value < 2**31)
 
 
-def _require_kernel(kernel: Any) -> None:
-    if not isinstance(kernel, Kernel):
-        hint = "; declare it with @wp.kernel" if callable(kernel) else ""
-        raise ArgumentTypeError(f"expected a kernel, got {describe_value(kernel)}{hint}")
-
-
 def _check_block_dim(block_dim: Any) -> int | None:
     if block_dim is None:
         return None
@@ -393,7 +387,7 @@ def _issue(
     settings: dict[str, Any],
 ) -> Launch | None:
     """A launch that has no shortcut, or has none yet."""
-    _require_kernel(kernel)
+    require_kernel(kernel)
     args, config = _joined(inputs, outputs), settings["config"]
     concrete = kernel.add_overload(kernel.infer_argument_types(args)) if kernel.is_generic else kernel
     command = Launch(concrete, device, **settings)
@@ -462,7 +456,7 @@ def launch_tiled(
     kernel: Kernel, dim: int | Sequence[int], *args: Any, block_dim: int | None = None, **kwargs: Any
 ) -> Any:
     """Run one block of `block_dim` threads for each index in `dim`. The other arguments are those of `launch`."""
-    _require_kernel(kernel)
+    require_kernel(kernel)
     blocks = arguments.check_dim(dim)
     if len(blocks) > 3:
         raise ArgumentValueError(f"dim has at most 3 dimensions in a tiled launch, got {blocks}")
