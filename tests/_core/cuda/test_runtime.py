@@ -168,6 +168,31 @@ def test_numpy_shows_the_work_of_every_stream(device):
     assert values.numpy().tolist() == [1, 1, 1]
 
 
+@wp.struct
+class Padded:
+    flag: wp.bool
+    where: wp.vec3d
+
+
+@pytest.mark.parametrize("dtype", [wp.bool, wp.bfloat16, wp.mat22h, wp.transform, Padded])
+def test_numpy_gives_what_it_does_on_the_cpu(device, dtype):
+    size = wp.types.type_size_in_bytes(dtype)
+    raw = wp.array(np.random.default_rng(0).integers(0, 2, 6 * size), dtype=wp.uint8, device="cpu")
+    on_host = wp.array(ptr=raw.ptr, dtype=dtype, shape=(3, 2), device="cpu")
+    found, expected = on_host.to(device)[1:].numpy(), on_host[1:].numpy()
+    assert (found.dtype, found.shape, found.tobytes()) == (expected.dtype, expected.shape, expected.tobytes())
+
+
+def test_numpy_is_a_copy_between_two_waits(double):
+    values = wp.ones(16)
+    gc.collect()
+    wp.synchronize()
+    with double.recording() as calls:
+        values.numpy()
+    names = [call["call"] for call in calls if not call["call"].endswith(("IsCapturing", "Current"))]
+    assert names == ["cuCtxSynchronize", "cuMemcpyAsync", "cuStreamSynchronize"]
+
+
 def test_streams_and_events_refuse_misuse(double):
     elsewhere = wp.Stream("cuda:1")
     for misuse, message in [

@@ -373,12 +373,19 @@ class array(ArrayOperators, Generic[Element, Rank]):
         """`numpy()`, with bfloat16 as bits. Without a loan, it is only to be read."""
         self._require_current("Python")
         if not self.device.is_cpu:
-            on_host = array(None, self.dtype, self.shape, device=CPU)
-            copying.transfer(on_host, self)
-            self.device.synchronize()
-            return on_host._stored()
+            return self._downloaded()
         shared = np.asarray(memory.Exported(self._interface(), (self._owner, self._referenced, loan)))
         return shared.view(layout.numpy_dtype(self._element)) if isinstance(self._element, Struct) else shared
+
+    def _downloaded(self) -> np.ndarray:
+        if self._ptr and self.is_contiguous and not self._referenced:
+            elements = np.empty(self.shape, layout.numpy_dtype(self._element))
+            if self.device.download(elements.ctypes.data, self._ptr, elements.nbytes):
+                return elements
+        on_host = array(None, self.dtype, self.shape, device=CPU)
+        copying.transfer(on_host, self)
+        self.device.synchronize()
+        return on_host._stored()
 
     def _numbers(self) -> np.ndarray:
         """`numpy()`, with bfloat16 as float32."""

@@ -299,6 +299,14 @@ class CudaDevice(Device):
         else:
             self.transfers.copy(dest, src, stream)
 
+    def download(self, address: int, ptr: int, size: int) -> bool:
+        if self.may_be_capturing:
+            return False
+        self.releases.wait_for_device()
+        self.cu.cuMemcpyAsync(address, ptr, size, (stream := self.stream).cuda_stream)
+        stream.synchronize()
+        return True
+
     def fill(self, dest: Span, element: bytes, origin: Any = None) -> None:
         if recordings.active and (capture := self.capture_of(self.stream.cuda_stream)):
             with graphs.adding(capture, node := nodes.FillNode(self, dest, element, origin), self.stream):

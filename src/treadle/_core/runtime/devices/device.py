@@ -212,6 +212,10 @@ class Device(abc.ABC):
     def capture_while(self, condition: Span, body: Body, stream: Any) -> None:
         """During a capture, make a loop that runs while an int32 is not zero, and call the body once."""
 
+    def download(self, address: int, ptr: int, size: int) -> bool:
+        """Wait for all work, and copy bytes to the host's `address`. False if it takes the general `copy`."""
+        return False
+
     def memory_kind(self, ptr: int) -> MemoryKind:
         """The kind of the memory at an address on this device."""
         return MemoryKind.HOST if self.is_cpu else MemoryKind.UNKNOWN
