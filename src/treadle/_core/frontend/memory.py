@@ -19,6 +19,7 @@ from treadle._core.types.composites import vector
 from treadle._core.types.structs import Struct
 
 _ATOMIC_OPERATORS = {"add": "add", "sub": "sub", "bit_and": "and", "bit_or": "or", "bit_xor": "xor"}
+_BUFFER_RUN = 4  # scalars that a buffer moves at once. More measured no faster on the CPU.
 
 
 @functools.cache
@@ -123,15 +124,22 @@ class Memory(Place):
         return results
 
     def _transfer_buffer(self, op: str, operation: str, t: ir.BufferType, start: int, buffers: Any) -> list[ir.Value]:
-        b = builder()
+        """A loop over runs of scalars, which share an address and its checks, and then the rest."""
+        b, run = builder(), 1 if op == "atomic" else _BUFFER_RUN
 
-        def step(position: ir.Value, state: list[ir.Value]) -> list[ir.Value]:
-            offset = b.op("add", b.op("mul", position, t.element.size), start)
-            values = [b.buffer_extract(buffer, position) for buffer in buffers]
-            old = self._access(op, operation, t.element, 1, offset, values)
-            return [b.buffer_insert(state[0], position, old[0])] if state else []
+        def move(first: ir.Value, count: int, state: list[ir.Value]) -> list[ir.Value]:
+            offset = b.op("add", b.op("mul", first, t.element.size), start)
+            positions = [b.op("add", first, k) for k in range(count)]
+            values = [b.buffer_extract(buffer, position) for buffer in buffers for position in positions]
+            old = self._access(op, operation, t.element, count, offset, values)
+            for position, value in zip(positions, old, strict=False):
+                state = [b.buffer_insert(state[0], position, value)]
+            return state
 
-        return b.repeat(b.const(ir.I32, t.length), [] if op == "store" else [b.zero(t)], step)
+        runs, rest = divmod(t.length, run)
+        initial = [] if op == "store" else [b.zero(t)]
+        moved = b.repeat(b.const(ir.I32, runs), initial, lambda k, state: move(b.op("mul", k, run), run, state))
+        return move(b.const(ir.I32, runs * run), rest, moved) if rest else moved
 
     def read(self) -> Any:
         return assemble(self.type, self._transfer("load", "")).named(self.name)
