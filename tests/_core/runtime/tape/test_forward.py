@@ -1,9 +1,12 @@
 """`Tape.jvp`, `Tape.hvp`, and `backward` inside another tape."""
 
+import weakref
+
 import numpy as np
 import pytest
 
 import treadle as wp
+from treadle._core.runtime.tape.forward.tangents import TangentSweep
 
 from _core.passes.autodiff.differences import assert_forward_mode_holds, differentiable
 
@@ -307,6 +310,49 @@ def test_an_array_without_a_gradient_has_a_tangent_but_passes_none_on():
             ask()
 
 
+def test_a_copy_to_an_array_without_a_gradient_is_no_silent_zero():
+    x, gap, loss = differentiable(X), wp.zeros(6, dtype=real), blank(1)
+    with wp.Tape() as tape:
+        wp.launch(wave, 6, [wp.array(X), gap])
+        wp.copy(gap, wp.clone(x))
+        wp.launch(cubes, 6, [gap, loss])
+    assert gap not in tape.jvp({x: V})
+    for ask in (lambda: tape.jvp({x: V})[loss], lambda: tape.hvp(loss, {x: V})):
+        with pytest.raises(RuntimeError, match=r"destination of a copy.*requires_grad=True"):
+            ask()
+
+
+def test_an_array_without_a_gradient_has_no_tangent_after_work_that_is_not_recorded():
+    x, stored, total = differentiable(X), wp.zeros(6, dtype=real), wp.zeros(1, dtype=real)
+    with wp.Tape() as tape:
+        wp.launch(cubes, 6, [x, total])
+        wp.launch(wave, 6, [x, stored])
+        wp.launch(wave, 6, [wp.array(X), stored], record_tape=False)
+    assert list(tape.jvp({x: V})) == [total]
+    total.zero_()
+    with tape:
+        wp.launch(cubes, 6, [x, total])
+    assert not tape.jvp({x: V})
+
+
+def test_a_seed_may_be_the_gradient_of_an_array_in_a_struct():
+    x, y = differentiable(X), blank()
+    with wp.Tape() as tape:
+        wp.launch(in_structs, 6, [wp.array([Pair(x, y)], dtype=Pair), 0])
+    y.grad.fill_(1.0)
+    np.testing.assert_allclose(tape.hvp({y: y.grad}, {x: V})[x].numpy(), -np.sin(X) * V)
+
+
+def test_products_follow_a_new_run():
+    tape, x, loss = recorded_cubes()
+    tape.backward(loss)
+    tape.jvp({x: V})
+    x.assign(2 * X)
+    wp.launch(cubes, 6, [x, loss])
+    np.testing.assert_allclose(tape.jvp({x: V})[loss].numpy(), 12 * X**2 @ V)
+    np.testing.assert_allclose(tape.hvp(loss, {x: V})[x].numpy(), 12 * X * V)
+
+
 def test_a_captured_tape_follows_the_branch_that_was_taken():
     x, loss, flag = differentiable(X), blank(1), wp.ones(1, dtype=int)
     with wp.ScopedCapture() as capture, wp.Tape() as tape:
@@ -348,6 +394,57 @@ def test_a_snippet_that_is_given_a_tangent_array_is_refused():
         wp.launch(squared, 1, [x := differentiable(X), blank()])
     with pytest.raises(wp.WarpCodegenError, match="snippet 'square'"):
         tape.jvp({x: V})
+
+
+# Repeated products
+
+
+@pytest.mark.parametrize("work", [swapped, copied, updated, in_order, extreme, with_history, held_fixed])
+def test_repeated_products_are_replayed_and_give_the_same(work, monkeypatch):
+    x = differentiable(X)
+    with wp.Tape() as tape:
+        y = work(x)[-1]
+
+    def products(scale):
+        return tape.jvp({x: scale * V})[y], tape.hvp({y: np.full(y.shape, scale)}, {x: V})[x]
+
+    def check(found, scale):
+        for result, once in zip(found, expected, strict=True):
+            np.testing.assert_allclose(result.numpy(), scale * once, rtol=1e-12, atol=1e-14)
+
+    expected = [result.numpy() for result in products(1.0)]
+    for scale in range(2, 6):
+        check(products(scale), scale)
+    with monkeypatch.context() as patch:
+        patch.delattr(TangentSweep, "run")
+        check(kept := products(7.0), 7.0)
+        assert kept[0].ptr
+    for scale in range(2, 8):
+        check(products(scale), scale)
+    check(kept, 7.0)
+    x.fill_(9.0)
+    y.fill_(9.0)
+    check(products(3.0), 3.0)
+
+
+def test_a_replay_reads_a_large_tangent_where_it_lies():
+    tape, x, loss = recorded_cubes(differentiable(np.ones(40_000)))
+    v, other = wp.zeros_like(x), wp.ones_like(x)
+    for scale in range(1, 7):
+        v.fill_(scale)
+        assert tape.jvp({x: v})[loss].list() == [120_000 * scale]
+    assert tape.jvp({x: other})[loss].list() == [120_000]
+    assert v.numpy().min() == 6
+
+
+def test_replays_end_with_their_tape():
+    tape, x, loss = recorded_cubes()
+    for _ in range(5):
+        product = tape.hvp(loss, {x: V})[x]
+    history = weakref.ref(tape._history)
+    del tape
+    assert history() is None
+    np.testing.assert_allclose(product.numpy(), 6 * X * V)
 
 
 # A backward pass on another tape

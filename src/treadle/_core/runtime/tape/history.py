@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -70,7 +71,10 @@ class History:
         self.has_checkpoints = False  # of whose steps `work` has only the arrays that they wrote
         self.is_reversed = False  # since its last step was recorded
         self.replaced: dict[int, dict[Area, Any]] = {}  # by allocation; see `unrecorded.py`
-        self.replaced_at: dict[int, int] = {}  # by allocation without a gradient: `count` at its last fill or copy
+        self.replaced_at: dict[int, int] = {}  # by allocation without a gradient: `count` at its last unrecorded write
+        self.copied_to: set[int] = set()  # such allocations, from an array with a gradient
+        self.resumptions: list[int] = []  # `count` at the start of each `with` block
+        self.reruns = 0  # that have taken the place of its launches
         self.postponed: list[PutBack] | None = None  # to the end of the backward pass that is running
         self.count = 0  # of the steps so far, which gives each its number
         self.work: list[Any] = []  # in order: the `Inputs` of each launch, and `Copied` for each copy
@@ -96,6 +100,11 @@ class History:
         self.work = [each for each in self.work if each.capture not in captures]
         self._uses = [Use() if own in captures else use for use, own in zip(self._uses, self._captures, strict=True)]
         self._forget_indices()
+
+    def resumed_at(self, number: int) -> int:
+        """The number of the first step in the `with` block of this one."""
+        block = bisect.bisect(self.resumptions, number)
+        return self.resumptions[block - 1] if block else 0
 
     def postpone(self, put_back: PutBack) -> None:
         put_back() if self.postponed is None else self.postponed.append(put_back)

@@ -35,6 +35,7 @@ from treadle._core.types.annotations import ArrayBase, describe_value
 from treadle._core.types.structs import StructInstance, owned_copy
 
 if TYPE_CHECKING:
+    from treadle._core.runtime.tape.forward.replays import Replays
     from treadle._core.runtime.tape.forward.steps import Steps
     from treadle._core.runtime.tape.reports import TapeReport
 
@@ -66,7 +67,7 @@ class Tape(observers.Observer):
             tuple[int, int]
         ] = []  # for each `with` block, the clock and the number of steps before it
         self._with_products: Callable[[Sequence[Any]], list[Any]] | None = None  # once it has recorded a backward pass
-        self._known_steps: Steps | None = None  # A solver asks for many products.
+        self._replays: Replays | None = None  # A solver asks for many products.
 
     @staticmethod
     def current() -> Tape | None:
@@ -88,6 +89,7 @@ class Tape(observers.Observer):
             raise RuntimeError("a tape is already recording, and tapes cannot be nested")
         self._thread, self._scope, self._is_on = threading.get_ident(), scope, True
         self._stretches.append((next(_clock), len(self.launches)))
+        self._history.resumptions.append(self._history.count)
         observers.active.append(self)
         replaced, self._history.replaced = self._history.replaced, {}
         for by_area in replaced.values():
@@ -157,7 +159,10 @@ class Tape(observers.Observer):
     def _hold(self, launch: Launch) -> None:
         history, arrays = self._history, named_arrays(launch, launch.args)
         written = launch.compiled.program.written_arrays if history.count and not launch.adjoint else ()
-        if not any(arrays[name].requires_grad for name in written if name in arrays):
+        outputs = [plain(arrays[name]) for name in written if name in arrays]
+        for dest in outputs:
+            self._note_replacement(dest)
+        if not any(dest.requires_grad for dest in outputs):
             return
         if replaced := HeldInputs.replaced(traffic := traffic_of(launch), history):
             inputs = self._running[launch] = HeldInputs(launch, traffic, history, replaced)
@@ -185,6 +190,8 @@ class Tape(observers.Observer):
             watch.serve(history)
             history.work.append(Copied(source, target, capture))
             history.has_gap |= not dest.requires_grad
+        if src.requires_grad and not dest.requires_grad:
+            history.copied_to.add(allocation(dest))
         return True
 
     def before_write(self, dest: array) -> None:
@@ -341,8 +348,8 @@ class Tape(observers.Observer):
         """
         from treadle._core.runtime.tape.forward import products
 
-        with self._forward_mode("jvp()") as steps:
-            return products.jvp(steps, tangents)
+        with self._forward_mode("jvp()") as replays:
+            return products.jvp(replays, tangents)
 
     def hvp(self, loss: array | Mapping[array, Any], tangents: Mapping[array, Any]) -> Mapping[array, array]:
         """For each input, its part of the Hessian of `loss` times `tangents`: how fast its gradient changes along them.
@@ -352,8 +359,8 @@ class Tape(observers.Observer):
         """
         from treadle._core.runtime.tape.forward import products
 
-        with self._forward_mode("hvp()") as steps:
-            return products.hvp(steps, loss, tangents)
+        with self._forward_mode("hvp()") as replays:
+            return products.hvp(replays, loss, tangents)
 
     def _outer(self) -> Tape | None:
         """Another tape that is recording this thread's work."""
@@ -380,20 +387,23 @@ class Tape(observers.Observer):
             )
         if self._rerun is not None:
             self._rerun.check()
-        if others:
-            return Steps(self.launches, self._history, others)
-        if self._known_steps is None or not self._known_steps.are_still(self.launches, self._history):
-            self._known_steps = Steps(self.launches, self._history)
-        return self._known_steps
+        if not others and self._replays and self._replays.steps.are_still(self.launches, self._history):
+            return self._replays.steps
+        return Steps(self.launches, self._history, others)
 
     @contextlib.contextmanager
-    def _forward_mode(self, what: str) -> Iterator[Steps]:
+    def _forward_mode(self, what: str) -> Iterator[Replays]:
+        from treadle._core.runtime.tape.forward.replays import Replays
+
         if self._outer() is not None:
             raise RuntimeError(
                 _SECOND_ORDER.format(what, "Call it outside the `with` block, or use wp.jvp in a kernel")
             )
         with self._paused():
-            yield self._steps(what)
+            steps = self._steps(what)
+            if self._replays is None or self._replays.steps is not steps:
+                self._replays = Replays(steps)
+            yield self._replays
 
     def _record_backward(self, inner: Tape, loss: array | None, grads: Mapping[array, array]) -> None:
         """Seed the other tape's gradients, as work on this one, and note that its backward pass is about to run."""
@@ -431,7 +441,7 @@ class Tape(observers.Observer):
     def reset(self) -> None:
         """Forget what was recorded, and set the gradients to zero."""
         self.launches, self.scopes, self._history, self._rerun = [], [], History(), None
-        self._known_steps = None
+        self._replays = None
         self._captured.clear()
         self._stretches, self._with_products = [(next(_clock), 0)] * (self in observers.active), None
         self.zero()

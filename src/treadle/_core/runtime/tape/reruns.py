@@ -48,6 +48,7 @@ class Rerun:
             for step, inputs in zip(self._steps, self._done, strict=True):
                 step.inputs = inputs
             self._done, self._is_outrun = [], False
+            self._history.reruns += 1
         watch.expect(self._identity(len(self._done)), self)
 
     def meet_graph(self, launches: Collection[Any], graph: Captured) -> None:

@@ -21,7 +21,7 @@ from treadle._core.runtime.launch.adjoint.packing import Block
 from treadle._core.runtime.launch.adjoint.snapshots import Snapshot
 from treadle._core.runtime.launch.adjoint.traffic import POINTER
 from treadle._core.runtime.tape.copies import RecordedCopy
-from treadle._core.runtime.tape.forward.shadows import Shadows, with_gradient
+from treadle._core.runtime.tape.forward.shadows import Shadows, copy_of, with_gradient
 from treadle._core.runtime.tape.forward.steps import CopyStep, LaunchStep, gradient_of
 from treadle._core.runtime.tape.forward.tangents import Table, TangentSweep, derive, run_pass
 
@@ -35,6 +35,8 @@ class CurvatureSweep:
     def run(self, seeds: Mapping[array, array]) -> Shadows:
         """`seeds` has what some gradients start with. Gives the tangents of all gradients."""
         seeded = {self.gradients.group(gradient._ptr) for gradient in seeds}
+        if self.steps.indirect:  # A seed may be one of the gradients that are borrowed.
+            seeds = {gradient: copy_of(seed) for gradient, seed in seeds.items()}
         with self._borrowing():
             for gradient, seed in seeds.items():
                 copying.transfer(self.gradients.view(gradient), seed)
@@ -124,7 +126,7 @@ class DualArguments:
         if self.journal is not None:
             addresses[JOURNAL] = self.journal._ptr or 0
         for name, address in addresses.items():
-            block.set_address(name + TANGENT_SUFFIX, address)
+            block.set_address(name + TANGENT_SUFFIX, address, self.journal)
         if self.table is not None:
             block.set_array(TABLE, self.table.on(self.step.inputs.device))
 

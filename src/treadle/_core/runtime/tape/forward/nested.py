@@ -15,7 +15,7 @@ from treadle._core.runtime.launch.adjoint.areas import Area
 from treadle._core.runtime.launch.adjoint.doubts import refuse_if_reached
 from treadle._core.runtime.tape.copies import RecordedCopy
 from treadle._core.runtime.tape.forward.curvature import CurvatureSweep
-from treadle._core.runtime.tape.forward.shadows import Shadows, whole_of, with_gradient
+from treadle._core.runtime.tape.forward.shadows import Shadows, copy_of, whole_of, with_gradient
 from treadle._core.runtime.tape.forward.steps import Steps, gradient_of
 from treadle._core.runtime.tape.forward.tangents import TangentSweep
 
@@ -53,12 +53,7 @@ class RecordedBackward:
     def __init__(self, steps: Steps, position: int) -> None:
         self._steps, self.position = steps, position
         self.areas = [Area.of_array(gradient) for gradient in steps.gradients]
-        self._seeds = {
-            gradient: array(None, gradient.dtype, gradient.shape, device=gradient.device)
-            for gradient in steps.gradients
-        }
-        for gradient, seed in self._seeds.items():
-            copying.transfer(seed, gradient)
+        self._seeds = {gradient: copy_of(gradient) for gradient in steps.gradients}
         self._products: Shadows | None = None
 
     def __call__(self) -> None:

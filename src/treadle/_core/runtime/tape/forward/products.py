@@ -9,6 +9,7 @@ from treadle._core.errors import ArgumentTypeError, ArgumentValueError
 from treadle._core.runtime.arrays import copying
 from treadle._core.runtime.arrays.dense import array
 from treadle._core.runtime.tape.forward.curvature import CurvatureSweep
+from treadle._core.runtime.tape.forward.replays import Replays, Seeds, Swept
 from treadle._core.runtime.tape.forward.steps import Steps, gradient_of
 from treadle._core.runtime.tape.forward.tangents import TangentSweep
 from treadle._core.runtime.tape.seeds import check_seeds, shaped_like
@@ -51,37 +52,46 @@ def _by_gradient(steps: Steps, given: Any, what: str) -> dict[array, array]:
     return {gradient: each if isinstance(each, array) else each.contiguous() for gradient, each in values.items()}
 
 
-def jvp(steps: Steps, tangents: Any) -> Results:
+def _tangents(steps: Steps, tangents: Seeds) -> Swept:
     sweep = TangentSweep(steps)
-    sweep.seed(_by_gradient(steps, tangents, "tangent"))
+    sweep.seed(tangents)
     sweep.run()
+    return Swept(sweep, [sweep.shadows, sweep.ends])
+
+
+def _products(steps: Steps, starts: Seeds, tangents: Seeds) -> Swept:
+    sweep = TangentSweep(steps, is_final=False, is_reversed=True)
+    sweep.seed(tangents)
+    sweep.run()
+    return Swept(sweep, [CurvatureSweep(sweep).run(starts)])
+
+
+def jvp(replays: Replays, tangents: Any) -> Results:
+    steps = replays.steps
+    sweep, (shadows, ends) = replays.run(_tangents, _by_gradient(steps, tangents, "tangent"))
 
     def find(held: array) -> array | None:
         if held.grad is None:
-            return sweep.ends.view(held) if sweep.knows_output(held) else None
+            return ends.view(held) if sweep.knows_output(held) else None
         if steps.layout.find(held.grad) not in steps.written_groups:
             return None
-        sweep.require_no_gap(held)
-        return sweep.shadows.view(held.grad)
+        sweep.require_no_gap([held])
+        return shadows.view(held.grad)
 
     listed = [*steps.written, *(held for held in sweep.outputs if sweep.knows_output(held))]
     return Results(listed, find, "has no tangent: the tape must write it, and it may need requires_grad=True")
 
 
-def hvp(steps: Steps, loss: Any, tangents: Any) -> Results:
-    seeds = loss
+def hvp(replays: Replays, loss: Any, tangents: Any) -> Results:
+    steps, seeds = replays.steps, loss
     if not isinstance(loss, Mapping):
         copying.require_array(loss, "the loss")
         check_seeds(loss, {})
         seeds = {loss: array(None, loss.dtype, loss.shape, device=loss.device)}
         seeds[loss].fill_(1.0)
     starts = _by_gradient(steps, seeds, "gradient")
-    sweep = TangentSweep(steps, is_final=False, is_reversed=True)
-    sweep.seed(_by_gradient(steps, tangents, "tangent"))
-    sweep.run()
-    for held in seeds if sweep.varied.isdisjoint(map(steps.group, seeds)) else ():
-        sweep.require_no_gap(held)
-    products = CurvatureSweep(sweep).run(starts)
+    sweep, (products,) = replays.run(_products, starts, _by_gradient(steps, tangents, "tangent"))
+    sweep.require_no_gap([held for held in seeds if held.size])
 
     def find(held: array) -> array | None:
         return None if held.grad is None or products.find(held.grad) is None else products.view(held.grad)

@@ -10,6 +10,7 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
+from treadle._core.runtime.arrays import copying
 from treadle._core.runtime.arrays.dense import array
 from treadle._core.runtime.devices import lookup, memory
 from treadle._core.runtime.launch.adjoint.areas import Area, neighbourhoods
@@ -30,6 +31,13 @@ def with_gradient(data: array, gradient: array | None) -> array:
     return twin
 
 
+def copy_of(held: array) -> array:
+    """No tape sees it being made."""
+    twin = array(None, held.dtype, held.shape, device=held.device)
+    copying.transfer(twin, held)
+    return twin
+
+
 class _Lease:
     """Owns a shadow on the CPU, and leaves it for a later sweep. Fresh pages would cost more than most kernels."""
 
@@ -39,6 +47,11 @@ class _Lease:
     def __del__(self) -> None:
         if len(self._spare) < _MOST_SPARE:
             self._spare.append(self._block)
+
+
+class _Borrowed:
+    def __init__(self, owner: Any, loan: object) -> None:
+        self._kept = owner, loan
 
 
 class Shadows:
@@ -56,6 +69,12 @@ class Shadows:
         """Of the same arrays."""
         twin = copy.copy(self)
         twin._made = {}
+        return twin
+
+    def on_loan(self, loan: object) -> Shadows:
+        """The same memory. This and its views keep `loan` alive."""
+        twin = self.blank()
+        twin._made = {group: (shift, _Borrowed(owner, loan)) for group, (shift, owner) in self._made.items()}
         return twin
 
     def find(self, held: array) -> int | None:

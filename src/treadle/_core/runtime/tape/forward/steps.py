@@ -91,9 +91,9 @@ def gradient_of(held: array) -> array:
     return held.grad
 
 
-def _state() -> tuple[int, int]:
-    """It changes when an array gets or loses a gradient, and with `enable_backward`."""
-    return handles.gradient_changes, scopes.version
+def _state(history: History) -> tuple[int, int, int]:
+    """It changes when an array gets or loses a gradient, with `enable_backward`, and when the launches run again."""
+    return handles.gradient_changes, scopes.version, history.reruns
 
 
 class Groups(NamedTuple):
@@ -118,7 +118,7 @@ class Steps:
         self.layout = Shadows(self.gradients)
         self.written_groups = set(map(self.group, self.written))
         self.groups = {step: self._groups_of(step) for step in self.all}
-        self._recorded, self._state = list(recorded), _state()
+        self._recorded, self._state = list(recorded), _state(history)
 
     def _groups_of(self, step: Step) -> Groups:
         named = step.graded.items() if isinstance(step, LaunchStep) else ()
@@ -127,7 +127,7 @@ class Steps:
 
     def are_still(self, recorded: Sequence[Any], history: History) -> bool:
         """Whether making them again would give the same. Each replay of a graph may take other branches."""
-        is_same = history is self.history and len(recorded) == len(self._recorded) and self._state == _state()
+        is_same = history is self.history and len(recorded) == len(self._recorded) and self._state == _state(history)
         return is_same and not history.has_conditions and all(map(operator.is_, recorded, self._recorded))
 
     def group(self, held: array) -> int:

@@ -29,6 +29,7 @@ from treadle._core.runtime.launch.adjoint.traffic import POINTER, Traffic
 from treadle._core.runtime.launch.launches import Launch
 from treadle._core.runtime.tape.forward.shadows import Shadows
 from treadle._core.runtime.tape.forward.steps import CopyStep, LaunchStep, Step, Steps, gradient_of
+from treadle._core.runtime.tape.gaps import check_gaps
 from treadle._core.runtime.tape.launches import LostValuesError
 from treadle._core.types import scalars
 
@@ -155,7 +156,7 @@ class TangentSweep:
 
     def _note_ends(self, step: LaunchStep, has_tangent: bool, gap: str | None) -> dict[str, array]:
         """The outputs without a gradient whose tangents it has to write."""
-        ends, traffic = {}, step.traffic
+        ends, traffic, number = {}, step.traffic, step.inputs.number
         for name in step.fixed.keys() & traffic.writes.keys():
             key = allocation(step.fixed[name])
             if has_tangent or gap:
@@ -165,7 +166,8 @@ class TangentSweep:
                 self._unknown.add(key)
             elif key in self._fixed and self.outputs:
                 ends[name] = step.fixed[name]
-                self._ends_since.setdefault(key, step.inputs.number)
+                if self._ends_since.setdefault(key, number) < step.history.resumed_at(number):
+                    self._unknown.add(key)  # No tape sees what happens to it between two `with` blocks.
         return ends
 
     def _run(self, step: LaunchStep, names: frozenset[str], ends: Mapping[str, array]) -> None:
@@ -185,18 +187,25 @@ class TangentSweep:
     def addresses(self, step: LaunchStep, names: Collection[str]) -> dict[str, int]:
         return {name: self.shadows.address(gradient_of(step.graded[name][0])) for name in names if name != INDIRECT}
 
-    def require_no_gap(self, held: array) -> None:
-        if (group := self.steps.group(held)) in self.gaps and group not in self.varied:
+    def require_no_gap(self, outputs: Sequence[array]) -> None:
+        """Raise if none of them has a tangent, because an array on the way has no gradient."""
+        groups, history = list(map(self.steps.group, outputs)), self.steps.history
+        if not self.varied.isdisjoint(groups):
+            return
+        for gap in filter(None, map(self.gaps.get, groups)):
             raise RuntimeError(
-                f"no tangent can reach this array, because {self.gaps[group]} has no gradient. Make that array with "
+                f"no tangent can reach this array, because {gap} has no gradient. Make that array with "
                 "requires_grad=True"
             )
+        if history.has_gap and not history.has_conditions:  # A copy to such an array is no step.
+            check_gaps(history.work, outputs)
 
     def knows_output(self, held: array) -> bool:
         """Whether an array without a gradient has got its tangent."""
-        key = allocation(held)
-        is_replaced = self.steps.history.replaced_at.get(key, -1) > self._ends_since.get(key, self.steps.history.count)
-        return self.ends.find(held) is not None and key not in self._unknown and not is_replaced
+        key, history = allocation(held), self.steps.history
+        is_replaced = history.replaced_at.get(key, -1) > self._ends_since.get(key, history.count)
+        is_unknown = is_replaced or key in self._unknown or key in history.copied_to
+        return self.ends.find(held) is not None and not is_unknown
 
 
 def run_pass(step: LaunchStep, traffic: Traffic, made: Backward, complete: Callable[[Block], None], owner: Any) -> None:
