@@ -254,7 +254,64 @@ def test_a_function_may_use_tiles(anywhere, lanes):
     np.testing.assert_allclose(found[1], [mixed, 2 * sines.sum() * sines[top]])
 
 
+@pytest.mark.parametrize("lanes", [1, 6])
+def test_a_gradient_by_a_number_that_scales_a_tile_is_whole_in_each_lane(anywhere, lanes):
+    wp.config.enable_cpu_blocks = True
+
+    @wp.func
+    def f(row: wp.tile[real, 6], p: vec3, q: real):
+        t = row * (p[0] * p[1])
+        return wp.tile_sum(t * t)[0] * q
+
+    body = "_, by_p, by_q = wp.grad(f)(wp.tile_load(x[0], shape=6), vec3(2.0, 3.0, 4.0), 0.5)"
+    found = launched(f"{body}\nresult = wp.vec4d(by_p[0], by_p[1], by_p[2], by_q)", np.ones((6, 6)), (4,), lanes, f=f)
+    np.testing.assert_allclose(found, np.tile([108, 72, 0, 216], (6, 1)))
+
+
+def test_a_gradient_by_what_each_lane_gives_to_a_tile_is_that_of_the_sum_over_the_lanes():
+    wp.config.enable_cpu_blocks = True
+
+    @wp.func
+    def f(p: real):
+        return wp.untile(wp.tile_scan_inclusive(wp.tile(wp.float32(p * p))))
+
+    found = launched("result = wp.grad(f)(a[0])", block_dim=3, f=f)
+    np.testing.assert_allclose(found, 2 * POINTS[:, 0] * [3, 2, 1])
+
+
+def test_a_gradient_in_lanes_does_not_run_the_writes_of_its_function():
+    wp.config.enable_cpu_blocks = True
+
+    @wp.func
+    def f(x: wp.array2d[real], p: real):
+        t = wp.tile_ones(6, dtype=real) * p
+        wp.tile_store(x[0], t)
+        return wp.tile_sum(t)[0]
+
+    with pytest.raises(wp.WarpCodegenError, match=r"several threads.*do that outside it"):
+        launched("result = wp.grad(f)(x, x[1, 0])[1]", block_dim=3, f=f)
+
+
 # Declared derivatives
+
+
+@wp.func
+def capped(x: real):
+    if x > 5.0:
+        return x
+    return wp.exp(x)
+
+
+@wp.func_grad(capped)
+def by_its_own_value(x: real, adjoint: real):
+    wp.adjoint[x] += capped(x) * adjoint
+
+
+def test_a_declared_derivative_may_call_a_function_that_returns_early():
+    orders = "wp.grad(capped)(a[0]), wp.jacobian(capped)(a[0])[0, 0], wp.hessian(capped)(a[0])[0, 0]"
+    found = launched(f"result = wp.vec4d({orders}, wp.grad(wp.erfinv)(wp.erf(a[0])))", shape=(4,))
+    np.testing.assert_allclose(found[:, :3], np.exp(POINTS[:, [0, 0, 0]]))
+    np.testing.assert_allclose(found[:, 3], np.sqrt(np.pi) / 2 * np.exp(POINTS[:, 0] ** 2))
 
 
 @wp.func
@@ -306,6 +363,16 @@ def test_the_adjoint_of_a_snippet_gives_its_tangent():
     np.testing.assert_allclose(launched("result = wp.jvp(f)((a[0],), (2.0,))[1]", f=f), 12 * POINTS[:, 0])
 
 
+def test_a_tape_names_the_snippet_whose_tangent_it_cannot_differentiate():
+    with pytest.raises(wp.WarpCodegenError, match="'squared' has no second derivative"):
+        assert_matches_differences(launched("result = wp.jacobian(squared)(a[0])[0, 0]", None), [POINTS])
+
+
+@wp.func
+def first_of(t: wp.tile[real, 6]):
+    return t[0]
+
+
 @wp.func
 def clipped(x: real):
     return x
@@ -344,6 +411,8 @@ def through_memory(x: wp.array2d[real], p: real):
         ("wp.hessian(wp.cross)(a, b)", "one float"),
         ("wp.hessian(spring, argnums=2)(a, b)", "positions below 2"),
         ("wp.jacobian(wp.abs)(i)", "needs floats"),
+        ("wp.jvp(norm_of_row)((x, i, a[0]), (None, 1.0, None))", "cannot move int32"),
+        ("wp.grad(first_of)(wp.tile_load(x[0], shape=6))[0]", "no derivative by a tile"),
         ("wp.jvp(spring)(a, b)", "a tuple of arguments"),
         ("wp.jvp(spring)((a, b), (a,))", "2 argument.*1 tangent"),
         ("wp.jvp(spring)((a, b), (a, a[0]))", "tangent of argument 1"),

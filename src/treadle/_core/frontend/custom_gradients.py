@@ -14,6 +14,8 @@ from treadle._core.frontend.definition import Definition
 from treadle._core.frontend.functions import Function, Overload, method
 from treadle._core.frontend.local_storage import storages_in
 from treadle._core.frontend.overloads import choose
+from treadle._core.frontend.terms import Term
+from treadle._core.frontend.variables import Conflict
 from treadle._core.ir.blocks import reachable_nodes, uses_blocks
 from treadle._core.ir.derivative import Opaque, is_differentiable
 from treadle._core.settings import scopes
@@ -124,6 +126,15 @@ class Derivative(method):
         return Opaque(function.name, function.body, refusal)
 
 
+def _without_tiles(value: Any) -> Any:
+    """An adjoint has no memory for the gradient of a tile that it is given."""
+    if isinstance(value, tuple):
+        return tuple(map(_without_tiles, value))
+    if isinstance(value, Term) and value.stays_in_place:
+        return Conflict("wp.grad has no derivative by a tile. Pass the array that it is loaded from, or use wp.jvp")
+    return value
+
+
 class grad(Derivative):
     """`wp.grad(f)(x, y)` gives the derivatives of `f` by `x` and by `y`, in a kernel."""
 
@@ -132,5 +143,26 @@ class grad(Derivative):
         forward = self.subject(values).function
         seeds = [ones(result.type) for result in forward.body.yields]
         parts = builder().call(self.sealed(self.reversed(forward)), [*parts_of(values), *seeds])
-        derivatives = tuple(each for each in rebuilt(values, iter(parts)) if not isinstance(each, Function))
+        if uses_blocks(forward) and (block_dim := current().options.get("block_dim", 1)) > 1:
+            parts = self._for_whole_block(forward, parts_of(values), parts, block_dim)
+        found = _without_tiles(rebuilt(values, iter(parts)))
+        derivatives = tuple(each for each in found if not isinstance(each, Function))
+        if len(derivatives) == 1 and isinstance(derivatives[0], Conflict):
+            raise WarpCodegenError(derivatives[0].message)
         return derivatives[0] if len(derivatives) == 1 else derivatives
+
+    def _for_whole_block(
+        self, forward: ir.Function, args: Sequence[ir.Value], adjoints: Sequence[ir.Value], block_dim: int
+    ) -> list[ir.Value]:
+        """The adjoints, with the derivative in place of each that is only a lane's share of it."""
+        from treadle._core.passes.autodiff.forward import block_scalars, functions
+
+        prepared = functions.for_tangents(forward)
+        shared = block_scalars.block_scalars(prepared, block_dim)
+        if shared and functions.has_effects(prepared):
+            raise WarpCodegenError(
+                f"in a block of several threads, {self.__name__} cannot take a function that both combines a number "
+                "with a tile and writes or prints; do that outside it"
+            )
+        found = {position: block_scalars.gradient(builder(), prepared, args, position) for position in shared}
+        return [found.get(position, adjoint) for position, adjoint in enumerate(adjoints)]

@@ -12,7 +12,7 @@ from treadle._core.frontend.arrays import ArrayLikeTerm, ArrayTerm
 from treadle._core.frontend.calls import Instance, build
 from treadle._core.frontend.composites import CompositeTerm, compose, repeat
 from treadle._core.frontend.context import builder, current
-from treadle._core.frontend.conversions import coerce, describe, known, parts_of, rebuilt, terms_in, zero
+from treadle._core.frontend.conversions import coerce, describe, known, parts_of, rebuilt, settled, terms_in, zero
 from treadle._core.frontend.custom_gradients import Derivative, ones
 from treadle._core.frontend.functions import Function
 from treadle._core.frontend.structs import StructTerm
@@ -66,7 +66,11 @@ class jvp(Derivative):
 
     def _tangent_like(self, value: Any, tangent: Any, position: int) -> Any:
         what = f"the tangent of argument {position} of {self.__name__}"
-        if tangent is None or not any(part.type is ir.PTR or is_differentiable(part.type) for part in parts_of(value)):
+        if tangent is None:
+            return None
+        if not any(part.type is ir.PTR or is_differentiable(part.type) for part in parts_of(value)):
+            if any(is_differentiable(part.type) and part.const != 0 for part in parts_of(settled(tangent))):
+                raise WarpCodegenTypeError(f"{what} cannot move {describe(value)}. Make that a float, or pass None")
             return None
         if not isinstance(value, tuple):
             return coerce(tangent, value.type, what)

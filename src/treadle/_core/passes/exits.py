@@ -11,7 +11,7 @@ of the path that goes on, so a counter that every remaining thread advances stay
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -27,10 +27,12 @@ class _Outcome(NamedTuple):
     exits: Exits
 
 
+def has_exits(nodes: Iterable[Node]) -> bool:
+    return any(node.op == "scope" or any(region.target for region in node.regions) for node in nodes)
+
+
 def normalize_exits(function: Function) -> Function:
-    if not any(node.op == "scope" or any(r.target for r in node.regions) for node in function.body.walk()):
-        return function
-    return _Normalizer(function).run()
+    return _Normalizer(function).run() if has_exits(function.body.walk()) else function
 
 
 class _Normalizer(Rewriter):

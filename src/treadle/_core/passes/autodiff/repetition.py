@@ -12,9 +12,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle._core.ir import U16, U32, U64, BufferType, Builder, Function, Value
+from treadle._core.ir import U16, U32, U64, BufferType, Builder, Function, Region, Value
 from treadle._core.ir.blocks import Routine, reachable_nodes, shared_root, uses_blocks
 from treadle._core.ir.derivative import Opaque, Repeated, is_differentiable, original_of
+from treadle._core.passes.exits import has_exits
+from treadle._core.passes.simplify import simplify
 
 _BITS = {16: U16, 32: U32, 64: U64}
 
@@ -42,12 +44,19 @@ def call_again(
         return inline()
     has_rule = callee.adjoint is not None or isinstance(original_of(callee), Opaque)
     if is_pure(stand_in):
-        return b.call(Repeated(callee, stand_in.body), args) if has_rule else inline()
+        return b.call(Repeated(callee, _without_exits(stand_in.body)), args) if has_rule else inline()
     results = inline()
     if not any(is_differentiable(result.type) for result in results) or (stand_in is callee and not has_rule):
         return results
     bits = [b.bitcast(result, _as_bits(result.type)) for result in results]  # No derivative passes through integers.
     return b.call(_identity(callee, has_rule and not any(map(shared_root, args)), has_rule), [*args, *bits])
+
+
+@functools.lru_cache(maxsize=64)  # Calls are merged only if they have the same body.
+def _without_exits(body: Region) -> Region:
+    """The analyses follow calls, and need normal form there too. The rule stands for any that the body holds."""
+    function = Function("repeated", body)
+    return simplify(function).body if has_exits(reachable_nodes(function)) else body
 
 
 def _as_bits(type: Any) -> Any:

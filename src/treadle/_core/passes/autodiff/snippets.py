@@ -26,6 +26,20 @@ class Doubt(NamedTuple):
     message: str
 
 
+def snippet_name(node: Node) -> str:
+    return node.attr.name.removeprefix("snippet_").rpartition("_")[0]
+
+
+def second_derivative_refusal(node: Node) -> str | None:
+    """If a snippet is the adjoint of another."""
+    if not (name := snippet_name(node)).startswith("adj_"):
+        return None
+    return (
+        f"the snippet '{name.removeprefix('adj_')}' has no second derivative. Call it from a @wp.func, and write the "
+        "derivative of that in a @wp.func_grad"
+    )
+
+
 def given_arrays(node: Node, function: Function, kernel: Kernel) -> list[str]:
     """The names of the arguments that a snippet or a call is given. `function` starts with the kernel's parameters."""
     pointers = given_pointers(node)

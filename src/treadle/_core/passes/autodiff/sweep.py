@@ -15,6 +15,7 @@ from treadle._core.passes.autodiff.adjoints import Adjoint, add_adjoints, add_at
 from treadle._core.passes.autodiff.analysis import Analysis
 from treadle._core.passes.autodiff.preparation import ADJOINT, FORWARD, REPLAY
 from treadle._core.passes.autodiff.repetition import call_again
+from treadle._core.passes.autodiff.snippets import second_derivative_refusal
 from treadle._core.passes.rewriter import Rewriter
 
 Seeds = Sequence[Adjoint | None]
@@ -119,7 +120,8 @@ class Sweep(Rewriter):
         elif op == "scope":
             self._reverse_declared(node, seeds)
         elif op == "native":
-            raise self.analysis.refuse(node, "a native snippet has no derivative; give func_native an adj_snippet")
+            has_none = "a native snippet has no derivative; give func_native an adj_snippet"
+            raise self.analysis.refuse(node, second_derivative_refusal(node) or has_none)
         else:
             assert seeds[0] is not None
             (self._reverse_buffer if op.startswith("buffer") else self._reverse_scalar)(node, seeds[0])

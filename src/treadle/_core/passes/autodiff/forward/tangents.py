@@ -27,6 +27,7 @@ from treadle._core.passes.autodiff.forward.variation import Variation, has_rule,
 from treadle._core.passes.autodiff.parallel import Reduction
 from treadle._core.passes.autodiff.preparation import FORWARD, REPLAY
 from treadle._core.passes.autodiff.repetition import call_again
+from treadle._core.passes.autodiff.snippets import second_derivative_refusal, snippet_name
 from treadle._core.passes.autodiff.sweep import apply_in_rule
 from treadle._core.passes.rewriter import Rewriter
 
@@ -252,12 +253,9 @@ class Tangents(Rewriter):
     def _refuse_snippet(self, node: Node) -> None:
         pointers = [pointer for pointer in given_pointers(node) if pointer.type is PTR]
         may_follow = self.setting.look_up is not None and any(shared_root(pointer) is None for pointer in pointers)
-        name = node.attr.name.removeprefix("snippet_").rpartition("_")[0]
-        if name.startswith("adj_") and any(map(self.needs, node.results)):
-            raise self.refuse(
-                f"the snippet '{name[4:]}' has no second derivative. Call it from a @wp.func, and write the derivative "
-                "of that in a @wp.func_grad"
-            )
+        name = snippet_name(node)
+        if (refusal := second_derivative_refusal(node)) and any(map(self.needs, node.results)):
+            raise self.refuse(refusal)
         if may_follow or any(map(self.of, pointers)):
             raise self.refuse(f"the snippet '{name}' is given an array or a tile that has a tangent. Give it values")
         if any(map(self.needs, node.results)):
