@@ -10,11 +10,11 @@ import pytest
 
 _OF_EXTRAS = {"blosc": "blosc", "cpp": "ziglang", "cuda": "cuda", "export": "tvm_ffi", "usd": "pxr"}
 _OTHERS = "cloudpickle dask distributed IPython jax jedi matplotlib mkdocs mpi4py mpmath PIL scipy torch".split()
-_COMPLAINT = re.compile(r"^E .*(?:No module named '(\w+)|pip install 'treadle\[(\w+)\]')", re.MULTILINE)
+_COMPLAINT = re.compile(r"^(?:E |\w+Error).*(?:No module named '(\w+)|pip install 'treadle\[(\w+)\]')", re.MULTILINE)
 
 
 def _skip_if_one_is_missing(report):
-    for module, extra in _COMPLAINT.findall(report.longreprtext) if report.failed else ():
+    for module, extra in _COMPLAINT.findall(f"{report.longreprtext}\n{report.capstderr}") if report.failed else ():
         name = _OF_EXTRAS.get(extra, module)
         if name in (*_OF_EXTRAS.values(), *_OTHERS) and importlib.util.find_spec(name) is None:
             report.outcome, report.longrepr = "skipped", (report.fspath, 0, f"needs the package {name}")

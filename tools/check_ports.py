@@ -39,7 +39,7 @@ PORTS = {
     "3.13-conda": Port("python=3.13 python-gil llvmlite numpy platformdirs"),
     "3.14": Port("python=3.14 python-gil"),
     "3.14-free-threaded": Port("python=3.14 python-freethreading"),
-    "aarch64": Port("python=3.12", is_emulated=True),
+    "aarch64": Port(f"python={sys.version_info.major}.{sys.version_info.minor}", is_emulated=True),
 }
 
 FOR_TESTS = ("pytest", "pytest-xdist", "mpmath", "pillow")
@@ -82,11 +82,10 @@ def emulated_python(prefix):
 def install(port, prefix, wheel):
     """Gives the environment's Python."""
     python = prefix / ("python.exe" if os.name == "nt" else "bin/python")
-    if port.is_emulated:  # This machine's pip is several times as quick as an emulated one.
+    if port.is_emulated:  # This machine's pip is far quicker, and its bytecode suits the same version of Python.
         (packages,) = prefix.glob("lib/python3.??/site-packages")
-        command = [sys.executable, *PIP, "install", "--upgrade", "--no-compile", "--target", packages]
-        command += ["--only-binary=:all:", "--python-version", packages.parent.name.removeprefix("python")]
-        command += [f"--platform=manylinux{glibc}_aarch64" for glibc in ("2014", "_2_27", "_2_28")]
+        command = [sys.executable, *PIP, "install", "--upgrade", "--target", packages]
+        command += ["--only-binary=:all:", *(f"--platform=manylinux{x}_aarch64" for x in ("2014", "_2_27", "_2_28"))]
         python = emulated_python(prefix)
     elif port.installer == "uv":
         command = [python, "-m", "uv", "pip", "install", "--quiet", "--compile-bytecode", "--python", python]

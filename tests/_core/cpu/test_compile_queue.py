@@ -142,9 +142,11 @@ def test_synchronize_waits_only_for_what_replaces_a_draft():
 
 
 BUSY = """
-import atexit, faulthandler, os, signal, sys, threading
+import atexit, contextlib, faulthandler, os, signal, sys, threading
 faulthandler.enable()
-threading.stack_size(1 << 15)  # too little for LLVM
+for bits in (17, 16, 15):  # too little for LLVM, and as little as the system allows
+    with contextlib.suppress(ValueError):
+        threading.stack_size(1 << bits)
 atexit.register(lambda: print("workers", threading.active_count() - 1, flush=True))
 import treadle as wp
 from treadle._core.cpu import jit
