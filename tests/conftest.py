@@ -36,7 +36,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure(config):
-    config.pluginmanager.register(optional_packages)
+    if not optional_packages.has_dev_extra():
+        config.pluginmanager.register(optional_packages)
     # Keep the tests, and the processes that they start, out of the user's kernel cache.
     cache = tempfile.TemporaryDirectory(prefix="treadle-tests-")
     os.environ["TREADLE_CACHE_PATH"] = cache.name

@@ -89,6 +89,7 @@ def test_read_only_memory_stays_read_only():
         shared.zero_()
 
 
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="needs NumPy 2.1")
 def test_a_copy_on_request():
     values = wp.ones(4, dtype=float, device="cpu")
     copied = np.from_dlpack(values, copy=True)

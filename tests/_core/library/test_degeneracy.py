@@ -36,7 +36,7 @@ def rotations(n, seed):
 def with_values(rows, is_symmetric=False):
     """Diagonal matrices, and the same turned by some rotations."""
     n = len(rows[0])
-    left, right = rotations(n, 1), rotations(n, 1 if is_symmetric else 2).mT
+    left, right = rotations(n, 1), rotations(n, 1 if is_symmetric else 2).swapaxes(-1, -2)
     return np.concatenate([[np.diag(row), *left @ np.diag(row) @ right] for row in rows]).astype(float)
 
 
@@ -67,11 +67,11 @@ def rebuilt(a: wp.types.matrix((3, 3), wp.Float)):
 
 
 def cubic(a):
-    return a + 0.1 * a @ a.mT @ a
+    return a + 0.1 * a @ a.swapaxes(-1, -2) @ a
 
 
 def quadratic(a):
-    a = (a + a.mT) / 2
+    a = (a + a.swapaxes(-1, -2)) / 2
     return a + 0.1 * a @ a
 
 

@@ -19,7 +19,9 @@ def test_inverses_hold_at_every_scale(n, dtype, decades, tolerance):
     for rows, columns in [(even, even), rng.uniform(-decades, decades, (2, 37, n)) / 3]:
         scales = 10 ** (rows[:, :, None] + columns[:, None])
         assert_close(
-            evaluate("wp.inverse(a)", a=doubles(plain * scales, dtype)) * scales.mT, np.linalg.inv(plain), tolerance
+            evaluate("wp.inverse(a)", a=doubles(plain * scales, dtype)) * scales.swapaxes(-1, -2),
+            np.linalg.inv(plain),
+            tolerance,
         )
 
 

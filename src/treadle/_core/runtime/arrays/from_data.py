@@ -85,7 +85,7 @@ def _take_from_host(made: array, data: Any, elements: np.ndarray, copy: bool | N
         if is_cpu:
             made._stored()[...] = elements
         if made.size and (made.device.is_cuda or recordings.active):
-            _upload(made, np.array(elements, order="C", copy=bool(recordings.active) or None))
+            _upload(made, (np.array if recordings.active else np.asarray)(elements, order="C"))
     if is_stand_in:
         stand_ins.stand_in(made, data)
 
