@@ -18,7 +18,7 @@ from treadle._core.interop.pure.signatures import Operand
 from treadle._core.interop.streams import on_their_stream
 from treadle._core.runtime.arrays import dlpack
 
-from their_graphs import NON_BLOCKING, TheirGraph, their_stream
+from _core.cuda.their_graphs import NON_BLOCKING, TheirGraph, their_stream
 
 
 @wp.kernel

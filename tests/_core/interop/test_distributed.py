@@ -13,7 +13,7 @@ import pytest
 
 import treadle as wp
 
-from operator_kernels import double
+from _core.interop.kernels import double
 from processes import run_python
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "mpi_heat.py"

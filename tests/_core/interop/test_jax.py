@@ -5,7 +5,7 @@ import pytest
 
 import treadle as wp
 
-import operator_kernels as kernels
+from _core.interop import kernels
 from processes import run_python
 
 jax = pytest.importorskip("jax")
@@ -254,7 +254,8 @@ def test_an_operator_pickles():
 def test_several_devices_and_an_exit_with_work_under_way():
     """XLA is in the last loop, and calls the kernel again and again, while Python ends."""
     code = """
-        import jax, jax.numpy as jnp, numpy as np, treadle as wp, operator_kernels as kernels
+        import jax, jax.numpy as jnp, numpy as np, treadle as wp
+        from _core.interop import kernels
         from jax.sharding import PartitionSpec as P
 
         jax.config.update("jax_num_cpu_devices", 4)

@@ -10,7 +10,7 @@ import pytest
 import treadle as wp
 from treadle._core.runtime import observers
 
-import operator_kernels as kernels
+from _core.interop import kernels
 
 
 @pytest.fixture(params=["torch", "jax"])

@@ -7,7 +7,7 @@ import pytest
 
 import treadle as wp
 
-import operator_kernels as kernels
+from _core.interop import kernels
 
 torch = pytest.importorskip("torch")
 

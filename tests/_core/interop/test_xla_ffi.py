@@ -11,8 +11,8 @@ import pytest
 import treadle as wp
 from treadle._core.interop import xla_ffi
 
-import operator_kernels as kernels
-from their_graphs import TheirGraph, their_stream
+from _core.cuda.their_graphs import TheirGraph, their_stream
+from _core.interop import kernels
 
 jax = pytest.importorskip("jax")
 

@@ -9,10 +9,10 @@ import types
 from collections import Counter
 
 import numpy as np
-from generated_graphs import timings
 
 import treadle as wp
 
+from generated.graphs import timings
 from generated.whole import kernels
 from generated.whole.generator import Generator
 from generated.whole.model import Model, Table, Undefined

@@ -11,7 +11,7 @@ import pytest
 
 from treadle._core.cpu.pool import Printer, abi, cores
 
-from pool_kernels import block, cells, meet, task
+from _core.cpu.pool.kernels import block, cells, meet, task
 from processes import finish, run_python, start_python
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and POSIX signals")
@@ -120,7 +120,7 @@ def test_output_is_bounded_off_the_main_thread_too():
 def test_printing_while_memory_is_traced_and_from_a_daemon_thread_at_exit():
     process = start_python("""
         import itertools, sys, threading, tracemalloc
-        from pool_kernels import block, cells, task
+        from _core.cpu.pool.kernels import block, cells, task
         from treadle._core.cpu.pool import Printer
 
         class Counting(Printer):
@@ -191,7 +191,7 @@ def test_launches_leak_no_objects():
 def test_fork_after_the_pool_has_started():
     run_python("""
         import os, threading
-        from pool_kernels import block, cells, meet, task
+        from _core.cpu.pool.kernels import block, cells, meet, task
 
         def keep_launching(counts=cells(100_000)):
             while True:
@@ -219,7 +219,7 @@ def test_fork_after_the_pool_has_started():
 def test_ctrl_c_ends_a_launch_and_the_next_one_works(workers):
     process = start_python(f"""
         import signal, threading, time
-        from pool_kernels import block, cells, meet, task
+        from _core.cpu.pool.kernels import block, cells, meet, task
 
         def announce():
             while arrived[0] < {workers}:
@@ -242,7 +242,7 @@ def test_ctrl_c_ends_a_launch_and_the_next_one_works(workers):
 def test_exit_is_clean_even_in_the_middle_of_a_launch():
     process = start_python("""
         import sys, threading, time
-        from pool_kernels import block, cells, task
+        from _core.cpu.pool.kernels import block, cells, task
 
         arrived = cells(1)
         threading.Thread(target=task("meet", 2, workers=2).run, args=[block(arrived, 99)], daemon=True).start()
@@ -257,7 +257,7 @@ def test_exit_is_clean_even_in_the_middle_of_a_launch():
 def test_helpers_start_only_when_needed_and_sleep_when_idle():
     run_python("""
         import os, time
-        from pool_kernels import block, cells, meet, task
+        from _core.cpu.pool.kernels import block, cells, meet, task
         from treadle._core.cpu.pool import native
 
         def state(thread):

@@ -7,7 +7,7 @@ import pytest
 from treadle._core.cpu.pool.replay import Call, If, Replay, While
 from treadle._core.runtime.cache import kernel_cache
 
-from pool_kernels import block, cells, task
+from _core.cpu.pool.kernels import block, cells, task
 from processes import finish, start_python
 
 
@@ -68,7 +68,7 @@ def test_another_python_thread_can_end_a_loop():
 def test_ctrl_c_ends_an_endless_loop():
     process = start_python("""
         import functools, signal
-        from pool_kernels import cells
+        from _core.cpu.pool.kernels import cells
         from treadle._core.cpu.pool.replay import Call, Replay, While
         from treadle._core.runtime.cache import kernel_cache
 

@@ -6,16 +6,15 @@ import os
 import signal
 import sys
 
-import generated_graphs
 import numpy as np
 import pytest
-from generated_graphs import COLUMNS, add_in_row, gather, mix, scatter, timings
 
 import treadle as wp
 from treadle._core.cpu.launch.tuning import Tuner
 from treadle._core.cpu.pool import native
 from treadle._core.cpu.replay import player
 
+from generated.graphs import COLUMNS, add_in_row, check, gather, mix, scatter, timings
 from processes import finish, start_python
 
 SHAPE = (64, COLUMNS)
@@ -56,14 +55,14 @@ def calls_in(stage):
 @pytest.mark.parametrize("first_seed", range(0, 60, 10))
 def test_generated_programs_give_what_plain_launches_do(first_seed):
     for seed in range(first_seed, first_seed + 10):
-        generated_graphs.check(seed)
+        check(seed)
 
 
 def test_a_caller_that_has_given_up_its_helpers_does_all_the_work(monkeypatch):
     monkeypatch.setattr(native._pool, "crowded_until", 2**62)
     monkeypatch.setattr(native._pool, "awake_until", 0)
     for seed in range(5):
-        generated_graphs.check(seed)
+        check(seed)
     assert native._pool.awake_until == 0  # Sharing a stage would have set it.
 
 
@@ -265,7 +264,7 @@ def test_atomics_of_several_python_threads_all_land():
 SCHEDULED = """
     import os, signal, threading
     import treadle as wp
-    from generated_graphs import mix, timings
+    from generated.graphs import mix, timings
 
     wp.config.cpu_threads = 3
     wp.set_device("cpu")

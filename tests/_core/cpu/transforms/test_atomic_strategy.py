@@ -4,9 +4,10 @@ import sys
 
 import numpy as np
 import pytest
-from generated_graphs import timings
 
 import treadle as wp
+
+from generated.graphs import timings
 
 RANDOM = np.random.default_rng(0)
 
