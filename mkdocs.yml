@@ -7,7 +7,7 @@ hooks:
   - tools/reference.py
 plugins:
   - search:
-      separator: '[\s\-,:;.()\[\]=]+'  # So that `wp.tile_load(a` is found as `tile_load`.
+      separator: '[\s\-,:;()\[\]=]+'  # So that a signature is found by its name. No dot: queries are not split there.
   - mkdocstrings:
       handlers:
         python:

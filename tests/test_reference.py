@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
@@ -40,6 +42,12 @@ def test_every_public_name_has_an_entry(reference):
         if not isinstance(getattr(module, name), ModuleType | Missing)
     }
     assert len(public) > 600 and public - shown == set()
+
+
+def test_packages_need_no_import_of_their_own(reference):
+    """The reference spells a name as `wp.optim.linear.cg`."""
+    uses = [package.__name__.replace("treadle", "wp") for package in reference.packages()]
+    subprocess.run([sys.executable, "-c", f"import treadle as wp; {'; '.join(uses)}"], check=True)
 
 
 def test_every_public_name_has_a_docstring(reference, entries):

@@ -216,7 +216,8 @@ def page():
             result = readable_type(annotations.canonical_type(each.annotations.get("return", Any)))
             call = f"{name}({parameters_of(each, readable_parameter)})" + f" -> {result}" * (result != "Any")
             subject = each.func.__module__.split(".")[3].replace("_", " ").capitalize()
-            subjects.setdefault(subject, {}).setdefault((name, summary(each, definitions)), []).append(call)
+            overloads = subjects.setdefault(subject, {}).setdefault(name, {})
+            overloads.setdefault(summary(each, definitions), []).append(call)
     lines = [
         f"# Built-ins\n\n<!-- {NOTICE} -->\n",
         "`Scalar`, `Float` and `Int` stand for any such type, the same one throughout a call. A `Constant` must be "
@@ -224,12 +225,12 @@ def page():
     ]
     anchored = set()
     for subject, entries in sorted(subjects.items()):
-        lines.append(f"## {subject}\n\n| Call | Meaning |\n|---|---|")
-        for (name, doc), calls in entries.items():
-            anchor = f'<a id="wp.{name}"></a>' * (name not in anchored)
+        lines.append(f"## {subject}\n")
+        for name, overloads in entries.items():  # With a heading each, the manual's search leads to the name.
+            lines.append(f"### wp.{name}" + f' <a id="wp.{name}"></a>' * (name not in anchored) + "\n")
             anchored.add(name)
-            lines.append(f"| {anchor}{'<br>'.join(f'`{call}`' for call in calls)} | {' '.join(doc.split())} |")
-        lines.append("")
+            for doc, calls in overloads.items():
+                lines.append(f"{'<br>'.join(f'`{call}`' for call in calls)}<br>{' '.join(doc.split())}\n")
     return "\n".join(lines)
 
 

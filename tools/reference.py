@@ -110,10 +110,12 @@ def subject_of(name):
 def entries(module, names):
     rows, lines = {}, []
     for name in names:
+        spelling = f"wp{module.__name__.removeprefix('treadle')}.{name}"
         if is_value_type(value := getattr(module, name)):
-            rows.setdefault(value, []).append(f'<a id="{module.__name__}.{name}"></a>`{name}`')
+            rows.setdefault(value, []).append(f'<a id="{module.__name__}.{name}"></a>`{spelling}`')
         else:
-            lines.append(f"::: {module.__name__}.{name}\n")
+            label = f"{{heading: {spelling}, toc_label: {spelling}}}"
+            lines.append(f"::: {module.__name__}.{name}\n    options: {label}\n")
     table = [f"| {', '.join(spellings)} | {inspect.getdoc(value)} |" for value, spellings in rows.items()]
     return "\n".join([*["## Value types\n\n| Name | Meaning |\n|---|---|", *table, ""] * bool(rows), *lines])
 

@@ -31,7 +31,8 @@ def kernel(f: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Declare a kernel. It is compiled when it is first launched.
 
     The options are `name`, `module`, `module_options`, `enable_backward`, `launch_bounds`, `cuda_max_registers`,
-    `enable_cuda_smem_spilling`, `cluster_dim`, `grid_stride` and `entry_point_abi`; docs/settings.md explains them.
+    `enable_cuda_smem_spilling`, `cluster_dim`, `grid_stride`, `entry_point_abi` and `attributes`; docs/settings.md
+    explains them.
     """
     check_options(options, "kernel")
     options = {option: value for option, value in options.items() if value is not None}
