@@ -75,6 +75,7 @@ SMOOTH = [
     "polar(t, row)[0] * polar(row, column)[1]",
     "looked_up(t, row)",
     "(t.T * column.T).T",
+    "t.reshape(3, 2, 9).transpose(1, -1, 0).sum(axis=1)[:1].transpose((1, 0))",
     "t[:, 2, None] * row[None] + t[..., 1:2]",
     "(t[:, None, :] * t[None, :2]).sum(axis=1)",
     "t.max(axis=1, keepdims=True) * t.min(axis=0) + t.sum(keepdims=True)",
@@ -208,6 +209,8 @@ def test_reductions_over_several_axes_leave_out_inactive_lanes():
         ("wp.tile_load(x, (3, 18), mask=t)", "truth values"),
         ("wp.tile_load(x, (3, 18), fill=wp.vec3())", "cannot be filled with vec3"),
         ("wp.exp(t.astype(int))", r"for an element of a tile: cannot call exp\(int32\)"),
+        ("wp.max(t, axis=1)", "wp.tile_max works on the whole"),
+        ("t.transpose(1, 1)", "each axis of the shape"),
         ("product(t, t)", r"\(3, 18\) and \(3, 18\)"),
         ("leaky(t.astype(float))", "must be float64, but is float32"),
         ("u = 0.0 < t < 1.0", "neither true nor false"),
@@ -258,7 +261,65 @@ def test_masks_and_fills_in_forward_mode():
     check_derivatives(masked, *check_masks(1), output_shape=(7, 8), width=1)
 
 
+@wp.kernel
+def partly_used(x: Row, out: Grid):
+    t, padded = wp.tile_load(x, 6), wp.tile_load(x, 8, fill=-wp.inf)
+    wp.tile_store(out[0], wp.where(t > 0.0, wp.sqrt(t), t))
+    wp.tile_store(out[1], wp.log(t) * t[0], mask=t > 0.0)
+    wp.tile_store(out[2], wp.exp(padded * x[0]))
+    wp.tile_store(out[3], t[:1] / wp.tile_load(x, 8))
+    wp.tile_store(out[4], wp.sqrt(t).max())
+
+
+def test_elements_that_are_left_out_bring_no_nan_into_a_gradient(width):
+    check_gradient(partly_used, np.array([0.3, -0.2, 0.5, 0.7, 0.1, -0.6]), output_shape=(5, 6), width=width)
+
+
+def test_elements_that_are_left_out_on_cuda(device):
+    check_gradient(partly_used, np.array([0.3, -0.2, 0.5, 0.7, 0.1, -0.6]), output_shape=(5, 6), width=32)
+
+
+@wp.kernel
+def residuals(x: Row, out: Row):
+    t = wp.tile_load(x, 3)
+    r = wp.where(t > 0.0, wp.sqrt(t), 0.0) - 2.0
+    wp.tile_store(out, (r * r).sum())
+
+
+def test_a_gradient_of_zero_still_has_a_derivative():
+    x, out = wp.array([4.0, -1.0, 4.0], dtype=real, requires_grad=True), wp.zeros(1, dtype=real, requires_grad=True)
+    with wp.Tape() as tape:
+        wp.launch_tiled(residuals, 1, [x, out], block_dim=2)
+    products = tape.hvp({out: wp.ones_like(out)}, {x: wp.ones_like(x)})
+    assert_allclose(products[x].numpy(), [1 / 8, 0, 1 / 8])
+
+
 # Atomics
+
+
+@wp.kernel
+def extremes(x: Row, out: Grid):
+    t, bins = wp.tile_load(x, 6), wp.tile_load(x, (9,))[6:] * wp.tile_ones((2, 1), dtype=real)
+    for _ in range(x.shape[0] // 4):
+        wp.atomic_max(bins, 0, wp.tile_arange(6, dtype=int) % 3, t)
+        wp.atomic_min(bins[1], wp.tile_arange(6, dtype=int) // 3, wp.sin(t))
+        t = t * bins[0, 0] + 0.35
+    wp.tile_store(out, bins * bins)
+
+
+def test_extremes_from_tiles_have_derivatives(width):
+    x = np.array([0.3, -0.2, 0.5, 0.7, 0.1, -0.6, 0.4, 0.9, -0.8])
+    t, bins = x[:6], np.array([x[6:], x[6:]])
+    for _ in range(2):
+        np.maximum.at(bins[0], np.arange(6) % 3, t)
+        np.minimum.at(bins[1], np.arange(6) // 3, np.sin(t))
+        t = t * bins[0, 0] + 0.35
+    assert_allclose(launched(extremes, x, np.zeros((2, 3)), width=width)[1], bins * bins)
+    check_derivatives(extremes, x, output_shape=(2, 3), width=width)
+
+
+def test_extremes_from_tiles_on_cuda(device):
+    check_gradient(extremes, uniform(9, dtype=np.float64), output_shape=(2, 3), width=32)
 
 
 @wp.kernel

@@ -18,6 +18,7 @@ from treadle._core.library.tiles.term import TileTerm, tabulate
 
 # The built-ins outside this package that take any value as a whole.
 _FOR_WHOLE_VALUES = frozenset(("address_of", "copy", "extract", "len", "print", "static"))
+_ALSO_FOR_WHOLE_TILES = frozenset(("argmax", "argmin", "dot", "max", "min", "transpose"))  # as `tile_max` and so on
 
 Key = int | str
 """The position or the name of an argument."""
@@ -107,7 +108,9 @@ def _for_each_element(callee: Any, given: Mapping[Key, Any], mapped: Sequence[Ke
         try:
             return call_for_element(name, lambda: call(callee, *args, **keywords))
         except WarpCodegenError as error:
-            error.args = (f"for an element of a tile: {error}",)
+            is_mistaken = isinstance(callee, Function) and callee.is_builtin() and name in _ALSO_FOR_WHOLE_TILES
+            hint = f" (wp.tile_{name} works on the whole)" * is_mistaken
+            error.args = (f"for an element of a tile{hint}: {error}",)
             raise
 
     return tabulate(shape, result)

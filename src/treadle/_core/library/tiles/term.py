@@ -148,7 +148,7 @@ class TileTerm(Term):
         return getattr(self, name) if name in ("dtype", "shape", "ndim", "size") else super().attribute(name)
 
     def _call_method(self, name: str, /, *args: Any, **keywords: Any) -> Any:
-        args = (args,) if name == "reshape" and len(args) > 1 else args
+        args = (args,) if name in ("reshape", "transpose") and len(args) > 1 else args
         return registry.call(registry.find(f"tile_{name}"), self, *args, **keywords)
 
     def truth(self) -> ir.Value:

@@ -57,10 +57,15 @@ def tile_assign(dst: TileTerm, src: TileTerm, offset: Any = None) -> None:
 
 
 @intrinsic(python=False)
-def tile_transpose(a: TileTerm) -> TileTerm:
-    """A view of a 2D tile with its axes exchanged."""
+def tile_transpose(a: TileTerm, axes: Any = None) -> TileTerm:
+    """A view of a 2D tile with its axes exchanged, or of any tile with its axes in the order `axes`."""
+    if axes is not None:
+        order = [checked_axis(axis, a.ndim) for axis in as_tuple(axes)]
+        if sorted(order) != list(range(a.ndim)):
+            raise TileValueError(f"tile_transpose() needs each axis of the shape {a.shape} once, got {tuple(order)}")
+        return a.view([a.shape[axis] for axis in order], [a.strides[axis] for axis in order])
     if a.ndim != 2:
-        raise TileValueError(f"tile_transpose() needs a 2D tile, got the shape {a.shape}")
+        raise TileValueError(f"tile_transpose() needs a 2D tile, got the shape {a.shape}; give `axes` for others")
     return a.transposed()
 
 

@@ -36,10 +36,12 @@ class Analysis:
         negative: Collection[int] = (),
         ample_shared_memory: bool | None = None,  # None where the back end is not known
         only: Collection[Value] | None = None,
+        is_final: bool = False,
     ) -> None:
         """`function` is prepared. `retained` names the arrays whose gradient a store's adjoint does not clear.
 
-        `only` are the parameters that point to the only gradients of arrays which count, if not all do.
+        `only` are the parameters that point to the only gradients of arrays which count, if not all do. `is_final`
+        says that the result will not be differentiated again.
         """
         self.function = function
         gradients = {function.body.params[array.grad] for array in arrays} if only is None else only
@@ -47,6 +49,7 @@ class Analysis:
         self.ordering = Ordering(function, negative)
         self.origins = access_origins(function, arrays)
         self.retained = retained
+        self.is_final = is_final
         self.block_dim = block_dim
         self.has_tiles = uses_blocks(function)
         self.tile_forms = tile_forms(function) if self.has_tiles else {}

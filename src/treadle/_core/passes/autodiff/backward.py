@@ -104,9 +104,18 @@ def from_saved_values(
     purpose: Purpose = Purpose.GRADIENT,
 ) -> Backward:
     """The function that `sweep` makes of a prepared kernel, with each repeated read led to where its value is kept."""
-    recorder, is_ample = None, MACHINES[target].ample_shared_memory
+    recorder, is_ample, is_final = None, MACHINES[target].ample_shared_memory, purpose is Purpose.GRADIENT
     while True:
-        analysis = Analysis(kernel.function, (), kernel.arrays, request.retained, block_dim, request.negative, is_ample)
+        analysis = Analysis(
+            kernel.function,
+            (),
+            kernel.arrays,
+            request.retained,
+            block_dim,
+            request.negative,
+            is_ample,
+            is_final=is_final,
+        )
         for node in analysis.activity.dead_ends if has_raw_arrays else ():
             if None in analysis.origins[node]:
                 raise analysis.refuse(node, _UNTRACED)
@@ -168,7 +177,8 @@ def adjoint_of(
     if function.adjoint is not None:
         return function.adjoint()
     prepared = prepare(function, purpose=purpose)
-    analysis = Analysis(prepared, prepared.body.params, block_dim=block_dim, only=() if holds_arrays else None)
+    only, is_final = () if holds_arrays else None, purpose is Purpose.GRADIENT
+    analysis = Analysis(prepared, prepared.body.params, block_dim=block_dim, only=only, is_final=is_final)
     return finished(reverse_function(analysis), purpose)
 
 

@@ -105,7 +105,8 @@ def reverse(sweep: Sweep, node: Node, seeds: Seeds) -> None:
         if node.op == "load":
             used = [position for position, seed in enumerate(seeds) if seed is not None]
             span = range(used[0], used[-1] + 1)
-            gradient.update("add", [dense_or_zero(b, seeds[k], node.results[k]) for k in span], span.start)
+            amounts = [sweep.tiles.cleaned(dense_or_zero(b, seeds[k], node.results[k])) for k in span]
+            gradient.update("add", amounts, span.start)
             return []
         if node.attr.operation in ("min", "max"):
             return _reverse_extremum(sweep, node, operands, gradient)
@@ -117,6 +118,7 @@ def reverse(sweep: Sweep, node: Node, seeds: Seeds) -> None:
         return gradient.zeros()
 
     taken = _unless_null(sweep, node.args[0 if is_tile else 1], node.attr, len(values), build)
+    sweep.tiles.note_seeds([adjoint for adjoint in taken if adjoint.type.is_float])
     for value, adjoint in zip(values, taken, strict=True):
         sweep.add(value, Adjoint(adjoint))
 
@@ -140,18 +142,10 @@ def require_zero(b: Builder, seed: Adjoint, problem: str, kind: str = "runtime")
         b.check(b.op("eq", scalar, 0.0), kind, message)
 
 
-def extremum_refusal(atomic: Node) -> str:
-    """No run of a parallel loop can know the value that the others will leave in an element of a tile."""
-    return f"atomic_{atomic.attr.operation} on a tile has a derivative only where each lane gives one index and value"
-
-
 def _reverse_extremum(sweep: Sweep, node: Node, operands: AccessOperands, gradient: _Gradient) -> list[Value]:
     """The gradient goes to one of the threads whose value is the one that the element was left with."""
     b, analysis = sweep.b, sweep.analysis
-    is_tile = shared_root(node.args[0]) is not None
-    if is_tile and sweep.tiles.parallel is not None:
-        raise analysis.refuse(node, extremum_refusal(node))
-    if is_tile:
+    if shared_root(node.args[0]) is not None:  # It is as the atomic, or the loop around that, has left it.
         final = b.access("load", node.attr._replace(operation=""), operands._replace(values=()))
     else:
         final = read_again(sweep, node, operands, analysis.outcome_of(node))

@@ -9,7 +9,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from treadle._core.ir import I32, Node, Region, Value
+from treadle._core.ir import BOOL, I32, Node, Region, Value
+from treadle._core.ir.blocks import shared_root
 from treadle._core.passes.autodiff.adjoints import Adjoint, assembled, scalars_of
 from treadle._core.passes.autodiff.indices import row_major
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from treadle._core.passes.rewriter import Rewriter
 
 _NO_RUN = 2**31 - 1
+_PASS_ADJOINTS_ON = frozenset(("add", "sub", "neg", "abs", "min", "max"))
 
 Share = Callable[[], Adjoint]
 """Builds, inside a run, the adjoint of what that run gives to a reduction."""
@@ -92,6 +94,26 @@ class Reduction:
         return share
 
 
+def may_spoil_zeros(sweep: Sweep, loop: Node) -> bool:
+    """Whether it is an elementwise operation whose derivative may be infinite.
+
+    A tile's gradient has no masks, so an element that a later `where` or store leaves out has a plain zero there.
+    """
+    body = loop.regions[0]
+    stores = {node for node in body.nodes if node.op == "store" and shared_root(node.args[0]) is not None}
+    if loop.results or loop.attr.product or not stores:
+        return False
+    if any(node.op in ("store", "atomic", "native") and node not in stores for node in body.walk()):
+        return False
+
+    def has_factor(node: Node) -> bool:
+        is_scaling = node.op in ("mul", "div") and node.args[1].const is not None
+        is_curved = node.primitive.derivative is not None and node.op not in _PASS_ADJOINTS_ON and not is_scaling
+        return (is_curved or node.op == "scope") and not sweep.active.isdisjoint(node.results)
+
+    return any(map(has_factor, body.walk()))
+
+
 def reverse(sweep: Sweep, loop: Node, seeds: Seeds) -> None:
     b, body = sweep.b, loop.regions[0]
     outer, sweep.adjoints, sweep.tiles.parallel = sweep.adjoints, {}, loop
@@ -99,10 +121,11 @@ def reverse(sweep: Sweep, loop: Node, seeds: Seeds) -> None:
     shares = [seed and Reduction(sweep, loop, position).share(seed, width) for position, seed in enumerate(seeds)]
     with b.inside(Region([I32] * len(body.params))) as runs:
         sweep.bind(body.params, runs.params)
+        sweep.tiles.is_idle = b.const(BOOL, True) if may_spoil_zeros(sweep, loop) else None
         sweep.through(body, [share() if share else None for share in shares])
         reached = {value: scalars_of(b, adjoint.dense(b)) for value, adjoint in sweep.adjoints.items()}
-        runs.yields = [part for parts in reached.values() for part in parts]
-    sweep.adjoints, sweep.tiles.parallel = outer, None
+        runs.yields = [sweep.tiles.cleaned(part) for parts in reached.values() for part in parts]
+    sweep.adjoints, sweep.tiles.parallel, sweep.tiles.is_idle = outer, None, None
     attr = loop.attr._replace(reductions=("own",) * len(runs.yields))
     sums = iter(b.append("parallel", sweep.get(loop.args), [part.type for part in runs.yields], attr, (runs,)))
     for value, parts in reached.items():

@@ -195,12 +195,29 @@ class Tiles:
         self.sweep = sweep
         self.gradients: dict[Value, Value] = {}  # from a pointer of the forward function to one of the new
         self.parallel: Node | None = None  # the loop whose runs are being reversed; they leave tiles as they are
+        # In a loop that `parallel.may_spoil_zeros`: whether the tiles that the run wrote gave it only zeros.
+        self.is_idle: Value | None = None
 
     def allocate_gradient(self, node: Node) -> None:
         b = self.sweep.b
         pointer = self.gradients[node.results[0]] = _allocate(b, node.attr)
         form = self.sweep.analysis.tile_forms[node.results[0]]
         form.each(b, lambda index: form.access(b, pointer, index, [b.const(form.type, NOTHING)] * form.length))
+
+    def note_seeds(self, seeds: Sequence[Value]) -> None:
+        b = self.sweep.b
+        for seed in seeds:
+            self.is_idle = self.is_idle and b.op("and", self.is_idle, b.op("eq", seed, 0.0))
+
+    def cleaned(self, adjoint: Value) -> Value:
+        """Zero in an idle run. Where a second derivative may follow, only for a NaN, since a zero may have a slope."""
+        b = self.sweep.b
+        if self.is_idle is None or adjoint.const is not None:
+            return adjoint
+        is_dropped = self.is_idle
+        if not self.sweep.analysis.is_final:
+            is_dropped = b.op("and", is_dropped, b.op("ne", adjoint, adjoint))
+        return b.select(is_dropped, b.zero(adjoint.type), adjoint)
 
     def gradient_pointer(self, pointer: Value) -> Value:
         if shared_root(pointer) is None:

@@ -13,7 +13,7 @@ from treadle._core.ir import PTR, Access, AccessOperands, ArrayView, Node, Value
 from treadle._core.ir.blocks import shared_root
 from treadle._core.ir.folding import made_by
 from treadle._core.passes.autodiff.adjoints import Adjoint
-from treadle._core.passes.autodiff.memory import GRADIENT_SUFFIX, extremum_refusal, require_zero
+from treadle._core.passes.autodiff.memory import GRADIENT_SUFFIX, require_zero
 
 if TYPE_CHECKING:
     from treadle._core.passes.autodiff.forward.tangents import Tangents
@@ -43,6 +43,13 @@ def push_forward(forward: Tangents, node: Node, args: list[Value]) -> Sequence[V
                 at: parts[k] for at, parts in found.items() if parts and forward.needs(old) >> at & 1
             }
     return results
+
+
+def settle_extremum(forward: Tangents, node: Node) -> None:
+    """For an `atomic_min` or `atomic_max` on a tile, once all the runs of its loop have made theirs."""
+    for at, pointer in forward.of(node.args[0]).items():
+        tangents = [forward.dense(old, at) for old in AccessOperands.of(node).values]
+        _Access(forward, node, forward.get(node.args), pointer, at).extremum(tangents)
 
 
 class _Access:
@@ -103,15 +110,17 @@ class _Access:
             return old
         if operation == "cas" or used or not (self.is_tile or forward.setting.is_replayed):
             raise forward.refuse(problem)
-        if self.is_tile and forward.is_in_parallel:
-            raise forward.refuse(extremum_refusal(node))
-        return self._extremum(values)
+        if self.is_tile and forward.unsettled is not None:
+            forward.unsettled[node] = None
+            return [self.b.zero(result.type) for result in node.results]
+        if self.is_tile:
+            self.b.append("barrier", (), ())
+        return self.extremum(values)
 
-    def _extremum(self, tangents: Sequence[Value]) -> list[Value]:
+    def extremum(self, tangents: Sequence[Value]) -> list[Value]:
         """The element takes the tangent of one of the threads whose value it was left with."""
         b = self.b
         if self.is_tile:
-            b.append("barrier", (), ())
             final = b.access("load", self.node.attr._replace(operation=""), self.primal._replace(values=()))
         else:
             final = b.access("atomic", Outcome(*self.node.attr), self.primal)

@@ -82,7 +82,7 @@ class Tangents(Rewriter):
         self.never_null: set[Value] = set()  # among the tangents of pointers
         self._transposer = Transposer(accesses.TangentAccess if setting.is_replayed else Access)
         self._loops: list[Node] = []  # around the current node
-        self.is_in_parallel = False
+        self.unsettled: dict[Node, None] | None = None  # in a parallel loop, its atomic minima and maxima on tiles
 
     def of(self, value: Value) -> Tangent:
         return self.tangents.get(value, {})
@@ -220,18 +220,34 @@ class Tangents(Rewriter):
         summed = [node.results[k] for k in sums]
         with b.inside(Region([count.type for count in counts])) as body:
             self.bind(old.params, body.params)
-            self.is_in_parallel = True
+            self.unsettled = extrema = dict[Node, None]()
             body.yields = [*self.splice(old), *self._flatten([old.yields[k] for k in sums], summed)]
-            self.is_in_parallel = False
+            self.unsettled = None
         more = [kinds[k] for k in sums for _ in directions(self.needs(node.results[k]))]
         attr = node.attr._replace(reductions=(*kinds, *more))
         results = b.append("parallel", counts, [value.type for value in body.yields], attr, (body,))
         self._unflatten(summed, results[len(kinds) :])
         self.bind(node.results, results[: len(kinds)])
+        for atomic in extrema:
+            self._settle(node, atomic)
         for position, result in enumerate(node.results):
             if position not in sums and self.needs(result):
                 self._unflatten([result], self._reduce(node, position))
         return results[: len(kinds)]
+
+    def _settle(self, loop: Node, atomic: Node) -> None:
+        """No run can know the extreme that the others will leave, so another loop finds the atomic's operands again."""
+        body, before = loop.regions[0], Region()
+        before.nodes = body.nodes[: body.nodes.index(atomic)]
+        assert not any(node.primitive.writes for node in before.walk())
+
+        def run(*index: Value) -> Sequence[Value]:
+            self.bind(body.params, index)
+            self.splice(before)
+            accesses.settle_extremum(self, atomic)
+            return ()
+
+        self.b.parallel(self.get(loop.args), run, (), loop.attr.owned)
 
     def _reduce(self, loop: Node, position: int) -> list[Value]:
         b, body, result = self.b, loop.regions[0], loop.results[position]
