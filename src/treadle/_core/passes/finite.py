@@ -5,6 +5,7 @@
 
 A value that a `select` or a branch does not choose is harmless, and derivatives make many. So a check waits for the
 conditions that all uses of its value have in common.
+Chains of tile operations are fused first, to bring those uses in sight.
 """
 
 from __future__ import annotations
@@ -30,6 +31,10 @@ _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%"}
 
 def report_non_finite(function: Function) -> Function:
     """Takes a function in normal form. The values of a check are as `faults.NOT_FINITE` says."""
+    if any(node.op == "parallel" for node in function.body.walk()):
+        from treadle._core.passes.blocks import fuse_parallel_loops
+
+        function = fuse_parallel_loops(function, is_early=True)
     return _Reporter(function).run()
 
 
@@ -37,6 +42,14 @@ def _may_fail(node: Node) -> bool:
     if not (node.op == "cast" or node.primitive.accepts) or not node.results[0].type.is_float:
         return False
     return node.op not in _SAFE and not (node.op == "cast" and node.results[0].type is F64)
+
+
+def _only_classifies(node: Node) -> bool:
+    """As `isnan`, `isinf` and `isfinite` do, with which a program finds the values to discard."""
+    if node.op == "ne":
+        return node.args[0] is node.args[1]
+    is_magnitude = node.op in ("lt", "eq") and (source := node.args[0].node) is not None and source.op == "abs"
+    return is_magnitude and node.args[1].const == math.inf
 
 
 def _find_guards(region: Region, outer: _Guards, guards: dict[Value, _Guards]) -> None:
@@ -48,7 +61,10 @@ def _find_guards(region: Region, outer: _Guards, guards: dict[Value, _Guards]) -
 
     use(region.yields, outer)
     for node in reversed(region.nodes):
-        under = guards.get(node.results[0], outer) if node.primitive.effect == "pure" else outer
+        is_pure = node.primitive.effect == "pure"
+        if is_pure and (node.results[0] not in guards or _only_classifies(node)):
+            continue
+        under = guards[node.results[0]] if is_pure else outer
         if node.op == "select":
             condition, yes, no = node.args
             use([condition], under)
@@ -79,8 +95,8 @@ class _Reporter(Rewriter):
             b.location = node.location or outer
             self.bind(node.results, self.rewrite(node, self.get(node.args)))
             to_come.difference_update(node.results)
-            if _may_fail(node):
-                waiting.append((node, self.in_reach(self.guards.get(node.results[0], _ALWAYS), to_come)))
+            if _may_fail(node) and node.results[0] in self.guards:
+                waiting.append((node, self.in_reach(self.guards[node.results[0]], to_come)))
             for entry in [each for each in waiting if to_come.isdisjoint(condition for condition, _ in each[1])]:
                 waiting.remove(entry)
                 b.location = entry[0].location or outer

@@ -140,3 +140,28 @@ def accumulate(total: wp.array[float], amount: float):
 
 def test_an_atomic_that_overflows():
     assert "adding 2e+38 to 2e+38 in 'total' gives inf" in report(wp.launch, accumulate, 2, [wp.zeros(1), 2e38])
+
+
+@wp.kernel
+def discards(x: wp.array[float], out: wp.array2d[float]):
+    t = wp.tile_load(x, 8)
+    wp.tile_store(out[0], wp.where(t > 0.0, wp.log(t), 0.0))
+    wp.tile_store(out[1], wp.sqrt(t), mask=t > 0.0)
+    wp.tile_store(out[2], 1.0 / (t * t))  # The zeros lie beyond the edge.
+    weights = wp.exp(wp.where(t > 9.0, t, -wp.inf))
+    total = weights.sum()
+    wp.tile_store(out[3], wp.where(total > 0.0, weights / total, 0.0))
+    tested = wp.log(x[1])
+    if wp.isfinite(tested):
+        out[4, 0] = tested
+
+
+@pytest.mark.parametrize("has_lanes", [False, True])
+def test_elements_of_tiles_and_tested_values_that_are_discarded_raise_no_alarm(anywhere, has_lanes):
+    wp.config.check_finite, wp.config.enable_cpu_blocks = True, has_lanes
+    x, out = wp.array([4.0, -1.0, 1.0], dtype=float, requires_grad=True), wp.zeros((5, 3), requires_grad=True)
+    with wp.Tape() as tape:
+        wp.launch_tiled(discards, 1, [x, out], block_dim=32)
+    tape.backward(grads={out: wp.ones((5, 3))})
+    np.testing.assert_allclose(x.grad.numpy(), [1 / 4 + 1 / 4 - 2 / 64, 2, 1 + 1 / 2 - 2], rtol=1e-6)
+    assert "gives inf" in report(wp.launch_tiled, discards, 1, [x, wp.zeros((5, 4))], block_dim=32)

@@ -19,15 +19,17 @@ from treadle._core.passes.dead_code import remove_dead_code
 from treadle._core.passes.rewriter import Rewriter, clone
 
 _LARGEST_BODY = 600  # nodes; beyond this, a loop gains little and runs out of registers
+_PASSING = ("shared", "check", "converge")
 
 
-def fuse_parallel_loops(function: Function) -> Function:
-    """Takes what `lockstep` gives."""
+def fuse_parallel_loops(function: Function, is_early: bool = False) -> Function:
+    """Takes what `lockstep` gives, or with `is_early`, what it takes."""
     function = clone(function)
     escaped = escaped_roots(function)
     _drop_unread_stores(function)
     uses = count_uses(function)
-    _fuse_in(function.body, escaped, {node for node in function.body.walk() if is_plain_sum(node, uses)})
+    sums = {node for node in function.body.walk() if is_plain_sum(node, uses)}
+    _fuse_in(function.body, escaped, sums, is_early)
     function = remove_dead_code(_Forwarder(function).run())
     _drop_unread_stores(function)
     return function
@@ -51,7 +53,14 @@ class _Chain:
     def lets_pass(self, node: Node) -> bool:
         if node.op == "load":
             return not self.feeds(node) and not self.footprint.conflicts(Footprint([node], self.escaped))
-        return (node.primitive.effect == "pure" or node.op in ("shared", "check")) and not self.feeds(node)
+        return (node.primitive.effect == "pure" or node.op in _PASSING) and not self.feeds(node)
+
+    def may_take_early(self, other: Node) -> bool:
+        """Until `lockstep`, `owned` tells whether a loop leaves out lanes that are not running.
+
+        A load of an array stays alone, as it would keep the chain from taking the store at its end.
+        """
+        return self.loop.attr.owned == other.attr.owned and None not in self.footprint.elements
 
     def absorb(self, other: Node) -> bool:
         loop, body, more = self.loop, self.loop.regions[0], other.regions[0]
@@ -80,12 +89,12 @@ class _Chain:
         return True
 
 
-def _fuse_in(region: Region, escaped: set[Node | None], sums: set[Node]) -> None:
+def _fuse_in(region: Region, escaped: set[Node | None], sums: set[Node], is_early: bool) -> None:
     nodes: list[Node] = []
     chain: _Chain | None = None  # when there is one, its loop is the last of `nodes`
     for node in region.nodes:
         if node.op == "parallel":
-            if chain is None or not chain.absorb(node):
+            if chain is None or (is_early and not chain.may_take_early(node)) or not chain.absorb(node):
                 chain = _Chain(node, escaped, sums)
                 nodes.append(node)
         elif chain is not None and chain.lets_pass(node):
@@ -94,7 +103,7 @@ def _fuse_in(region: Region, escaped: set[Node | None], sums: set[Node]) -> None
             chain = None
             nodes.append(node)
             for inner in node.regions:
-                _fuse_in(inner, escaped, sums)
+                _fuse_in(inner, escaped, sums, is_early)
     region.nodes = nodes
 
 
