@@ -111,6 +111,35 @@ def with_host_data(call, x, w, loss):
     return call(steps, call(steps, x, 0), 2)
 
 
+def with_views_on_the_host(call, x, w, loss):
+    def steps(start):
+        for step in range(start, start + 2):
+            view[:] = step
+            wp.launch(add_forces, 6, [x, w, force := wp.zeros_like(x)])
+            force.numpy()[0] += 1.0
+            wp.launch(integrate, 6, [control, x])
+            wp.launch(integrate, 6, [force, x])
+        if not printed:
+            printed.append(w.numpy().sum() + x.numpy().sum())
+
+    control, printed = wp.zeros(6), []
+    view = control.numpy()
+    call(steps, 0)
+    call(steps, 2)
+    return x
+
+
+def with_an_exception(call, x, w, loss):
+    def steps():
+        wp.launch(integrate, 6, [new_arrays(x, w), x])
+        raise OverflowError
+
+    for _ in range(2):
+        with pytest.raises(OverflowError):
+            call(steps)
+    return x
+
+
 def with_structs(call, x, w, loss):
     def steps(state):
         for _ in range(2):
@@ -204,7 +233,9 @@ def outcome(program, call, passes=1):
 PROGRAMS = [with_new_arrays, with_two_buffers, in_place, with_views_and_copies, with_host_data, with_structs, nested]
 
 
-@pytest.mark.parametrize("program", [*PROGRAMS, with_a_graph, with_a_history, with_a_hash_grid])
+@pytest.mark.parametrize(
+    "program", [*PROGRAMS, with_a_graph, with_a_history, with_a_hash_grid, with_views_on_the_host, with_an_exception]
+)
 def test_values_and_gradients_are_those_of_a_plain_tape(program):
     np.testing.assert_allclose(outcome(program, wp.checkpoint, passes=2), outcome(program, plain_call), rtol=1e-5)
 
@@ -249,6 +280,8 @@ class Drifting:
 
     def __init__(self):
         (self.x, self.w), self.count, self.random = start(), 0, np.random.default_rng(0)
+        self.control = wp.zeros(1)
+        self.view = self.control.numpy()
 
     def array(self):
         self.x = new_arrays(self.x, self.w)
@@ -260,6 +293,20 @@ class Drifting:
     def data(self):
         new_arrays(self.x, wp.array(self.random.random(1), dtype=float))
 
+    def old_view(self):
+        self.view[:] = self.random.random()
+        new_arrays(self.x, self.control)
+
+    def new_view(self):
+        control = wp.zeros(1)
+        control.numpy()[:] = self.random.random()
+        new_arrays(self.x, wp.clone(control))
+
+    def noise(self):
+        x = new_arrays(self.x, self.w)
+        x.numpy()[3] += self.random.random()
+        new_arrays(x, self.w)
+
     def fill(self):
         self.count += 1
         new_arrays(self.x, wp.full(1, float(self.count)))
@@ -269,7 +316,7 @@ class Drifting:
         new_arrays(self.x, self.w, count=self.count)
 
 
-@pytest.mark.parametrize("method", ["array", "number", "data", "fill", "length"])
+@pytest.mark.parametrize("method", ["array", "number", "data", "old_view", "new_view", "noise", "fill", "length"])
 def test_a_second_run_that_differs_is_an_error(method):
     with wp.Tape() as tape:
         wp.checkpoint(getattr(Drifting(), method))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from treadle._core.ir import format_function
@@ -19,6 +20,7 @@ from treadle._core.runtime.launch.adjoint.derivatives import Derivatives
 from treadle._core.runtime.launch.adjoint.reachable import allocation, named_arrays, plain
 from treadle._core.runtime.launch.adjoint.traffic import Traffic, traffic_of
 from treadle._core.runtime.launch.launches import Launch
+from treadle._core.runtime.tape.checkpoints.host_writes import HostWrites
 from treadle._core.runtime.tape.copies import window
 from treadle._core.types.layout import POINTERS
 
@@ -45,9 +47,14 @@ class _Code:
         self.checksum = zlib.crc32(format_function(kernel.function).encode())
         starts = (kernel.offsets[each.data] for each in kernel.arrays)
         self.all_but_pointers = ~sum((1 << 8 * POINTERS.size) - 1 << 8 * start for start in starts)
-        self.writes, self.uses = set(footprints.writes), {*footprints.reads, *footprints.writes}
+        self.reads, self.writes = set(footprints.reads), set(footprints.writes)
+        self.uses = self.reads | self.writes
         self.is_indirect = INDIRECT in self.uses or footprints.has_snippets
         self.is_users = not launch.kernel.__module__.startswith("treadle.")
+
+
+def _areas_read(launch: Launch, name: str) -> Iterable[Area]:
+    return traffic_of(launch).reads.get(name, ())
 
 
 class Run(observers.Observer):
@@ -57,8 +64,10 @@ class Run(observers.Observer):
     hash grid first makes room, and matters only once work that counts uses what it wrote.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, first: Run | None = None) -> None:
         self.checksum = 0
+        self._steps = 0  # that count
+        self._host: HostWrites = HostWrites(None if first is None else first._host)
         self._scope = observers.thread.scope
         self._count = 0
         self._filled: array | None = None
@@ -78,6 +87,7 @@ class Run(observers.Observer):
     def __exit__(self, *exception: object) -> None:
         observers.active.remove(self)
         tracking.listeners.remove(self)
+        self._host.finish()
         self._made, self._contents, self._borrowed, self._kinds, self.covered = {}, {}, {}, set(), set()
 
     # For subclasses
@@ -103,6 +113,7 @@ class Run(observers.Observer):
     def after_allocation(self, made: array) -> None:
         if made.size:
             self._made[id(made._owner)] = Made(made)
+            self._host.note_allocation(made)
 
     def after_data(self, given: array) -> None:
         if given.size and given.device.is_cpu and (given._is_foreign or self.made(given)):
@@ -130,8 +141,17 @@ class Run(observers.Observer):
             self.meet(made, held)
         return made.number, (held._ptr or 0) - made.ptr, made.contents
 
+    def _from_host(self, held: array, name: tuple[int, ...], areas: Callable[[], Iterable[Area]]) -> int:
+        """Borrowed memory is in the checksum already."""
+        return 0 if allocation(held) in self._borrowed else self._host.contents(held, name[:-1], self._steps, areas)
+
+    def _note_host_changes(self) -> None:
+        for contents in self._host.changes():
+            self.checksum = hash((self.checksum, contents))
+
     def _add(self, checksum: int, written: Sequence[array], counts: bool) -> None:
         if counts:
+            self._steps += 1
             self.checksum = hash((self.checksum, checksum))
         for held in () if counts else written:
             self._set_contents(held, checksum)
@@ -163,9 +183,14 @@ class Run(observers.Observer):
         written = () if code.is_users else [plain(held) for name, held in arrays.items() if name in code.writes]
         counts = code.is_users or any(held.requires_grad for held in written)
         is_new, graded = code.is_indirect, int(launch.record_tape)
+        self._note_host_changes()
         for name, held in arrays.items():
             made = self.made(held := plain(held))
             facts.append(self._name(held, made, counts))
+            if name in code.reads:
+                facts.append(self._from_host(held, facts[-1], functools.partial(_areas_read, launch, name)))
+            if name in code.writes:
+                self._host.note_computing(held)
             is_new = is_new or (made is None and name in code.uses and (held, name in code.writes) not in self.covered)
             graded += graded + (held._grad is not None)
         if is_new or (code, graded) not in self._kinds or not self.may_skip():
@@ -180,6 +205,8 @@ class Run(observers.Observer):
             for name, areas in table.items():
                 for held in traffic.held if name == INDIRECT else ():
                     self.use_whole(held, table is traffic.writes)
+                    if table is traffic.writes:
+                        self._host.note_computing(held)
                 if name != INDIRECT:
                     self._use(plain(arrays[name]), name, areas, table is traffic.writes)
         self.note_launch(launch, traffic, arrays)
@@ -192,11 +219,15 @@ class Run(observers.Observer):
             self.use_whole(target, is_written=True, is_replaced=True)
             self.note_write(target, source)
             names = [self._name(held, self.made(held), dest.requires_grad) for held in (target, source)]
-            self._add(hash((count, *names)), [dest], dest.requires_grad)
+            self._note_host_changes()
+            contents = self._from_host(source, names[1], lambda: [Area.of_array(source)])
+            self._host.note_computing(target)
+            self._add(hash((count, contents, *names)), [dest], dest.requires_grad)
 
     def before_write(self, dest: array) -> None:
         if observers.thread.scope is self._scope:
             self._filled = dest
+            self._note_host_changes()
             if not (self.may_skip() and (self.made(dest) or (dest, True) in self.covered)):
                 self.use_whole(dest, is_written=True, is_replaced=True)
                 self.note_write(dest, None)
@@ -212,6 +243,7 @@ class Run(observers.Observer):
         if observers.thread.scope is self._scope and not lent._is_foreign:
             self.use_whole(lent, is_written=True)
             self.note_write(lent, None)
+            self._host.note_lending(lent)
 
     def before_graph(self, graph: Any, stream: Any) -> bool:
         return observers.thread.scope is self._scope

@@ -54,6 +54,9 @@ def checkpoint(
     try:
         with _recording_on(_Bystander(tape, step.first), instead_of=tape), step.first:
             return function(*args, **kwargs)
+    except Exception as error:
+        step.ending = (type(error),)
+        raise
     finally:
         step.finish(tape)
 
@@ -178,8 +181,8 @@ def _needed(held: array, area: Area) -> Version:
 
 
 class _SecondRun(Run):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, first: Run) -> None:
+        super().__init__(first)
         self.present: dict[Area, Snapshot] = {}  # what memory from outside held before this run
         self.numbered: dict[int, array] = {}
 
@@ -215,6 +218,7 @@ class Checkpoint(Stretch):
         self.name = getattr(function, "__name__", type(function).__name__)
         self.__name__ = f"checkpoint({self.name})"
         self.first = _FirstRun(tape)
+        self.ending: tuple[type[Exception], ...] = ()  # what the first run raised, which the program has dealt with
         self.survivors: dict[int, Survivor] = {}  # by number
         watch.serve(self._history)
 
@@ -250,10 +254,10 @@ class Checkpoint(Stretch):
         for held in (*self.first.arrays, *self._wholes()):
             outer.get_adjoint(held)
         self._history.is_reversed = True  # The second run is not work that follows the tape's.
-        second, tape = _SecondRun(), self._new_tape()
+        second, tape = _SecondRun(self.first), self._new_tape()
         try:
             self._turn_back(second.present)
-            with _recording_on(tape, instead_of=outer), second:
+            with _recording_on(tape, instead_of=outer), second, contextlib.suppress(*self.ending):
                 self._function(*_copied(self._args), **_copied(self._kwargs))
             if second.checksum != self.first.checksum:
                 raise RuntimeError(
