@@ -1701,8 +1701,8 @@ def tile_sum(a: Any, axis: Any = None, keepdims: Any = False) -> Any:
     With `keepdims` those axes stay, with length one. Truth values are counted, as int32.
     """
 
-def tile_transpose(a: Any) -> Any:
-    """A view of a 2D tile with its axes exchanged."""
+def tile_transpose(a: Any, axes: Any = None) -> Any:
+    """A view of a 2D tile with its axes exchanged, or of any tile with its axes in the order `axes`."""
 
 def tile_upper_solve(U: Any, z: Any) -> Any:
     """The `x` with `U @ x == z`, where only the upper triangle of `U` counts. `z` has one or two axes."""

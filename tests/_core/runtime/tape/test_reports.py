@@ -90,3 +90,20 @@ def test_checkpoints_and_long_tapes():
     assert report.saved_bytes == 50 * 16 and cuts(tape) == {("requires_grad", "square", "y"): list(range(50))}
     assert len(str(report).splitlines()) < 10 and "checkpoint(steps) (50 launches from 0 on): x 800 B" in str(report)
     assert "holds 0 B" in str(wp.Tape().report())
+
+
+def test_a_view_keeps_its_whole_array_alive(anywhere):
+    history, extra = wp.zeros((8, 4), requires_grad=True), graded(16)
+    with wp.Tape() as tape:
+        wp.launch(square, 4, [history[0], history[1]])
+        wp.launch(square, 4, [history.grad[2], history[2]])
+        tape.record_func(lambda: None, [extra])
+    report = tape.report()
+    assert report.kept_bytes == 2 * (128 + 64) and "(4,), part of a larger array" in str(report)
+
+
+def test_a_launch_that_is_left_out_cuts_the_gradient_of_its_inputs():
+    with wp.Tape() as tape:
+        wp.launch(square, 4, [graded(), graded()], record_tape=False)
+        wp.launch(quantise, 4, [wp.zeros(4), wp.zeros(4, dtype=int), graded()], record_tape=False)
+    assert cuts(tape) == {("record_tape", "square", ""): []}

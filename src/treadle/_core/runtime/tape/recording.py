@@ -62,6 +62,9 @@ class Tape(observers.Observer):
         self._running: dict[Launch, Inputs] = {}  # from `before_launch` to `after_launch`
         self._conditions: list[RecordedCondition] = []  # whose bodies are being recorded
         self._captured: dict[Captured, list[Any]] = {}  # the steps from each capture
+        self._left_out: dict[
+            str, None
+        ] = {}  # for `report`: kernels that were no step, although they read a gradient's array
         self._thread = 0
         self._stretches: list[
             tuple[int, int]
@@ -158,17 +161,20 @@ class Tape(observers.Observer):
 
     def _hold(self, launch: Launch) -> None:
         history, arrays = self._history, named_arrays(launch, launch.args)
-        written = launch.compiled.program.written_arrays if history.count and not launch.adjoint else ()
-        outputs = [plain(arrays[name]) for name in written if name in arrays]
-        for dest in outputs:
-            self._note_replacement(dest)
-        if not any(dest.requires_grad for dest in outputs):
+        graded = {name for name, held in arrays.items() if held.requires_grad}
+        if launch.adjoint or not (history.count or graded):
             return
-        if replaced := HeldInputs.replaced(traffic := traffic_of(launch), history):
+        written = [name for name in launch.compiled.program.written_arrays if name in arrays]
+        for name in written if history.count else ():
+            self._note_replacement(plain(arrays[name]))
+        may_replace = history.count and not graded.isdisjoint(written)
+        if may_replace and (replaced := HeldInputs.replaced(traffic := traffic_of(launch), history)):
             inputs = self._running[launch] = HeldInputs(launch, traffic, history, replaced)
             watch.serve(history)
             history.held.append(inputs)
             self._append(inputs.held_fixed, Use(), inputs.capture)
+        elif graded.difference(written) and not launch.kernel.__module__.startswith("treadle."):
+            self._left_out[launch.kernel.key] = None
 
     def before_copy(self, dest: array, src: array, dest_offset: int, src_offset: int, count: int) -> bool:
         if not self.is_recording:
@@ -443,6 +449,7 @@ class Tape(observers.Observer):
         self.launches, self.scopes, self._history, self._rerun = [], [], History(), None
         self._replays = None
         self._captured.clear()
+        self._left_out.clear()
         self._stretches, self._with_products = [(next(_clock), 0)] * (self in observers.active), None
         self.zero()
 
@@ -450,7 +457,8 @@ class Tape(observers.Observer):
         """The memory that it holds for each launch and array, and where a gradient is cut. Print it."""
         from treadle._core.runtime.tape.reports import TapeReport
 
-        return TapeReport(self.launches, self._history)
+        others = [held for held in self.gradients if isinstance(held, array)]
+        return TapeReport(self.launches, self._history, others, self._left_out)
 
     def visualize(
         self,

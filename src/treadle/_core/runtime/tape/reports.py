@@ -7,16 +7,21 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+import numpy as np
+
 from treadle._core.ir import Location
 from treadle._core.passes.analysis.gradient_paths import Path, gradient_paths
 from treadle._core.passes.autodiff import INDIRECT
 from treadle._core.runtime.arrays.dense import array
+from treadle._core.runtime.devices.memory import ALIGNMENT
 from treadle._core.runtime.devices.tracking import describe_bytes
+from treadle._core.runtime.launch.adjoint.areas import Area
 from treadle._core.runtime.launch.adjoint.derivatives import Derivatives
 from treadle._core.runtime.launch.adjoint.reachable import allocation, plain
 from treadle._core.runtime.launch.adjoint.snapshots import Snapshot
 from treadle._core.runtime.tape.conditions import RecordedCondition
 from treadle._core.runtime.tape.copies import RecordedFill, unlisted
+from treadle._core.runtime.tape.forward.shadows import whole_of
 from treadle._core.runtime.tape.history import Copied, History, Stretch
 from treadle._core.runtime.tape.launches import HeldInputs, Inputs, RecordedLaunch
 from treadle._core.types.annotations import type_repr
@@ -40,7 +45,7 @@ class ArrayMemory(NamedTuple):
     name: str  # of the first argument that it was
     array: array
     saved: int  # bytes in copies of its old values
-    kept: int  # bytes of its own and of its gradient, which the tape keeps alive
+    kept: int  # bytes of its own and of its gradient, which the tape keeps alive; for a view, of the whole
 
 
 class Cut(NamedTuple):
@@ -54,10 +59,14 @@ class Cut(NamedTuple):
 class TapeReport:
     """Print it, or read `launches`, `arrays` and `cuts`."""
 
-    def __init__(self, steps: Sequence[Any], history: History) -> None:
+    def __init__(
+        self, steps: Sequence[Any], history: History, others: Iterable[array], left_out: Iterable[str]
+    ) -> None:
+        """`others` are arrays that the tape holds, perhaps for none of its steps. `left_out` names kernels."""
         self.launches: list[LaunchMemory] = []
         self.cuts: list[Cut] = []
         self._arrays: dict[int, ArrayMemory] = {}  # by allocation
+        self._reaches: dict[int, range] = {}  # by allocation: the addresses that its views span
         self._counted: set[int] = set()
         self._paths: dict[Derivatives, list[Path]] = {}
         kinds: dict[tuple[Kernel, Derivatives, frozenset[str]], list[int]] = defaultdict(list)
@@ -83,8 +92,11 @@ class TapeReport:
         copies = (each for each in history.work if isinstance(each, Copied))
         if any(each.src.requires_grad and not each.dest.requires_grad for each in copies):
             self._add_lossy_copy([])
+        for name in left_out:
+            self._add_cut("record_tape", name, "", "it reads an array with a gradient, but has record_tape=False", [])
         self.cuts.sort(key=lambda cut: cut.reason == "input")
-        self.arrays = list(self._arrays.values())
+        self._keep(_UNNAMED, *others)
+        self.arrays = [each._replace(kept=self._count_kept(each.array)) for each in self._arrays.values()]
         self.saved_bytes = sum(each.saved for each in self.arrays)
         self.kept_bytes = sum(each.kept for each in self.arrays)
 
@@ -92,10 +104,26 @@ class TapeReport:
 
     def _keep(self, name: str, *arrays: array | None) -> None:
         for held in filter(None, arrays):
-            size, known = held.capacity * (1 + held.requires_grad), self._arrays.get(allocation(held))
-            if known is None or size > known.kept:  # The largest view is the best guess at the whole.
-                known = ArrayMemory(name, held, 0, size) if known is None else known._replace(array=held, kept=size)
+            known = self._arrays.get(allocation(held)) or ArrayMemory(name, held, 0, 0)
+            if (held.requires_grad, held.capacity) > (known.array.requires_grad, known.array.capacity):
+                known = known._replace(array=held)
             self._arrays[allocation(held)] = known._replace(name=name) if known.name == _UNNAMED else known
+            for each in filter(None, (held, held.grad and whole_of(held.grad))):
+                area = Area.of_array(each)
+                reach = self._reaches.get(allocation(each), range(area.low, area.high))
+                self._reaches[allocation(each)] = range(min(reach.start, area.low), max(reach.stop, area.high))
+
+    def _size_of_whole(self, held: array) -> int:
+        """Of foreign memory, which includes gradients, only what its views span is known."""
+        if isinstance(held._owner, np.ndarray) and not held._is_foreign:
+            return held._owner.nbytes - ALIGNMENT
+        size = None if held._is_foreign else getattr(held._owner, "size", None)
+        return size or len(self._reaches[allocation(held)])
+
+    def _count_kept(self, held: array) -> int:
+        fresh = {allocation(x): x for x in filter(None, (held, held.grad)) if allocation(x) not in self._counted}
+        self._counted.update(fresh)
+        return sum(map(self._size_of_whole, fresh.values()))
 
     def _count(self, held: array, snapshots: Iterable[Snapshot | None]) -> int:
         copies = {id(each.owner): each.size for each in snapshots if each and id(each.owner) not in self._counted}
@@ -195,7 +223,8 @@ class TapeReport:
     def _array_rows(self) -> list[str]:
         groups: dict[str, list[ArrayMemory]] = defaultdict(list)
         for each in self.arrays:
-            groups[f"{each.name}, {type_repr(each.array.dtype)} {each.array.shape}"].append(each)
+            part = ", part of a larger array" * (each.array.capacity < self._size_of_whole(each.array))
+            groups[f"{each.name}, {type_repr(each.array.dtype)} {each.array.shape}{part}"].append(each)
         rows = []
         for title, group in groups.items():
             saved, kept = sum(each.saved for each in group), sum(each.kept for each in group)

@@ -159,7 +159,7 @@ class Versions:
         The dead stay in the index for a while, since the next tape of a training loop reads the same areas.
         """
         self._dead.append(reference)
-        if len(self._dead) > _MOST_DEAD and not is_finalizing() and self._lock.acquire(blocking=False):
+        if not is_finalizing() and len(self._dead) > _MOST_DEAD and self._lock.acquire(blocking=False):
             try:
                 while self._dead:
                     if (dead := self._dead.pop()).is_listed:
