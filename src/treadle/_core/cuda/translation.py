@@ -101,8 +101,10 @@ def translate(
     code.thread_loop = thread_loop(mapping, width, cooperates, repeats)
     code.small_strides = {function.body.params[at] for x, _ in facts.arrays for at in x.strides if facts.small}
     has_loop = any(node.op == "each_thread" for node in function.body.nodes)
-    fields, parameters = _arguments(kernel, function)
-    pointers = _restrict_constants(function, facts, parameters)
+    fields, field_names = _arguments(kernel, function)
+    constants = _constant_pointers(function, facts, field_names)
+    pointers = [f"    char* const __restrict__ {x} = params.{x};" for x in dict.fromkeys(constants.values())]
+    parameters = {param: f"params.{field}" for param, field in field_names.items()} | constants
     statements = BodyEmitter(code, function, parameters, 1 if has_loop else 2)
     if job.lends_memory and shared_bytes:
         code.needs.update(("dynamic_memory", "shared_memory"))
@@ -199,7 +201,7 @@ def _declare_static_tiles(name: str, size: int, lends_memory: bool) -> str:
 
 
 def _arguments(kernel: Kernel, function: Function) -> tuple[str, dict[Value, str]]:
-    """The fields of the struct of arguments, and the expression for each parameter."""
+    """The fields of the struct of arguments, and the name of the field of each parameter."""
     names: dict[int, str] = {}
     for array in kernel.arrays:
         stem = identifier(array.name)
@@ -208,7 +210,7 @@ def _arguments(kernel: Kernel, function: Function) -> tuple[str, dict[Value, str
         names |= {position: f"{stem}_stride{axis}" for axis, position in enumerate(array.strides)}
     params, used = function.body.params, count_uses(function)
     fields: dict[int, str] = {}
-    lines, expressions, end = [], {}, 0
+    lines, field_names, end = [], {}, 0
     for position, offset in sorted(enumerate(kernel.offsets), key=lambda pair: pair[1]):
         param = params[position]
         if used[param] and offset not in fields:
@@ -217,20 +219,17 @@ def _arguments(kernel: Kernel, function: Function) -> tuple[str, dict[Value, str
             lines += [f"char unused{end}[{offset - end}];"] * (offset > end)
             lines.append(f"{type_name(param.type)} {fields[offset]};")
             end = offset + param.type.size
-        expressions[param] = f"params.{fields.get(offset)}"
+        field_names[param] = fields.get(offset, "unused")
     size = kernel.argument_bytes
     lines += [f"char unused{end}[{size - end}];"] * (size > end)
-    return "".join(f"    {line}\n" for line in lines), expressions
+    return "".join(f"    {line}\n" for line in lines), field_names
 
 
-def _restrict_constants(function: Function, facts: LaunchFacts, parameters: dict[Value, str]) -> list[str]:
-    """Declares the pointers of arrays that nothing writes, so that loads may move and take the read-only cache."""
-    lines, used = dict[str, None](), count_uses(function)
-    for pointer in (function.body.params[array.data] for array, known in facts.arrays if known.constant):
-        if used[pointer] and parameters[pointer].startswith("params."):
-            field = parameters[pointer].removeprefix("params.")
-            lines[f"    char* const __restrict__ {field} = params.{field};"], parameters[pointer] = None, field
-    return list(lines)
+def _constant_pointers(function: Function, facts: LaunchFacts, field_names: Mapping[Value, str]) -> dict[Value, str]:
+    """Of arrays that nothing writes. Declared `__restrict__`, their loads may move and take the read-only cache."""
+    pointers = (function.body.params[array.data] for array, known in facts.arrays if known.constant)
+    used = count_uses(function)
+    return {pointer: field_names[pointer] for pointer in pointers if used[pointer]}
 
 
 def _in_loop(loop: Sequence[str], statements: Sequence[str]) -> list[str]:

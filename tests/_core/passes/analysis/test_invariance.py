@@ -7,7 +7,7 @@ import pytest
 from treadle._core.ir import I32, Builder
 from treadle._core.ir.interpreter import run_function
 from treadle._core.ir.verifier import verify
-from treadle._core.passes.analysis.invariance import Invariance, take_invariants
+from treadle._core.passes.analysis.invariance import Invariance, defined_in, follows_from, take_invariants
 
 TRIPS, VALUES = 5, 12
 
@@ -43,6 +43,19 @@ def test_a_value_is_invariant_if_every_trip_sees_the_same(seed):
             assert is_same
         elif value.node.op != "if":  # Only what depends on something that changes is given up.
             assert not invariance.holds_for(*value.node.args)
+
+
+def test_a_value_follows_from_nothing_only_if_it_is_invariant():
+    moving = 0
+    for seed in range(20):
+        function, loop, values = random_loop(seed)
+        record, body = run_function(function, [7919, -104729])[1], loop.regions[0]
+        inner, invariance = defined_in(body), Invariance(body.nodes, body.params)
+        for position, value in enumerate(values):
+            assert follows_from(value, (), inner) == invariance.holds_for(value)
+            moving += follows_from(value, body.params, inner) and len(set(record[position::VALUES])) > 1
+            assert not (value.node.op == "if" and follows_from(value, body.params, inner))
+    assert moving > 20
 
 
 def test_hoisting_them_changes_no_result():

@@ -14,6 +14,7 @@ from typing import Any
 
 from treadle._core.ir import ACCESSES, PTR, AccessOperands, Function, Node, Region, Value
 from treadle._core.ir.derivative import is_differentiable
+from treadle._core.ir.primitives import WRITING_ACCESSES
 from treadle._core.passes.autodiff.factorisations import flows
 from treadle._core.passes.autodiff.preparation import FORWARD
 from treadle._core.passes.autodiff.tiles import private_memory
@@ -98,7 +99,7 @@ class Variation:
         tiles = [tile for arg in node.args if arg.type is PTR and (tile := private_memory(arg))]
         floats = [result for result in node.results if is_differentiable(result.type)]
         self._flow(filter(can_vary, node.args), [*floats, *tiles])
-        if any(inner.op in ("store", "atomic") for region in node.regions[:1] for inner in region.walk()):
+        if any(inner.op in WRITING_ACCESSES for region in node.regions[:1] for inner in region.walk()):
             self._writers.append(node)
 
     def _access(self, node: Node) -> None:
