@@ -88,4 +88,10 @@ nav:
       - reference/types.md
       - reference/utils.md
       - reference/names.md
-  - architecture.md
+  - The compiler:
+      - architecture.md
+      - internals/cpu.md
+      - internals/cuda.md
+      - internals/derivatives.md
+      - internals/builds.md
+      - internals/features.md
