@@ -30,7 +30,7 @@ from treadle._core.ir import (
     ScalarType,
     Value,
 )
-from treadle._core.ir.blocks import pointer_root, shared_root
+from treadle._core.ir.blocks import pointer_root, shared_root, tile_of
 from treadle._core.ir.nodes import nodes_within
 
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ def reached_pointers(node: Node) -> list[Value]:
     return node.args[:1] if node.op in ACCESSES else []
 
 
-def _tile_of(access: Node) -> Value | None:
-    root = shared_root(access.args[0]) if access.op in ACCESSES else None
+def _tile_pointer(access: Node) -> Value | None:
+    root = tile_of(access)
     return None if root is None else root.results[0]
 
 
@@ -99,7 +99,7 @@ def tile_forms(function: Function) -> dict[Value, TileForm]:
     """For each tile, that of the first access which sees it as a whole, or else plain words."""
     forms: dict[Value, TileForm] = {}
     for node in function.body.walk():
-        if (tile := _tile_of(node)) is not None and tile not in forms and node.attr.count:
+        if (tile := _tile_pointer(node)) is not None and tile not in forms and node.attr.count:
             array = AccessOperands.of(node).array
             form = TileForm(tuple(extent.const or 0 for extent in array.shape), node.attr.type, node.attr.count)
             is_dense = bool(form.shape) and form.strides == [stride.const for stride in array.strides]
@@ -236,7 +236,7 @@ class Tiles:
 
     def _accesses(self, node: Node, tile: Value) -> tuple[list[Node], list[Node]]:
         """The reads and the writes."""
-        accesses = [inner for inner in nodes_within([node]) if _tile_of(inner) is tile]
+        accesses = [inner for inner in nodes_within([node]) if _tile_pointer(inner) is tile]
         return [a for a in accesses if a.op == "load"], [a for a in accesses if a.op != "load"]
 
     def written_by(self, node: Node) -> list[Value]:
@@ -260,7 +260,7 @@ class Tiles:
 
     def refusal(self, access: Node) -> str:
         """Why an access in the current parallel loop cannot be repeated, if it cannot."""
-        loop, tile = self.parallel, _tile_of(access)
+        loop, tile = self.parallel, _tile_pointer(access)
         assert loop is not None and tile is not None
         if access.op == "atomic":
             return "the gradient depends on the result of an atomic operation on a tile"

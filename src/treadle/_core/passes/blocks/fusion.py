@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from treadle._core.ir import ACCESSES, I32, AccessOperands, Function, Node, Parallel, Region, Value
-from treadle._core.ir.blocks import shared_root
+from treadle._core.ir.blocks import shared_root, tile_of
 from treadle._core.ir.inlined_calls import required_calls
 from treadle._core.passes.analysis.effects import count_uses
 from treadle._core.passes.analysis.races import Runs
@@ -127,7 +127,7 @@ class _Forwarder(Rewriter):
             return results
         if node.op == "loop":
             self.known = {}
-        if node.op not in ACCESSES or shared_root(node.args[0]) is None:
+        if tile_of(node) is None:
             return super().rewrite(node, args)
         if not node.attr.checked:
             self.pin_broadcast_axes(node.attr.ndim, args)
