@@ -3,6 +3,8 @@
 import treadle as wp
 from treadle._core.cpu import cost
 
+from generated.comparison import shaped_for
+
 
 @wp.kernel
 def nested_search(starts: wp.array[int], items: wp.array[int], x: wp.array[float], out: wp.array[float]):
@@ -47,3 +49,15 @@ def test_a_huge_body_waits_for_a_trial_only_if_it_is_full_of_searches(monkeypatc
 
     assert is_vectorised("if y > float(n[i + {0}]):", "else: y = wp.cos(wp.log(y))", 14)
     assert not is_vectorised("for k{0} in range(n[i + {0}]):", "pass", 8)
+
+
+def test_pairs_in_a_flat_launch_start_with_two_narrow_registers():
+    @wp.kernel(module="unique")
+    def distances(points: wp.array[wp.vec3], ends: wp.array2d[wp.vec3], count: int, out: wp.array[float]):
+        i = wp.tid()
+        point, a, b = points[i % count], ends[i // count, 0], ends[i // count, 1]
+        out[i] = wp.length(wp.cross(point - a, point - b)) / wp.length(b - a) + wp.exp(-wp.length(point - a))
+        out[i] += wp.length(wp.normalize(point - a) + wp.normalize(point - b))
+
+    with shaped_for(256), wp.ScopedDevice("cpu"):
+        assert "at width 16: two registers for each value halve the work" in wp.explain(distances)

@@ -38,6 +38,8 @@ _SMALL_BODY = 48  # nodes
 # sure to, they wait for a trial.
 _HUGE_BODY, _MOST_LOOPS_IF_HUGE = 4000, 4
 _MOST_NODES_TO_TRY_TWO_REGISTERS = (250, 1000)  # with AVX-512, and with narrower vectors
+_MOST_DOUBLED = 500  # nodes
+_LEAST_SHARED_SCALARS = 6
 _CLEAR_GAIN = 3.0
 _LONGEST_PERMUTED_ROW = 32  # scalars: two registers with AVX-512, and four with AVX2
 
@@ -310,6 +312,12 @@ def _has_one_small_loop(nodes: Sequence[Node], uniformity: Uniformity) -> bool:
     return len(list(_nodes_within(loops[0].regions[0]))) <= _SMALL_BODY
 
 
+def _shares_loads(accesses: Sequence[Node], uniformity: Uniformity) -> bool:
+    """Whether each vector reads much that is likely the same in all its lanes, as pairs do at `tid() // count`."""
+    shared = (x for x in accesses if x.op == "load" and all(uniformity.likely(arg) == 0 for arg in x.args))
+    return sum(node.attr.count for node in shared) >= _LEAST_SHARED_SCALARS
+
+
 def choose_width(body: Region, indices: Sequence[Value], target: Target) -> tuple[Width, float]:
     """The width for a body whose lanes count up in `indices`, and the nanoseconds that one lane then takes."""
     nodes, scalar = list(_nodes_within(body)), scalar_time(body)
@@ -340,6 +348,10 @@ def choose_width(body: Region, indices: Sequence[Value], target: Target) -> tupl
     waits = scatters or any(
         node.op in ("loop", "sqrt") or needs_expansion(node) for node in nodes
     )  # on chains of results
+    is_straight = not (scatters or any(node.op in ("loop", "call") for node in nodes))
+    if is_narrow and waits and is_straight and len(nodes) <= _MOST_DOUBLED and _shares_loads(accesses, uniformity):
+        reason = "two registers for each value halve the work on what neighbouring threads have in common"
+        return Width(2 * lanes, reason, (lanes, *rivals)), vector
     has_bytes = any(node.attr.type.size < 4 for node in accesses)
     if (waits or has_bytes) and len(nodes) <= _MOST_NODES_TO_TRY_TWO_REGISTERS[is_narrow]:
         rivals.insert(len(rivals) * scatters, 2 * lanes)

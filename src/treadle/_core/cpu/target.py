@@ -79,6 +79,11 @@ class Target(NamedTuple):
         """With them come quick masked stores, and shuffles across all of two registers."""
         return self.vector_bits == 512
 
+    @property
+    def has_quick_avx2_gathers(self) -> bool:
+        """Earlier ones of AMD are slow, and so are many of Intel's since their microcode was updated."""
+        return self.cpu == "znver3" and self.vector_bits == 256 and self.has("avx2")
+
 
 def host_target() -> Target:
     """This machine, or the lesser processor that the environment variable TREADLE_CPU names."""

@@ -97,3 +97,26 @@ def test_the_contiguous_axis_of_a_transposed_view_gets_vector_loads():
 @pytest.mark.parametrize("seed", range(8))
 def test_generated_sums_agree_with_the_interpreter(seed):
     check_accesses(seed, widths=(every_width()[1 + seed % 2],), sums=True)
+
+
+@pytest.mark.parametrize("width", every_width()[1:])
+def test_sums_in_a_branch_join_the_queue_and_keep_their_order(width):
+    @wp.kernel(module="unique", module_options={"cpu_threads": 1})
+    def add_some(places: wp.array[int], x: wp.array[float], seen: wp.array[int], sums: wp.array[float]):
+        i = wp.tid()
+        seen[i] = 1
+        if x[i] != 0.0:
+            wp.atomic_add(sums, places[i], x[i])
+
+    random, sums, expected = np.random.default_rng(0), np.zeros(7, "f"), np.zeros(7, "f")
+    places, x = random.integers(-7, 7, 5003).astype("i"), random.standard_normal(5003).astype("f")
+    x[::41] = 0
+    np.add.at(expected, places, x)
+    with planned(width):
+        wp.launch(add_some, len(x), [places, x, np.zeros(5003, "i"), sums])
+        assert "from a queue" in wp.explain(add_some)
+        np.testing.assert_array_equal(sums, expected)
+        places[4000] = 7
+        with pytest.raises(IndexError, match="thread 4000"):
+            wp.launch(add_some, len(x), [places, x, np.zeros(5003, "i"), sums])
+    add_some.unload()

@@ -122,3 +122,20 @@ def test_lanes_with_a_row_each_step_from_address_to_address():
     np.testing.assert_array_equal(out.numpy()[:, 3], x[1:83:2, 3] + x[40::-1, 0])
     assert not np.delete(out.numpy(), 3, axis=1).any()
     assert staged <= 2 * host_target().lanes + 1  # Only the general body has addresses on the stack.
+
+
+@needs_avx2
+def test_a_gather_of_three_scalars_is_one_load_for_each_lane_with_no_trip_through_the_stack():
+    @wp.kernel(module="unique")
+    def pick(x: wp.array[wp.vec3], pairs: wp.array[wp.vec2], places: wp.array[int], out: wp.array[wp.vec3]):
+        i = wp.tid()
+        if places[i] != 3:
+            out[i] = x[places[i]] * pairs[places[i]][0] + wp.vec3(pairs[places[i]][1])
+
+    x, pairs = np.arange(60, dtype="f").reshape(20, 3), np.arange(80, dtype="f").reshape(20, 4)[::-1, :2]
+    places, out = np.arange(75, dtype="i") * 7 % 20, np.zeros((75, 3), "f")
+    with shaped_for(256), planned(8):
+        wp.launch(pick, 75, [x, pairs, places, out])
+        text = wp.inspect(pick, "llvm")
+    np.testing.assert_array_equal(out, (x * pairs[:, :1] + pairs[:, 1:])[places] * (places != 3)[:, None])
+    assert "load <3 x float>" not in text and "load volatile" not in text

@@ -120,7 +120,7 @@ def emit_atomic(f: Frame, node: Node) -> None:
         return olds[: len(outputs)]
 
     olds: list[str] = []
-    if f.deferred and (deferred := f.deferred.take(addressing)):
+    if f.deferred and (deferred := f.deferred.take(addressing, one_by_one)):
         how = deferred
     elif f.width == 1 and is_plain_sum:
         pointer, how = addressing.scalar(), "one update"

@@ -12,6 +12,7 @@ from treadle._core.cpu.emit.addresses import Addressing
 from treadle._core.cpu.emit.buffers import Place, buffer_moves, copy_buffers, is_buffer, place_of
 from treadle._core.cpu.emit.deferred_sums import deferring
 from treadle._core.cpu.emit.frame import Frame, Module
+from treadle._core.cpu.emit.idle_lanes import is_arithmetic, is_guarded
 from treadle._core.cpu.emit.outlining import emit_in_pieces, sparing
 from treadle._core.cpu.emit.polling import LoopPolls
 from treadle._core.cpu.emit.spelling import ZERO, Typed, llvm_type, vector_literal
@@ -20,7 +21,7 @@ from treadle._core.ir import ACCESSES, BOOL, I32, I64, Function, Node, Region, V
 from treadle._core.passes.analysis.counted_loops import find_counter
 from treadle._core.passes.analysis.uniformity import Stride, Uniformity
 
-_MOST_UNGUARDED = 12  # pure nodes in an arm that cost less to run than to skip
+_MOST_SELECTED = 12  # operations in both arms of a scalar branch
 _SLOW_OPERATIONS = dict.fromkeys(("div", "sqrt", "floordiv", "rem"), 6)
 
 
@@ -64,41 +65,40 @@ def _emit_if(f: Frame, node: Node) -> None:
         is_likely = isinstance(node.attr, Likely)
         f.bind(results, f.code.choose(f.get(node.args[0]), types, lambda: arm(0), lambda: arm(1), is_likely))
         return
-    if not node.regions[1].nodes and not any(map(is_buffer, node.results)) and is_rare_branch(node):
-        f.bind(results, _emit_rare_arm(f, node, arm))
-        return
-    condition, outcomes = f.vector(node.args[0]), []
+    _emit_divergent_if(f, node, arm)
+
+
+def _emit_divergent_if(f: Frame, node: Node, arm: Callable[[int], list[str]]) -> None:
+    """A result that only one arm changes is blended there, so it costs nothing when no lane takes that arm."""
+    condition, results, outcomes = f.vector(node.args[0]), _scalars(node.results), []
+    types = [f.type_of(result) for result in results]
+    updates = [f.idle_lanes.update(node, k) for k, result in enumerate(node.results) if not is_buffer(result)]
+
+    def guarded(position: int, mask: str) -> list[str]:
+        own = [update if update and update.arm == position else None for update in updates]
+
+        def skip() -> list[str]:
+            return [f.vector(update.old) if update else ZERO for update in own]
+
+        def run() -> list[str]:
+            rows = zip(results, own, arm(position), strict=True)
+            return [f.wide.select(mask, r.type, x, f.vector(u.old)) if u and u.needs_blend else x for r, u, x in rows]
+
+        if position == 0 and not node.regions[1].nodes and is_rare_branch(node):  # Only it has to save registers.
+            return f.code.choose(f.scalar.op("not", BOOL, f.any(mask)), types, skip, run, likely=True)
+        return f.code.choose(f.any(mask), types, run, skip)
+
     for position, taken in enumerate((condition, f.wide.op("not", BOOL, condition))):
-        mask, nodes = f.restrict(taken), node.regions[position].nodes
-        with f.masked(mask):
-            if len(nodes) <= _MOST_UNGUARDED and all(map(_is_arithmetic, nodes)):
-                outcomes.append(arm(position))
-            else:
-                outcomes.append(f.code.choose(f.any(mask), types, lambda position=position: arm(position)))  # type: ignore[misc]
+        with f.masked(mask := f.restrict(taken)):
+            outcomes.append(guarded(position, mask) if is_guarded(node.regions[position]) else arm(position))
     yields = (_scalars(region.yields) for region in node.regions)
-    for result, yes, no, then, otherwise in zip(results, *outcomes, *yields, strict=True):
-        if then.undefined or otherwise.undefined:
+    for result, update, yes, no, then, otherwise in zip(results, updates, *outcomes, *yields, strict=True):
+        if update:
+            f.values[result] = (yes, no)[update.arm]
+        elif then.undefined or otherwise.undefined:
             f.values[result] = no if then.undefined else yes
         else:
             f.values[result] = f.wide.select(condition, result.type, yes, no)
-
-
-def _emit_rare_arm(f: Frame, node: Node, arm: Callable[[int], list[str]]) -> list[str]:
-    """Even the blending of its results is skipped if no lane takes it, and registers are saved only if one does."""
-    results, condition = _scalars(node.results), f.vector(node.args[0])
-    usual, mask = arm(1), f.restrict(condition)
-
-    def blended() -> list[str]:
-        with f.masked(mask):
-            rows = list(zip(results, arm(0), usual, strict=True))
-        return [f.wide.select(condition, result.type, yes, no) for result, yes, no in rows]
-
-    is_skipped = f.scalar.op("not", BOOL, f.any(mask))
-    return f.code.choose(is_skipped, [f.type_of(result) for result in results], lambda: usual, blended, likely=True)
-
-
-def _is_arithmetic(node: Node) -> bool:
-    return node.primitive.effect == "pure" and not node.op.startswith(("buffer", "lookup"))
 
 
 def _is_worth_selecting(branch: Node) -> bool:
@@ -110,8 +110,8 @@ def _is_worth_selecting(branch: Node) -> bool:
         test is not None
         and test.op in ("lt", "le")
         and test.args[0].type.is_float
-        and sum(_SLOW_OPERATIONS.get(node.op, 1) for node in nodes) <= _MOST_UNGUARDED
-        and all(map(_is_arithmetic, nodes))
+        and sum(_SLOW_OPERATIONS.get(node.op, 1) for node in nodes) <= _MOST_SELECTED
+        and all(map(is_arithmetic, nodes))
         and not any(map(is_buffer, branch.results))
     )
 
@@ -145,8 +145,12 @@ def _emit_loop(f: Frame, node: Node) -> None:
 
         def settle() -> list[str]:
             """Lanes that stay get a value too, which a later exit replaces."""
-            rows = zip(results, _scalars(sources), _as(f, node.results, sources), settled, strict=True)
-            return [old if s.undefined else f.wide.select(running, r.type, new, old) for r, s, new, old in rows]
+            kept = (f.idle_lanes.is_settled(node, k) for k, x in enumerate(node.results) if not is_buffer(x))
+            rows = zip(results, kept, _scalars(sources), _as(f, node.results, sources), settled, strict=True)
+            return [
+                new if is_kept else old if source.undefined else f.wide.select(running, result.type, new, old)
+                for result, is_kept, source, new, old in rows
+            ]
 
         if moves := buffer_moves(f, node.results, sources):
             leaving = running if together else f.restrict(f.vector(condition))

@@ -1,7 +1,7 @@
 """Puts off additions that nothing can see before the loop ends (`nodes.Summed`), in the steady state of a `lanes` loop.
 
     a[i] += x; a[i + 1] += y    One update, with `y` moved up a lane. The last lane is carried to the next vector.
-    a[index[i]] += x            The address and `x` join a queue, which is worked off every few vectors.
+    a[index[i]] += x            The index and `x` join a queue, which is worked off every few vectors.
 
 Overlapping vector updates would each wait for the store before. A scatter would wait for the long chain that gives its
 values, and its many instructions would keep the processor from starting on the next vector meanwhile.
@@ -10,7 +10,7 @@ values, and its many instructions would keep the processor from starting on the 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from treadle._core.cpu.emit.frame import Frame
 from treadle._core.cpu.emit.spelling import literal, llvm_type, shaped
 from treadle._core.cpu.emit.wide import WideAccess
 from treadle._core.cpu.nodes import Summed, neutral_update
-from treadle._core.ir import I64, Node, Region, ScalarType
+from treadle._core.ir import BOOL, I32, I64, Node, Region, ScalarType, Value
 from treadle._core.passes.analysis.affine import affine
 
 _QUEUED = 256  # elements
@@ -34,10 +34,26 @@ def add_in_place(f: Frame, type: ScalarType, pointer: str, spelled: str, addend:
     f.code.store(spelled, total, pointer)
 
 
+class _Line(NamedTuple):
+    """A 1-D array that is the same throughout the loop."""
+
+    data: Value
+    offset: int
+    stride: int
+
+
 class _Element(NamedTuple):
     type: ScalarType
     count: int  # type: ignore[assignment]
     constant: str | None  # the scalar that is added, if it is always the same
+    line: _Line | None  # With one, the queue holds int32 indices, which cost far less to make than addresses.
+
+
+def _line_of(addressing: Addressing) -> _Line | None:
+    f, (array, offset, indices, _) = addressing.f, addressing.operands
+    if len(indices) != 1 or indices[0].type is not I32 or offset.const is None or (array.strides[0].const or 0) <= 0:
+        return None
+    return _Line(array.data, offset.const, array.strides[0].const) if f.has(array.data) else None
 
 
 class _Queue:
@@ -46,43 +62,45 @@ class _Queue:
         capacity, group = _QUEUED + sums * f.width, transposes.group_length(f, element.type)
         self.length = code.variable("i64")
         code.store("i64", "0", self.length)
-        self.addresses = code.variable(f"[{capacity} x i64], align 64")
-        self.columns = []  # for each few scalars: the first, their number, and a row of them for each address
+        self.place_type = "i32" if element.line else "i64"
+        self.places = code.variable(f"[{capacity} x {self.place_type}], align 64")
+        self.columns = []  # for each few scalars: the first, their number, and a row of them for each place
         for start in range(0, element.count, group) if element.constant is None else ():
-            count = min(element.count - start, group)
-            row = f"[{count + (count == 3)} x {llvm_type(element.type)}]"
-            self.columns.append((start, count, row, code.variable(f"[{capacity} x {row}], align 64")))
+            for first, count in transposes.parts(min(element.count - start, group)):
+                row = f"[{count} x {llvm_type(element.type)}]"
+                self.columns.append((start + first, count, row, code.variable(f"[{capacity} x {row}], align 64")))
 
     def _cell(self, row: str, table: str, position: str) -> str:
         return self.f.code.pure(f"getelementptr {row}, ptr {table}, i64 {position}")
 
     def append(self, addressing: Addressing) -> None:
         f, code, type = self.f, self.f.code, self.element.type
-        end, values = code.load("i64", self.length), addressing.operands.values
-        code.store(shaped("i64", f.width), addressing.direct_vector(), self._cell("i64", self.addresses, end))
+        end, (_, _, indices, values) = code.load("i64", self.length), addressing.operands
+        places = f.vector(indices[0]) if self.element.line else addressing.direct_vector()
+        code.store(shaped(self.place_type, f.width), places, self._cell(self.place_type, self.places, end))
         for start, count, row, table in self.columns:
-            whole, pitch = transposes.by_lane(f, type, [f.vector(value) for value in values[start : start + count]])
-            code.store(llvm_type(type, f.width * pitch), whole, self._cell(row, table, end))
+            whole, _ = transposes.by_lane(f, type, [f.vector(value) for value in values[start : start + count]])
+            code.store(llvm_type(type, f.width * count), whole, self._cell(row, table, end))
         code.store("i64", f.scalar.op("add", I64, end, str(f.width)), self.length)
 
+    def _pointer(self, position: str) -> str:
+        code, line, cell = self.f.code, self.element.line, self._cell(self.place_type, self.places, position)
+        if line is None:
+            return code.load("ptr", cell)
+        first = code.offset(code.pure(f"inttoptr i64 {self.f.get(line.data)} to ptr"), line.offset)
+        return code.pure(f"getelementptr [{line.stride} x i8], ptr {first}, i32 {code.load('i32', cell)}")
+
     def _add(self, position: str) -> None:
-        f, code, (type, _, constant) = self.f, self.f.code, self.element
-        pointer = code.load("ptr", self._cell("i64", self.addresses, position))
+        f, code, (type, _, constant, _), pointer = self.f, self.f.code, self.element, self._pointer(position)
         if constant is not None:
             add_in_place(f, type, pointer, llvm_type(type), constant)
         for start, count, row, table in self.columns:
-            for first, length in transposes.parts(count):
-                spelled, cell = (
-                    llvm_type(type, length),
-                    code.offset(self._cell(row, table, position), first * type.size),
-                )
-                add_in_place(
-                    f, type, code.offset(pointer, (start + first) * type.size), spelled, code.load(spelled, cell)
-                )
+            addend = code.load(spelled := llvm_type(type, count), self._cell(row, table, position))
+            add_in_place(f, type, code.offset(pointer, start * type.size), spelled, addend)
 
-    def drain(self, least: int) -> None:
+    def drain(self, least: int, most_unrolled: int = 8) -> None:
         f, code = self.f, self.f.code
-        end, unroll = code.load("i64", self.length), min(f.width, 8 if self.element.count == 1 else 4)
+        end, unroll = code.load("i64", self.length), min(f.width, most_unrolled, 8 if self.element.count == 1 else 4)
 
         def step(state: list[str], exit: str) -> list[str]:
             for k in range(unroll):
@@ -193,35 +211,39 @@ class DeferredSums:
     def __init__(self, f: Frame, body: Region) -> None:
         self.f = f
         self._windows: dict[Node, _Window] = {}
-        scattered = defaultdict(list)
+        elements: dict[Node, _Element] = {}
         for region, is_repeated in _regions(body):
             sums = [Addressing(f, node) for node in region.nodes if isinstance(node.attr, Summed)]
             for shifts in _neighbours(f, sums):
                 self._windows.update(dict.fromkeys(shifts, _Window(f, shifts)))
             for each in () if is_repeated else sums:
                 access, (first, *others) = each.access, each.operands.values
-                if (
-                    each.is_proven
-                    and each.likely_pitch() is None
-                    and not each.is_uniform
-                    and access.count <= _MOST_QUEUED_SCALARS
-                ):
+                if each.likely_pitch() is None and not each.is_uniform and access.count <= _MOST_QUEUED_SCALARS:
                     constant = None if others or first.const is None else f.get(first)
-                    scattered[_Element(access.type, access.count, constant)].append(each.node)
+                    elements[each.node] = _Element(access.type, access.count, constant, _line_of(each))
+        has_room, scattered = len(set(elements.values())) <= _MOST_QUEUES, defaultdict(list)
+        for node, element in elements.items():
+            scattered[element if has_room else element._replace(line=None)].append(node)
         self._queues: dict[Node, _Queue] = {}
         for element, nodes in list(scattered.items())[:_MOST_QUEUES]:
             del nodes[_MOST_QUEUED_SUMS:]
             self._queues.update(dict.fromkeys(nodes, _Queue(f, element, len(nodes))))
         self._used: dict[_Queue, None] = {}
 
-    def take(self, addressing: Addressing) -> str | None:
-        """If it defers this atomic: how, for `explain`."""
+    def take(self, addressing: Addressing, at_once: Callable[[], Sequence[str]]) -> str | None:
+        """If it defers this atomic: how, for `explain`. Vectors with idle lanes or odd indices add `at_once`."""
         if window := self._windows.get(addressing.node):
             window.add(addressing)
             return "one vector update with its neighbours"
-        if self.f.mask is None and (queue := self._queues.get(addressing.node)):
-            self._used[queue] = None
-            queue.append(addressing)
+        if queue := self._queues.get(addressing.node):
+            f, self._used[queue] = self.f, None
+            is_whole = f.scalar.op("and", BOOL, addressing.valid(), f.all(f.mask)) if f.mask else addressing.valid()
+
+            def in_turn() -> None:
+                queue.drain(1, most_unrolled=1)  # Or the order of a row's terms would depend on its neighbours.
+                at_once()
+
+            f.code.choose(is_whole, (), lambda: queue.append(addressing), in_turn)
             return "lane by lane, from a queue"
         return None
 

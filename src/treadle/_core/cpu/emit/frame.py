@@ -10,6 +10,7 @@ from typing import Any
 from treadle._core.cpu.binary import Site
 from treadle._core.cpu.emit.arithmetic import Arithmetic
 from treadle._core.cpu.emit.code import Code
+from treadle._core.cpu.emit.idle_lanes import IdleLanes
 from treadle._core.cpu.emit.spelling import INVARIANT, ZERO, literal, llvm_type, memory_element, shaped, vector_literal
 from treadle._core.cpu.nodes import Proof
 from treadle._core.cpu.pool import abi
@@ -34,6 +35,7 @@ class Module:
         self.tables: dict[str, str] = {}
         self.callees: dict[Any, Any] = {}
         self.outlined: dict[str, Any] = {}  # the functions of inlined calls, by their text
+        self.idle_lanes: dict[Uniformity, IdleLanes] = {}
         self.sites: dict[Site, int] = {}
         self.notes: dict[tuple[Location | None, str], None] = {}  # what `explain` shows, in order
         self.arguments: dict[Value, int] = {}  # their offsets in the block
@@ -130,6 +132,13 @@ class Frame:
 
     def diverges(self, node: Node) -> bool:
         return self.uniformity is not None and node in self.uniformity.divergent
+
+    @property
+    def idle_lanes(self) -> IdleLanes:
+        assert self.uniformity is not None
+        if self.uniformity not in self.module.idle_lanes:
+            self.module.idle_lanes[self.uniformity] = IdleLanes(self.uniformity.divergent)
+        return self.module.idle_lanes[self.uniformity]
 
     def width_of(self, value: Value) -> int:
         return 1 if self.uniformity is None or self.uniformity.strides.get(value, 0) is not None else self.width

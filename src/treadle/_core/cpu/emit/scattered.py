@@ -1,6 +1,6 @@
 """Accesses in which each lane has its own address.
 
-Addresses go through the stack, because reading one back is quicker than extracting it from its register.
+Gathers extract their indices two at a time. Addresses of 64 bits, and those of writes, go through the stack.
 """
 
 from __future__ import annotations
@@ -17,30 +17,50 @@ from treadle._core.cpu.nodes import Tested
 from treadle._core.ir import I32, I64, Value
 
 
-def _single_index(addressing: Addressing) -> tuple[str, Value, int] | None:
-    """The pointer, index and stride, if the addresses differ only by an int32 index with a constant stride."""
+def _only_index(addressing: Addressing) -> tuple[str, Value, Value] | None:
+    """The pointer, index and stride, if the addresses differ only by an int32 index."""
     shared, terms = addressing.split()
-    if len(terms) == 1 and terms[0][0].type is I32 and (terms[0][1].const or 0) > 0:
-        return addressing.pointer(shared), terms[0][0], terms[0][1].const
+    if len(terms) == 1 and terms[0][0].type is I32 and addressing.f.uniform(terms[0][1]):
+        return addressing.pointer(shared), *terms[0]
     return None
+
+
+def _single_index(addressing: Addressing) -> tuple[str, Value, int] | None:
+    """The same, if the stride is a positive constant."""
+    only = _only_index(addressing)
+    return (*only[:2], only[2].const) if only and (only[2].const or 0) > 0 else None
+
+
+def _running_indices(addressing: Addressing, for_all_lanes: bool) -> tuple[str, str, Value] | None:
+    """As `_only_index`, with the index as a vector. `for_all_lanes`, the others get a valid one too."""
+    f, access, only = addressing.f, addressing.access, _only_index(addressing)
+    if only is None or only[1] not in addressing.operands.indices:
+        return None
+    base, index, stride = only
+    if stride.const is None and f.module.target.has_mask_registers:  # AVX-512 multiplies vectors of 64 bits.
+        return None
+    if f.mask is None or not for_all_lanes:
+        return base, f.vector(index), stride
+    # A checked index that is valid shows that zero is valid too.
+    is_tested = (access.checked and f.module.check_bounds) or isinstance(access, Tested)
+    return (base, f.where_running(I32, f.vector(index), ZERO), stride) if is_tested else None
+
+
+def _element(f: Frame, base: str, index: str, stride: Value) -> str:
+    if (stride.const or 0) > 0:
+        return f.code.pure(f"getelementptr [{stride.const} x i8], ptr {base}, i64 {index}")
+    return f.code.offset(base, f.scalar.op("mul", I64, index, f.get(stride)))
 
 
 def _stage_addresses(addressing: Addressing, stage: str, for_all_lanes: bool) -> Callable[[int | str], str]:
     """For indices that are `valid`. Gives what reads back a lane's pointer."""
     f, code, access = addressing.f, addressing.f.code, addressing.access
-    needs_spare = for_all_lanes and f.mask is not None
-    # A checked index that is valid shows that zero is valid too.
-    is_tested = (access.checked and f.module.check_bounds) or isinstance(access, Tested)
-    single = _single_index(addressing) if is_tested or not needs_spare else None
-    if single is not None and single[1] in addressing.operands.indices:
-        base, index, stride = single
-        indices = f.where_running(I32, f.vector(index), ZERO) if needs_spare else f.vector(index)
+    if running := _running_indices(addressing, for_all_lanes):
+        base, indices, stride = running
         code.store(shaped("i32", f.width), indices, stage)
-        return lambda lane: code.pure(
-            f"getelementptr [{stride} x i8], ptr {base}, i32 {_staged(addressing, 'i32', stage, lane)}"
-        )
+        return lambda lane: _element(f, base, f.scalar.cast(_staged(addressing, "i32", stage, lane), I32, I64), stride)
     addresses = addressing.direct_vector()
-    if needs_spare:
+    if for_all_lanes and f.mask is not None:
         addresses = f.where_running(
             I64, addresses, f.spread(I64, support.spare_address(f, access.count * access.type.size), 0)
         )
@@ -53,16 +73,15 @@ def _staged(addressing: Addressing, type: str, stage: str, lane: int | str) -> s
     return code.emit(f"load volatile {type}, ptr {code.pure(f'getelementptr {type}, ptr {stage}, i64 {lane}')}")
 
 
-def _extracted_addresses(addressing: Addressing, base: str, index: Value, stride: int) -> Callable[[int], str]:
-    """Two indices at a time. Narrow loads from a 512-bit store can stall, and the whole gather waits for them."""
-    f, code = addressing.f, addressing.f.code
-    spelled = shaped("i64", f.width // 2)
-    vector = code.pure(f"bitcast {shaped('i32', f.width)} {f.vector(index)} to {spelled}")
+def _extracted_addresses(f: Frame, base: str, indices: str, stride: Value) -> Callable[[int], str]:
+    """Two indices at a time. Narrow loads from a wide store are slow, and the whole gather waits for them."""
+    code, spelled = f.code, shaped("i64", f.width // 2)
+    vector = code.pure(f"bitcast {shaped('i32', f.width)} {indices} to {spelled}")
     pairs = [code.opaque("i64", code.pure(f"extractelement {spelled} {vector}, i32 {k}")) for k in range(f.width // 2)]
 
     def pointer(lane: int) -> str:
-        half = code.pure(f"lshr i64 {pairs[lane // 2]}, 32" if lane % 2 else f"and i64 {pairs[lane // 2]}, 4294967295")
-        return code.pure(f"getelementptr [{stride} x i8], ptr {base}, i64 {half}")
+        high = pairs[lane // 2] if lane % 2 else code.pure(f"shl i64 {pairs[lane // 2]}, 32")
+        return _element(f, base, code.pure(f"ashr i64 {high}, 32"), stride)
 
     return pointer
 
@@ -90,13 +109,14 @@ def gather(addressing: Addressing) -> list[str]:
         return [_permuted(addressing)]
     if access.count == 1 and access.type.size >= 4 and f.module.target.has_mask_registers:
         return [_hardware_gather(addressing)]
-    single = (
-        _single_index(addressing) if f.mask is None and f.width > 2 and f.module.target.has_mask_registers else None
-    )
+    target = f.module.target
+    extracts = f.width > 2 and (target.vector_bits == 256 or (target.has_mask_registers and f.mask is None))
     if (f.mask is None or addressing.proof.in_all_lanes) and (progression := addressing.progression()):
         pointer = _stepped_addresses(f, *progression)
-    elif single is not None and single[1] in addressing.operands.indices:
-        pointer = _extracted_addresses(addressing, *single)
+    elif extracts and (running := _running_indices(addressing, for_all_lanes=True)):
+        pointer = _extracted_addresses(f, *running)
+    elif target.has_quick_avx2_gathers and (gathered := _gather_with_avx2(addressing)):
+        return [gathered]
     else:
         pointer = _stage_addresses(addressing, f.code.area("stage", 8 * f.width), for_all_lanes=True)
     return transposes.read_lanes(f, access.type, access.count, pointer)
@@ -131,6 +151,23 @@ def _hardware_gather(addressing: Addressing) -> str:
     name = f"llvm.masked.gather.{overload_suffix(result)}.{overload_suffix(pointers)}"
     mask = (shaped("i1", f.width), f.mask or "splat (i1 true)")
     return f.code.call(result, name, [(pointers, addresses), mask, (result, ZERO)])
+
+
+def _gather_with_avx2(addressing: Addressing) -> str | None:
+    """It reads nothing for idle lanes, so they need no spare address. LLVM would turn its own into scalar loads."""
+    f, access, single = addressing.f, addressing.access, _single_index(addressing)
+    if single is None or single[2] not in (4, 8) or (access.count, access.type.size, f.width % 8) != (1, 4, 0):
+        return None
+    (base, index, stride), code, words = single, f.code, shaped("i32", 8)
+    mask = f.where_running(I32, f.wide.const(I32, -1), ZERO)
+
+    def register(start: int) -> str:
+        own = (code.shuffle("i32", f.width, x, "poison", range(start, start + 8)) for x in (f.vector(index), mask))
+        args = [(words, ZERO), ("ptr", base), *((words, x) for x in own), ("i8", str(stride))]
+        return code.call(words, "llvm.x86.avx2.gather.d.d.256", args)
+
+    whole, _ = code.concatenate("i32", 8, [register(start) for start in range(0, f.width, 8)])
+    return f.wide.bitcast(whole, I32, access.type)
 
 
 def each_element(addressing: Addressing, write: Callable[[str, str, str], object]) -> None:

@@ -6,11 +6,12 @@ are quick at. LLVM does not find this when it is given one large shuffle, unless
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from treadle._core.cpu.emit.code import Code
 from treadle._core.cpu.emit.frame import Frame
-from treadle._core.cpu.emit.spelling import ZERO, memory_element, shaped
+from treadle._core.cpu.emit.spelling import ZERO, memory_element, shaped, vector_literal
 from treadle._core.ir import I32, ScalarType
 
 LanePointers = Callable[[int], str]
@@ -45,9 +46,15 @@ def _read_chunk(f: Frame, type: ScalarType, count: int, pointers: Sequence[str])
         return [code.vector_of(element, [code.load(element, pointer) for pointer in pointers])]
 
     def read(pointer: str) -> str:
+        if count == 3 and type.size == 4 and f.module.target.vector_bits == 256:  # One instruction, in place of two.
+            return code.masked_load(element, 4, pointer, vector_literal("i1", (1, 1, 1, 0)))
         loaded = code.load(shaped(element, count), pointer)
         return code.shuffle(element, count, loaded, "poison", [0, 1, 2, None]) if count == 3 else loaded
 
+    if count == 2 and type.size == 4 and width >= 8 and not f.module.target.has_mask_registers:
+        pairs = ([read(at) for lane, at in enumerate(pointers) if lane // 2 % 2 == half] for half in range(2))
+        first, second = (code.concatenate(element, 2, half)[0] for half in pairs)
+        return [_mixed(code, element, width, first, second, (k, k + 2, k + 4, k + 6)) for k in range(2)]
     if count <= group // 2 or width < group:
         pitch = count + count % 2
         joined, length = code.concatenate(element, pitch, [read(pointer) for pointer in pointers])
@@ -81,15 +88,17 @@ def by_lane(f: Frame, type: ScalarType, vectors: Sequence[str]) -> tuple[str, in
     return code.shuffle(element, length, joined, "poison", picks), pitch
 
 
+def _mixed(code: Code, element: str, width: int, x: str, y: str, pattern: Sequence[int]) -> str:
+    """Each group of lanes picks by the pattern from that group of `x` and then of `y`."""
+    size = len(pattern)
+    picks = [first + pick % size + width * (pick // size) for first in range(0, width, size) for pick in pattern]
+    return code.shuffle(element, width, x, y, picks)
+
+
 def _transposed(code: Code, element: str, width: int, rows: Sequence[str]) -> list[str]:
     """Transposes each square of two or four vectors."""
-    size = len(rows)
-
-    def mix(x: str, y: str, pattern: Sequence[int]) -> str:
-        picks = [first + pick % size + width * (pick // size) for first in range(0, width, size) for pick in pattern]
-        return code.shuffle(element, width, x, y, picks)
-
-    if size == 2:
+    mix = functools.partial(_mixed, code, element, width)
+    if len(rows) == 2:
         return [mix(rows[0], rows[1], pattern) for pattern in ((0, 2), (1, 3))]
     halves = [[mix(rows[k], rows[k + 1], pattern) for k in (0, 2)] for pattern in ((0, 4, 1, 5), (2, 6, 3, 7))]
     return [mix(x, y, pattern) for x, y in halves for pattern in ((0, 1, 4, 5), (2, 3, 6, 7))]

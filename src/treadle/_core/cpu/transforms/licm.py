@@ -87,6 +87,12 @@ class _Finder:
         return _Hoist(loads, list(arrays.values())) if loads else None
 
 
+def _first_test(body: Region) -> Node | None:
+    """Of a counted loop, if a loop that it ends at once has done nothing."""
+    test = next(node for node in body.nodes if node.primitive.effect != "pure")
+    return test if test.op == "break_if" and not any(x.node in body.nodes for x in test.args[1:]) else None
+
+
 class _Hoister(Rewriter):
     def __init__(self, function: Function, hoists: dict[Node, _Hoist]) -> None:
         super().__init__(function)
@@ -97,32 +103,32 @@ class _Hoister(Rewriter):
         if node in self.early:
             was_made, results = self.early[node]
             return early_or(self.b, was_made, results, lambda: self.b.rebuild(node, args))
-        if node in self.hoists:
+        if node not in self.hoists:
+            return super().rewrite(node, args)
+
+        def enter() -> Sequence[Value]:
             made: dict[tuple[object, ...], tuple[Value, list[Value]]] = {}
-            is_entered = self.is_entered(node)
             for load in self.hoists[node].loads:
                 key = (load.attr, *load.args)
-                self.early[load] = made[key] = made.get(key) or self.load_early(
-                    load, self.hoists[node].writes, is_entered
-                )
-        return super().rewrite(node, args)
+                self.early[load] = made[key] = made.get(key) or self.load_early(load, self.hoists[node].writes)
+            return Rewriter.rewrite(self, node, args)
 
-    def is_entered(self, loop: Node) -> Value:
-        """By any lane, for all that is known."""
-        b, counter = self.b, find_counter(loop)
-        if counter is None or counter.trips:
-            return b.const(BOOL, True)
+        b, body, counter = self.b, node.regions[0], find_counter(node)
+        if counter is None or counter.trips or (test := _first_test(body)) is None:
+            return enter()
         start, stop = self.get([counter.start, counter.stop])
         is_empty = b.op("le", stop, start) if counter.step > 0 else b.op("le", start, stop)
-        return b.op("not", b.append("lowest_lane", (is_empty,), (BOOL,))[0])
+        unchanged = [args[body.params.index(x)] if x in body.params else self.get([x])[0] for x in test.args[1:]]
+        return b.branch(b.append("lowest_lane", (is_empty,), (BOOL,))[0], lambda: unchanged, enter)
 
-    def load_early(self, load: Node, writes: Sequence[Node], is_entered: Value) -> tuple[Value, list[Value]]:
+    def load_early(self, load: Node, writes: Sequence[Node]) -> tuple[Value, list[Value]]:
         b, args, types = self.b, self.get(load.args), [result.type for result in load.results]
         operands = AccessOperands.of(load)
-        tests = [is_entered, *(are_apart(b, self.get, load, write) for write in writes)]
+        tests = [are_apart(b, self.get, load, write) for write in writes]
         for index, extent in zip(self.get(operands.indices), self.get(operands.array.shape), strict=True):
             unsigned = U32 if index.type is I32 else U64
             tests.append(b.op("lt", b.cast(index, unsigned), b.cast(extent, unsigned)))
-        (is_safe,) = b.append("lowest_lane", (functools.reduce(functools.partial(b.op, "and"), tests),), (BOOL,))
+        holds = functools.reduce(functools.partial(b.op, "and"), tests, b.const(BOOL, True))
+        (is_safe,) = b.append("lowest_lane", (holds,), (BOOL,))
         attr = Tested(*load.attr)._replace(checked=False)
         return is_safe, b.branch(is_safe, lambda: b.append("load", args, types, attr), lambda: list(map(b.zero, types)))
