@@ -49,6 +49,7 @@ bench: $(VENV)/.has-bench torch
 	$(BIN)/python benchmarks/run.py core --on treadle,export
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/derivatives.py
+	$(BIN)/python benchmarks/debugging.py
 	$(BIN)/python benchmarks/examples.py
 	$(BIN)/python benchmarks/simulators.py
 	$(BIN)/python benchmarks/gpu.py
