@@ -58,3 +58,26 @@ def test_a_matrix_can_be_pickled(duplicate):
     restored = duplicate(ours)
     ours *= 2
     assert_same(restored + ours, 3 * theirs)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("library", ["scipy", "torch"])
+def test_values_are_not_shared_without_their_indices(library):
+    entries = np.array([[1.0, 2.0], [0.0, 3.0]])
+    if library == "torch":
+        source = pytest.importorskip("torch").tensor(entries).to_sparse_csr()
+        ours, values = sparse.from_torch(source), source.values()
+    else:
+        source = scipy.sparse.csr_array(entries)
+        source.indices, source.indptr = source.indices.astype(np.int64), source.indptr.astype(np.int64)
+        ours, values = sparse.from_scipy(source), source.data
+    ours *= 2
+    assert_same(ours, 2 * entries)
+    assert values.tolist() == [1, 2, 3]
+
+
+def test_scipy_gets_half_floats_as_float32():
+    ours, theirs = pair(4, 4, 4, 9, dtype=np.float16)
+    assert (sparse.to_scipy(ours).toarray() == theirs.toarray()).all()
+    with pytest.raises(ValueError, match="16 bits"):
+        sparse.to_scipy(ours, copy=False)

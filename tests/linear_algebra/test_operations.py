@@ -254,3 +254,46 @@ def test_gradients_agree_with_differences(anywhere):
     dv, dx = random.normal(size=values.shape) * 1e-6, random.normal(size=x.shape) * 1e-6
     expected = (loss(values + dv, x + dx) - loss(values - dv, x - dx)) / 2
     assert_allclose((inputs[0].grad.numpy() * dv).sum() + inputs[1].grad.numpy() @ dx, expected, rtol=1e-6)
+
+
+def test_a_map_notices_another_pattern_in_the_same_arrays(anywhere):
+    matrix, rows, values = sparse.bsr_zeros(2, 2, float), ints([0, 1]), wp.array([3.0, 4.0], dtype=float)
+    mapping = sparse.bsr_set_from_triplets(matrix, rows, rows, values, prune_numerical_zeros=False, build_mapping=True)
+    sparse.bsr_set_identity(matrix)
+    sparse.bsr_set_from_mapped_values(matrix, mapping, values)
+    assert_same(matrix, np.diag([3, 4]))
+    sparse.bsr_set_from_triplets(matrix, rows, ints([1, 0]), wp.ones(2))
+    with pytest.raises(ValueError, match="another pattern"):
+        sparse.bsr_set_from_mapped_values(matrix, mapping, values)
+    assert_same(matrix, 1 - np.eye(2))
+
+
+@pytest.mark.parametrize("block", [(1, 1), (2, 3), (9, 8)])
+def test_masked_assembly_follows_triplets_and_patterns_that_change(block):
+    matrix, _ = pair(0, 9, 30, 100, block)
+    for seed in (1, 1, 2, 2):
+        rows, columns, values = triplets(seed, 9, 30, 200, block)
+        sparse.bsr_set_from_triplets(matrix, ints(rows), ints(columns), wp.array(values, wp.float64), topology="masked")
+        assert_same(matrix, summed(9, 30, rows, columns, values).toarray() * dense(matrix, wp.ones_like(matrix.values)))
+        matrix += pair(seed + 5, 9, 30, 10, block)[0]
+
+
+def test_masked_assembly_adds_in_order_on_any_number_of_cores(monkeypatch):
+    random, count = np.random.default_rng(0), 1 << 17
+    rows, values = random.integers(0, 7, count), random.normal(size=count).astype(np.float32)
+    matrix, expected = sparse.bsr_identity(7, float), np.zeros(7, np.float32)
+    np.add.at(expected, rows, values)
+    for cores in (1, 3):
+        monkeypatch.setattr(wp.config, "cpu_threads", cores)
+        sparse.bsr_set_from_triplets(matrix, ints(rows), ints(rows), wp.array(values), topology="masked")
+        assert_array_equal(matrix.values.numpy(), expected)
+
+
+@pytest.mark.parametrize(
+    ("entry", "source", "factor", "dest", "expected"),
+    [(0.25, float, 100, int, 25), (2.0**200, wp.float64, 2.0**-199, float, 2), (3, int, 0.5, float, 1.5)],
+)
+def test_entries_are_scaled_before_they_are_converted(entry, source, factor, dest, expected):
+    scaled, masked = factor * sparse.bsr_diag(wp.array([entry], dtype=source)), sparse.bsr_identity(1, dest)
+    sparse.bsr_assign(masked, scaled, topology="masked")
+    assert sparse.bsr_copy(scaled, dest).values.list() == masked.values.list() == [expected]

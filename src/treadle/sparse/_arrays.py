@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import treadle as wp
 
 MOST_ENTRIES = 2**31 - 1
+MOST_UNROLLED_ENTRIES = 64  # of a block that a CPU kernel takes as one value
 _PYTHON_TYPES = {float: wp.float32, int: wp.int32}
 
 
@@ -147,3 +149,16 @@ def indices(count: int, device: wp.Device) -> wp.array:
 def launch_untaped(kernel: Any, dim: int | tuple[int, ...], arguments: Sequence[Any], device: wp.Device) -> None:
     """For work on patterns, which have no gradient."""
     wp.launch(kernel, dim, arguments, device=device, record_tape=False)
+
+
+@contextlib.contextmanager
+def off_tape() -> Iterator[wp.Tape | None]:
+    """Pauses the tape that is recording, and gives it."""
+    if (tape := wp.Tape.current()) is None:
+        yield None
+        return
+    tape.is_recording = False
+    try:
+        yield tape
+    finally:
+        tape.is_recording = True

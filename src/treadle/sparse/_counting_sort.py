@@ -18,13 +18,16 @@ _LEAST_PER_WORKER = 1 << 15
 
 
 @wp.kernel
-def _count_rows(rows: wp.array[int], counts: wp.array2d[int]) -> None:
+def _count_rows(rows: wp.array[int], counts: wp.array2d[int], ranks: wp.array[int]) -> None:
+    """A triplet's rank is how many of its row come before it in its stretch, or -1 if it is left out."""
     own = counts[wp.tid()]
     begin, end = stretch(rows.shape[0], counts.shape[0], wp.tid())
     for i in range(begin, end):
-        row = rows[u32(i)]
+        row, rank = rows[u32(i)], int(-1)
         if row >= 0:
-            own[u32(row)] = own[u32(row)] + 1
+            rank = own[u32(row)]
+            own[u32(row)] = rank + 1
+        ranks[u32(i)] = rank
 
 
 @wp.kernel
@@ -44,31 +47,28 @@ def _counts_to_places(bounds: wp.array[int], counts: wp.array2d[int]) -> None:
 
 
 @wp.kernel
-def _scatter(rows: wp.array[int], places: wp.array2d[int], order: wp.array[int]) -> None:
-    """In two loops. In one, each load of a place would wait for the address of the store before it."""
+def _scatter(rows: wp.array[int], ranks: wp.array[int], places: wp.array2d[int], order: wp.array[int]) -> None:
     own = places[wp.tid()]
     begin, end = stretch(rows.shape[0], places.shape[0], wp.tid())
     for i in range(begin, end):
-        row = rows[u32(i)]
-        if row >= 0:
-            place = own[u32(row)]
-            own[u32(row)], rows[u32(i)] = place + 1, place
-    for i in range(begin, end):
-        place = rows[u32(i)]
-        if place >= 0:
-            order[u32(place)] = i
+        rank = ranks[u32(i)]
+        if rank >= 0:
+            order[u32(own[u32(rows[u32(i)])] + rank)] = i
 
 
-def _sort_by_row(nrow: int, rows: wp.array) -> tuple[wp.array, wp.array]:
-    """Row `r` has the triplets `order[bounds[r]:bounds[r + 1]]`. Each worker moves a stretch. Uses up `rows`."""
+def sort_by_row(nrow: int, rows: wp.array, selected: wp.array, ranks: wp.array) -> tuple[wp.array, wp.array]:
+    """Row `r` has the triplets `order[bounds[r]:bounds[r + 1]]`. Each worker moves a stretch.
+
+    `selected` is `rows`, with -1 for those to leave out. `ranks` is scratch memory, and may be `selected`.
+    """
     device = rows.device
     parts = max(1, min(arrays.cpu_workers(), rows.size // max(nrow, _LEAST_PER_WORKER)))
     counts, lengths = wp.zeros((parts, nrow), dtype=int, device=device), arrays.indices(nrow, device)
-    arrays.launch_untaped(_count_rows, parts, [rows, counts], device)
+    arrays.launch_untaped(_count_rows, parts, [selected, counts, ranks], device)
     arrays.launch_untaped(_add_counts, nrow, [counts, lengths], device)
     bounds, order = offsets_of(lengths), arrays.indices(rows.size, device)
     arrays.launch_untaped(_counts_to_places, nrow, [bounds, counts], device)
-    arrays.launch_untaped(_scatter, parts, [rows, counts, order], device)
+    arrays.launch_untaped(_scatter, parts, [rows, ranks, counts, order], device)
     return bounds, order
 
 
@@ -113,7 +113,7 @@ def sort_by_counting(
     nrow: int, rows: wp.array, columns: wp.array, sorted_columns: wp.array, starts: wp.array
 ) -> tuple[wp.array, wp.array]:
     """The offsets and the order of a `Grouping`, whose other arrays it fills in."""
-    device, (bounds, order) = rows.device, _sort_by_row(nrow, rows)
+    device, (bounds, order) = rows.device, sort_by_row(nrow, rows, rows, sorted_columns)
     keys, lengths = wp.empty(rows.size, dtype=wp.int64, device=device), arrays.indices(nrow, device)
     arrays.launch_untaped(_sort_rows, nrow, [bounds, order, columns, keys, lengths], device)
     offsets = offsets_of(lengths)
@@ -175,15 +175,22 @@ def can_sum_scalars(ncol: int, blocks: wp.array) -> bool:
 
 
 def sum_scalars(
-    nrow: int, ncol: int, rows: wp.array, columns: wp.array, values: wp.array, new_columns: wp.array, sums: wp.array
+    nrow: int,
+    ncol: int,
+    rows: wp.array,
+    selected: wp.array,
+    columns: wp.array,
+    values: wp.array,
+    new_columns: wp.array,
+    sums: wp.array,
 ) -> wp.array:
-    """Assembles without a `Grouping`, by adding duplicates before a row is sorted. Uses up `rows`; gives offsets."""
+    """Assembles without a `Grouping`, adding duplicates before a row is sorted. Uses up `selected`; gives offsets."""
     device, parts = rows.device, marking_stretches(rows.size, ncol)
-    (bounds, order), lengths = _sort_by_row(nrow, rows), arrays.indices(nrow, device)
+    (bounds, order), lengths = sort_by_row(nrow, rows, selected, selected), arrays.indices(nrow, device)
     marks = wp.full((parts, ncol), -1, dtype=int, device=device)
     dense_rows = wp.empty((parts, ncol), dtype=values.dtype, device=device)
     # Fresh pages would cost more than a pass over the triplets.
-    spaced = rows.view(values.dtype) if wp.types.type_size_in_bytes(values.dtype) == 4 else wp.empty_like(values)
+    spaced = selected.view(values.dtype) if wp.types.type_size_in_bytes(values.dtype) == 4 else wp.empty_like(values)
     arrays.launch_untaped(
         _sum_rows, parts, [bounds, columns, values, marks, dense_rows, order, spaced, lengths], device
     )

@@ -24,7 +24,7 @@ class Grouping(NamedTuple):
 
 
 def group(nrow: int, ncol: int, rows: wp.array, columns: wp.array) -> Grouping:
-    """Leaves out the triplets whose row is negative. The others must lie in the matrix. Uses up `rows`."""
+    """Leaves out the triplets whose row is negative. The others must lie in the matrix."""
     device, count = rows.device, rows.size
     starts, sorted_columns = arrays.indices(min(count + 1, arrays.MOST_ENTRIES), device), arrays.indices(count, device)
     if not (count and nrow):

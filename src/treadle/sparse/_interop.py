@@ -26,6 +26,7 @@ def _is_canonical(nrow: int, ncol: int, offsets: Any, columns: Any) -> bool:
 
 
 def _finished(matrix: BsrMatrix, is_canonical: bool, copy: bool | None) -> BsrMatrix:
+    """Callers ask for a copy if only some arrays are shared, since a new pattern would then scramble the source."""
     if not is_canonical and copy is False:
         raise ValueError("copy=False needs rows whose columns rise, without duplicates")
     if not is_canonical:
@@ -48,7 +49,7 @@ def _compact(A: Any, copy: bool | None) -> BsrMatrix:
 
 
 def from_scipy(matrix: Any, device: wp.DeviceLike = None, copy: bool | None = None) -> BsrMatrix:
-    """From a sparse array or matrix of SciPy. `copy=None` shares what it can, and False raises unless that is all."""
+    """From a sparse array or matrix of SciPy. `copy=None` shares its arrays if it can, and False raises if not."""
     import scipy.sparse
 
     if not scipy.sparse.issparse(matrix) or matrix.ndim != 2:
@@ -68,13 +69,21 @@ def from_scipy(matrix: Any, device: wp.DeviceLike = None, copy: bool | None = No
         wp.array(data, dtype=kind, device=device, copy=not (device.is_cpu and data.size))
         for data, kind in zip(parts, (int, int, dtype), strict=True)
     )
-    return _finished(from_arrays(nrow, ncol, offsets, columns, values), is_canonical, copy)
+    must_copy = device.is_cpu and not is_shared
+    return _finished(from_arrays(nrow, ncol, offsets, columns, values), is_canonical, must_copy or copy)
 
 
 def to_scipy(A: Any, copy: bool | None = None) -> Any:
-    """A `csr_array`, or for larger blocks a `bsr_array`. `copy` is as for `from_scipy`."""
+    """A `csr_array`, or for larger blocks a `bsr_array`. `copy` is as for `from_scipy`.
+
+    SciPy has no floats of 16 bits, so those become float32.
+    """
     import scipy.sparse
 
+    if split_scale("A", A)[0].scalar_type in (wp.float16, wp.bfloat16):
+        if copy is False:
+            raise ValueError("copy=False needs a scalar type that SciPy has, and it has no floats of 16 bits")
+        A = bsr_copy(A, wp.float32)
     A = _compact(A, copy)
     if copy is False and not A.device.is_cpu:
         raise ValueError(f"copy=False needs a matrix on the CPU, but it is on '{A.device}'")
@@ -97,12 +106,13 @@ def from_torch(tensor: Any, copy: bool | None = None) -> BsrMatrix:
     height, width = given[2].shape[1:] or (1, 1)
     nrow, ncol = source.shape[0] // height, source.shape[1] // width
     is_canonical = _is_canonical(nrow, ncol, *given[:2])
-    if copy is False and not (is_compressed and given[0].dtype == torch.int32 and given[2].is_contiguous()):
+    is_shared = is_compressed and given[0].dtype == torch.int32 and all(part.is_contiguous() for part in given)
+    if copy is False and not is_shared:
         raise ValueError("copy=False needs a CSR or BSR tensor with int32 indices and contiguous values")
     offsets, columns = (wp.from_torch(part.to(torch.int32).contiguous()) for part in given[:2])
     dtype = arrays.block_type_of((height, width), wp.dtype_from_torch(source.dtype))
     values = wp.from_torch((given[2].reshape(-1) if height == width == 1 else given[2]).contiguous(), dtype=dtype)
-    return _finished(from_arrays(nrow, ncol, offsets, columns, values), is_canonical, copy)
+    return _finished(from_arrays(nrow, ncol, offsets, columns, values), is_canonical, not is_shared or copy)
 
 
 def to_torch(A: Any, copy: bool | None = None) -> Any:

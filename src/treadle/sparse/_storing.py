@@ -43,7 +43,7 @@ def _copy_blocks(
 ) -> None:
     slot, i, j = wp.tid()
     if slot < offsets[nrow] and not is_vetoed(veto):
-        dest[slot, i, j] = scale * dest.dtype(source[slot, i, j])
+        dest[slot, i, j] = dest.dtype(scale * type(scale)(source[slot, i, j]))
 
 
 @wp.kernel(enable_backward=False)
@@ -96,7 +96,7 @@ def _move_blocks(
     if not is_vetoed(veto):
         begin, dest_begin = offsets[row], dest_offsets[row]
         for k in range(row_end(offsets, row_counts, row) - begin):
-            dest[dest_begin + k, i, j] = scale * dest.dtype(values[begin + k, i, j])
+            dest[dest_begin + k, i, j] = dest.dtype(scale * type(scale)(values[begin + k, i, j]))
 
 
 @wp.kernel
@@ -121,12 +121,20 @@ def _look_up(
     begin, end = offsets[int(y / height)], row_end(offsets, row_counts, int(y / height))
     for slot in range(dest_offsets[dest_row], row_end(dest_offsets, dest_counts, dest_row)):
         x = wp.int64(dest_columns[slot]) * wp.int64(dest.shape[2]) + wp.int64(j)
-        found, total = find_column(columns, begin, end, int(x / width)), dest.dtype(0)
+        found, total = find_column(columns, begin, end, int(x / width)), type(alpha)(0)
         if found >= 0:
-            total = alpha * dest.dtype(values[found, int(y % height), int(x % width)])
-        if beta != dest.dtype(0):
-            total += beta * dest[slot, i, j]
-        dest[slot, i, j] = total
+            total = alpha * type(alpha)(values[found, int(y % height), int(x % width)])
+        if beta != type(beta)(0):
+            total += beta * type(beta)(dest[slot, i, j])
+        dest[slot, i, j] = dest.dtype(total)
+
+
+def _factor(value: float, dest: BsrMatrix, source: BsrMatrix) -> Any:
+    """In a type that holds the entries of both, so that they are scaled before they are rounded."""
+    kinds = dest.scalar_type, source.scalar_type
+    if not any(map(wp.types.type_is_float, kinds)):
+        return arrays.coefficient(value, dest.scalar_type)
+    return wp.float32(value) if {*kinds} <= {wp.float16, wp.bfloat16, wp.float32} else wp.float64(value)
 
 
 def writable_blocks(dest: BsrMatrix, *sources: wp.array) -> wp.array:
@@ -139,7 +147,7 @@ def writable_blocks(dest: BsrMatrix, *sources: wp.array) -> wp.array:
 
 def copy_values(dest: BsrMatrix, source: BsrMatrix, scale: float = 1, veto: wp.array | None = None) -> None:
     """Place by place, with the padding."""
-    factor, count = arrays.coefficient(scale, dest.scalar_type), min(source.nnz, source.values.size, dest.values.size)
+    factor, count = _factor(scale, dest, source), min(source.nnz, source.values.size, dest.values.size)
     inputs = [source.offsets, source.nrow, source.scalar_values, factor, veto]
     outputs = [writable_blocks(dest, source.values)]
     wp.launch(_copy_blocks, (count, *source.block_shape), inputs, outputs, device=dest.device)
@@ -149,7 +157,7 @@ def move_rows(
     dest: BsrMatrix, source: BsrMatrix, scale: float = 1, veto: wp.array | None = None, with_values: bool = True
 ) -> None:
     """Each row of `source` goes to where the offsets of `dest` say."""
-    factor = arrays.coefficient(scale, dest.scalar_type)
+    factor = _factor(scale, dest, source)
     arrays.launch_untaped(_move_columns, dest.nrow, [*pattern_of(source), veto, *pattern_of(dest)], dest.device)
     if with_values:
         inputs = [source.offsets, source.row_counts, source.scalar_values, factor, veto, dest.offsets]
@@ -161,7 +169,7 @@ def look_up(
     dest: BsrMatrix, source: BsrMatrix, alpha: float = 1, beta: float = 0, veto: wp.array | None = None
 ) -> None:
     """`dest = alpha * source + beta * dest`, within the pattern of `dest`. Their blocks may differ in shape."""
-    factors = [arrays.coefficient(factor, dest.scalar_type) for factor in (alpha, beta)]
+    factors = [_factor(factor, dest, source) for factor in (alpha, beta)]
     inputs = [*pattern_of(source), source.scalar_values, *factors, veto, *pattern_of(dest)]
     outputs = [writable_blocks(dest, source.values)]
     wp.launch(_look_up, (dest.nrow, *dest.block_shape), inputs, outputs, device=dest.device)
@@ -173,9 +181,14 @@ def lengths_of(matrix: BsrMatrix) -> wp.array:
     return lengths
 
 
-def note_replaced(matrix: BsrMatrix) -> None:
-    """Its contents no longer depend on what it held before. In a capture, each replay then starts from them."""
-    vars(matrix)["_is_made_by_graph"] = matrix.device.is_capturing
+def note_replaced(matrix: BsrMatrix, is_carried: bool = False) -> None:
+    """It has a new pattern. In a capture, each replay starts from that, unless it is carried from one to the next."""
+    vars(matrix).update(_is_made_by_graph=matrix.device.is_capturing and not is_carried, _revision=revision(matrix) + 1)
+
+
+def revision(matrix: BsrMatrix) -> int:
+    """How often an operation has given it a pattern."""
+    return vars(matrix).get("_revision", 0)
 
 
 def store(
@@ -231,8 +244,7 @@ def _store_compact(
         if veto is not None and device.is_capturing:  # The old blocks may stay.
             count = max(count, min(dest.nnz, capacity))
     dest.nrow, dest.ncol, dest.nnz, dest.row_counts = result.nrow, result.ncol, count, None
-    if not is_carried:
-        note_replaced(dest)
+    note_replaced(dest, is_carried)
 
 
 @wp.kernel(enable_backward=False)

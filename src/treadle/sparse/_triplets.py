@@ -10,8 +10,30 @@ from treadle.sparse import _storing as storing
 from treadle.sparse._counting_sort import can_sum_scalars, sum_scalars
 from treadle.sparse._creation import bsr_zeros
 from treadle.sparse._grouping import Grouping, group, sum_groups
-from treadle.sparse._matrix import BsrMatrix, from_arrays, pattern_of, require_matrix, with_values
-from treadle.sparse._rows import bsr_block_index
+from treadle.sparse._masked_assembly import assemble_masked
+from treadle.sparse._matrix import BsrMatrix, from_arrays, require_matrix
+
+_ANOTHER_PATTERN = "this map was built for another matrix, or the matrix has got another pattern since"
+
+
+@wp.kernel(enable_backward=False)
+def _add_checksum(offsets: wp.array[int], columns: wp.array[int], checksum: wp.array[wp.uint64]) -> None:
+    row = wp.tid()
+    mixed = wp.uint64(row + 1) << wp.uint64(32)
+    for slot in range(offsets[row], offsets[row + 1]):
+        mixed = (mixed + wp.uint64(columns[slot] + 1)) * wp.uint64(0x1E3779B97F4A7C15)
+        mixed ^= mixed >> wp.uint64(29)
+    checksum[0] += mixed
+
+
+@wp.kernel(enable_backward=False)
+def _require_same(old: wp.array[wp.uint64], new: wp.array[wp.uint64]) -> None:
+    assert old[0] == new[0], "a matrix has got another pattern since its BsrTripletMap was built"
+
+
+def _write_checksum(matrix: BsrMatrix, checksum: wp.array) -> None:
+    checksum.zero_()
+    arrays.launch_untaped(_add_checksum, matrix.nrow, [matrix.offsets, matrix.columns, checksum], matrix.device)
 
 
 class BsrTripletMap:
@@ -22,7 +44,8 @@ class BsrTripletMap:
 
     def __init__(self, capacity: int = 0, device: wp.DeviceLike = None) -> None:
         self._allocate(arrays.checked_count("capacity", capacity, most=arrays.MOST_ENTRIES - 1), wp.get_device(device))
-        self.triplet_count = 0
+        self.triplet_count, self._revision = 0, 0
+        self._checksum = wp.zeros(1, dtype=wp.uint64, device=self.device)
         self._pattern: tuple[int, int, wp.array, wp.array] | None = None
 
     def _allocate(self, capacity: int, device: wp.Device) -> None:
@@ -39,13 +62,21 @@ class BsrTripletMap:
         return self._order.size
 
     def validate(self, dest: BsrMatrix) -> None:
-        """Raise unless `dest` has the size and the arrays that this map was built for."""
+        """Raise unless `dest` has the size, the arrays and the pattern that this map was built for."""
         if self._pattern is None:
             raise ValueError("this map has not been built; pass it to bsr_set_from_triplets as 'build_mapping'")
         nrow, ncol, offsets, columns = self._pattern
         is_same = dest.offsets is offsets and dest.columns is columns and dest.row_counts is None
         if not is_same or (dest.nrow, dest.ncol) != (nrow, ncol):
-            raise ValueError("this map was built for another matrix, or the matrix has got another pattern since")
+            raise ValueError(_ANOTHER_PATTERN)
+        if storing.revision(dest) == self._revision:
+            return
+        # Its arrays have been written since, but perhaps with the same pattern.
+        _write_checksum(dest, checksum := wp.empty_like(self._checksum))
+        if dest.device.is_capturing:
+            arrays.launch_untaped(_require_same, 1, [self._checksum, checksum], dest.device)
+        elif checksum.list() != self._checksum.list():
+            raise ValueError(_ANOTHER_PATTERN)
 
     def _record(self, dest: BsrMatrix, grouping: Grouping) -> None:
         self.triplet_count = count = grouping.order.size
@@ -54,7 +85,8 @@ class BsrTripletMap:
         if count:
             wp.copy(self._starts, grouping.starts, count=count + 1)
             wp.copy(self._order, grouping.order, count=count)
-        self._pattern = dest.nrow, dest.ncol, dest.offsets, dest.columns
+        self._pattern, self._revision = (dest.nrow, dest.ncol, dest.offsets, dest.columns), storing.revision(dest)
+        _write_checksum(dest, self._checksum)
 
 
 @wp.kernel(enable_backward=False)
@@ -89,24 +121,6 @@ def _require_inside(beyond: wp.array[int]) -> None:
     assert beyond[0] == 0, "a triplet lies outside the matrix"
 
 
-@wp.kernel
-def _add_to_pattern(
-    rows: wp.array[int],
-    columns: wp.array[int],
-    values: wp.array3d[Any],
-    dest_offsets: wp.array[int],
-    dest_counts: wp.array[int],
-    dest_columns: wp.array[int],
-    dest: wp.array3d[Any],
-) -> None:
-    k = wp.tid()
-    slot = bsr_block_index(rows[k], columns[k], dest_offsets, dest_columns, dest_counts)
-    if slot >= 0:
-        for i in range(dest.shape[1]):
-            for j in range(dest.shape[2]):
-                dest[slot, i, j] += values[k, i, j]
-
-
 def select(
     matrix: BsrMatrix, rows: wp.array, columns: wp.array, pruned: wp.array | None, count: wp.array | None = None
 ) -> tuple[wp.array, wp.array]:
@@ -133,14 +147,17 @@ def assemble(
     return from_arrays(nrow, ncol, grouping.offsets, grouping.columns, sums)
 
 
-def _assemble_scalars(dest: BsrMatrix, rows: wp.array, columns: wp.array, blocks: wp.array, topology: str) -> BsrMatrix:
+def _assemble_scalars(
+    dest: BsrMatrix, rows: wp.array, selected: wp.array, columns: wp.array, blocks: wp.array, topology: str
+) -> BsrMatrix:
     count, device = rows.size, dest.device
     has_room = min(dest.columns.size, dest.values.size) >= count and dest.offsets.size > dest.nrow
     if has_room and topology == "compact" and not (device.is_capturing or dest.requires_grad):
         new_columns, sums = dest.columns, dest.values  # Nothing can go wrong any more, so this saves a copy.
     else:
         new_columns, sums = arrays.indices(count, device), wp.empty(count, dtype=dest.dtype, device=device)
-    offsets = sum_scalars(dest.nrow, dest.ncol, rows, columns, blocks.flatten(), new_columns, arrays.as_scalars(sums))
+    triplets = rows, selected, columns, blocks.flatten()
+    offsets = sum_scalars(dest.nrow, dest.ncol, *triplets, new_columns, arrays.as_scalars(sums))
     result = from_arrays(dest.nrow, dest.ncol, offsets, new_columns, sums)
     result.nnz = count
     return result
@@ -217,7 +234,7 @@ def bsr_set_from_triplets(
     if veto is not None:
         _refuse_beyond(dest, rows, columns, veto)
     if topology != "masked" and mapping is None and blocks is not None and can_sum_scalars(dest.ncol, blocks):
-        storing.store(dest, _assemble_scalars(dest, selected, columns, blocks, topology), topology, veto)
+        storing.store(dest, _assemble_scalars(dest, rows, selected, columns, blocks, topology), topology, veto)
     elif topology != "masked":
         grouping = group(dest.nrow, dest.ncol, selected, columns)
         result = assemble(dest.nrow, dest.ncol, dest.dtype, grouping, blocks)
@@ -225,10 +242,7 @@ def bsr_set_from_triplets(
         if mapping is not None:
             mapping._record(dest, grouping)
     elif blocks is not None:
-        result = with_values(dest, storing.new_values(dest.nnz, dest.dtype, device, blocks, clear=True))
-        inputs = [selected, columns, blocks, *pattern_of(dest)]
-        wp.launch(_add_to_pattern, rows.size, inputs, [result.scalar_values], device=device)
-        storing.copy_values(dest, result, veto=veto)
+        assemble_masked(dest, selected, columns, blocks, veto)
     return mapping
 
 

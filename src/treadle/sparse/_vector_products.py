@@ -11,7 +11,6 @@ from treadle.sparse._matrix import BsrMatrix, pattern_of, split_scale
 from treadle.sparse._rows import row_end
 
 ALGORITHMS = ("auto", "loop", "rows", "columns")
-_MOST_UNROLLED_ENTRIES = 64  # of a block
 
 
 def summed_in(scalar: Any) -> Any:
@@ -148,7 +147,7 @@ def multiply(
         x, y, z = x.reshape((count, A.ncol)), y.reshape(dim), z.reshape(dim)
     else:
         x, y, z = (each.reshape((count, *length)) for each, length in zip((x, y, z), lengths, strict=True))
-        if device.is_cpu and height * width <= _MOST_UNROLLED_ENTRIES:
+        if device.is_cpu and height * width <= arrays.MOST_UNROLLED_ENTRIES:
             kernel, values = _by_blocks(*form), A.values
             x, y, z = (arrays.as_elements(v, wp.types.vector(v.shape[2], v.dtype), v.shape[:2]) for v in (x, y, z))
         else:
