@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import treadle as wp
 from treadle import sparse
 from treadle.optim import linear
+from treadle.optim.linear import _operators
 
 METHODS = ["cg", "cr", "bicgstab", "gmres"]
 
@@ -254,3 +255,41 @@ def test_a_plain_solver_refuses_a_gradient_unless_the_program_gives_it():
     tape.record_func(lambda: linear.cg(A, x.grad, b.grad), [x, b])
     tape.backward(grads={x: wp.ones_like(x)})
     assert b.grad.list() == [0.5] * 3
+
+
+@pytest.mark.parametrize("method", METHODS[:2])
+@pytest.mark.parametrize(("dtype", "excess"), [(np.float64, 1e-7), (np.float64, 1e-3), (np.float32, 3e-3)])
+def test_a_singular_system_that_nearly_has_a_solution_never_converges(method, dtype, excess):
+    random = np.random.default_rng(0)
+    for size in range(3, 13):
+        basis = np.linalg.qr(random.normal(size=(size, size)))[0]
+        A = basis * np.r_[0, random.uniform(0.5, 3, size - 1)] @ basis.T
+        b = basis @ np.r_[excess, np.full(size - 1, size**-0.5)]
+        matrix, x = sparse.from_scipy(scipy.sparse.csr_array(A.astype(dtype))), wp.array(np.zeros(size, dtype))
+        try:
+            _, residual, tolerance = getattr(linear, method)(matrix, wp.array(b.astype(dtype)), x, maxiter=100)
+        except linear.BreakdownError:
+            continue
+        assert residual > tolerance
+
+
+def test_rounding_alone_is_no_failure():
+    line = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(64, 64))
+    A, x = scipy.sparse.kronsum(line, line).astype(np.float32), wp.zeros(64 * 64)
+    _, residual, tolerance = linear.cg(sparse.from_scipy(A), wp.ones_like(x), x)
+    assert residual <= tolerance < np.linalg.norm(1 - A @ x.numpy()) / 32
+
+
+@pytest.mark.parametrize("has_stray", [False, True])
+def test_a_banded_matrix_is_multiplied_by_its_diagonals(has_stray, monkeypatch):
+    (A, b), copies, by_diagonals = system(3000, "bicgstab"), [], _operators.by_diagonals
+    A = A + scipy.sparse.eye_array(3000, k=-70) / 8 + has_stray * scipy.sparse.eye_array(3000, k=-2999)
+    A.eliminate_zeros()
+    monkeypatch.setattr(_operators, "by_diagonals", lambda *args: copies.append(by_diagonals(*args)) or copies[-1])
+    solver, x = linear.KrylovSolve(2 * sparse.from_scipy(A), 2, method="bicgstab"), wp.zeros((2, 3000), wp.float64)
+    solver.solve(wp.array(np.stack([b, b[::-1]])), x)
+    assert_allclose(2 * A @ x.numpy().T, np.c_[b, b[::-1]], atol=1e-9)
+    assert copies[0] is None if has_stray else copies[0].shifts.list() == [-70, -1, 0, 1]
+    # With a callback the matrix may change, so it is read by rows.
+    one, other = (solve("bicgstab", sparse.from_scipy(A), b, callback=each)[1] for each in (None, lambda *_: None))
+    assert_array_equal(one.numpy(), other.numpy())

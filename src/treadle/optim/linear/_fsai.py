@@ -17,9 +17,9 @@ from treadle.optim.linear._fsai_rows import (
     kernels_for,
 )
 from treadle.optim.linear._operators import KnownOperator, StreamOrder
-from treadle.optim.linear._state import off_tape
 from treadle.sparse import BsrMatrix, bsr_set_transpose, bsr_transposed
 from treadle.sparse import _arrays as arrays
+from treadle.sparse._arrays import off_tape
 from treadle.sparse._creation import ramp
 from treadle.sparse._matrix import from_arrays, pattern_of
 from treadle.sparse._rows import offsets_of

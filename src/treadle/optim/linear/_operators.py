@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import treadle as wp
+from treadle.optim.linear._diagonals import Diagonals, by_diagonals
 from treadle.sparse import BsrMatrix
 from treadle.sparse import _arrays as arrays
 from treadle.sparse._creation import ramp
@@ -124,7 +125,10 @@ class KnownOperator(LinearOperator):
         """Checks a sparse matrix now, and no more in each product. Nothing may change it while that is in use."""
         if not isinstance(self._matrix, BsrMatrix | ScaledMatrix):
             return self._product
-        checked_pattern("A", split_scale("A", self._matrix)[0], False, wp.zeros(1, dtype=int, device=self.device))
+        matrix, scale = split_scale("A", self._matrix)
+        pattern = checked_pattern("A", matrix, False, wp.zeros(1, dtype=int, device=self.device))
+        if (diagonals := by_diagonals(matrix, pattern)) is not None:
+            return functools.partial(_product_by_diagonals, diagonals, scale)
         return functools.partial(_sparse_product, self._matrix, is_trusted=True)
 
 
@@ -188,6 +192,13 @@ def _sparse_product(
 ) -> None:
     matrix, scale = split_scale("A", A)
     multiply(matrix, x, y, z, scale * alpha, beta, count, is_trusted)
+
+
+def _product_by_diagonals(
+    A: Diagonals, scale: float, x: wp.array, y: wp.array, z: wp.array, alpha: float, beta: float, count: int
+) -> None:
+    assert beta == 0, "solvers add no vector to a product"
+    A.multiply(scale * alpha, x, z, count)
 
 
 def aslinearoperator(

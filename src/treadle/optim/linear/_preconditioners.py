@@ -8,10 +8,10 @@ import treadle as wp
 from treadle import float64 as f64
 from treadle.optim.linear._fsai import FSAI
 from treadle.optim.linear._operators import LinearOperator, aslinearoperator, square_size
-from treadle.optim.linear._state import off_tape
 from treadle.optim.linear._vectors import EPSILONS
 from treadle.sparse import BsrMatrix, bsr_diag, bsr_get_diag
 from treadle.sparse import _arrays as arrays
+from treadle.sparse._arrays import off_tape
 from treadle.sparse._matrix import ScaledMatrix
 
 wp.set_module_options({"enable_backward": False})

@@ -12,10 +12,11 @@ from treadle.optim.linear._conjugate import CG, CR
 from treadle.optim.linear._fsai import FSAI
 from treadle.optim.linear._gmres import GMRES
 from treadle.optim.linear._operators import MultiRHSOperator, StreamOrder, aslinearoperator, square_size, transposed
-from treadle.optim.linear._state import TOLERANCES, OwnStep, checked_tolerance, off_tape
+from treadle.optim.linear._state import TOLERANCES, OwnStep, checked_tolerance
 from treadle.optim.linear._vectors import Batch
 from treadle.sparse import BsrMatrix
 from treadle.sparse import _arrays as arrays
+from treadle.sparse._arrays import off_tape
 from treadle.sparse._matrix import pattern_of, with_values
 from treadle.sparse._storing import copy_values
 

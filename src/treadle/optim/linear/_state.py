@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from treadle import float64 as f64
 from treadle.optim.linear._operators import KnownOperator, LinearOperator, aslinearoperator, is_own, scalar_shape
 from treadle.optim.linear._vectors import BROKE_DOWN, CONVERGED, NOT_FINITE, RUNNING, Batch, Vector
 from treadle.sparse import _arrays as arrays
+from treadle.sparse._arrays import off_tape
 
 wp.set_module_options({"enable_backward": False})
 
@@ -25,9 +25,12 @@ TOLERANCES = {
     wp.float16: (1e-3, 1e-7),
     wp.bfloat16: (1e-2, 1e-18),
 }
-# Rounding lets a recurrence drift from the true residual. It has lost touch if that is this many times the
-# tolerance, and also this share of what it was at the start.
-_DRIFT_FACTOR, _DRIFT_SHARE = 32.0, 0.01
+# Rounding lets a recurrence drift from the true residual `r`, so that may be this many times the tolerance.
+_DRIFT_FACTOR = 32.0
+# Beyond that, it must be a small share of its start, and `x . r` of `x . b`. The latter shows a singular matrix, along
+# whose null space `x` has grown until rounding could stand for the part of `b` that has no solution.
+_DRIFT_SHARES = {wp.float64: (1e-6, 1e-6)}
+_OTHER_DRIFT_SHARES = 1e-2, 1e-3
 _CAUSES = {
     BROKE_DOWN: "broke down with a division by zero; the matrix may be singular, or not suit this method",
     NOT_FINITE: "met a NaN or an infinity",
@@ -86,10 +89,19 @@ def _note_start(status: wp.array[int], rhs: wp.array[f64], progress: Progress) -
 
 
 @wp.kernel
-def _check_drift(status: wp.array[int], true_sq: wp.array[f64], progress: Progress) -> None:
+def _check_drift(
+    status: wp.array[int],
+    true_sq: wp.array[f64],
+    x_dot_r: wp.array[f64],
+    x_dot_b: wp.array[f64],
+    shares: wp.vec2d,
+    progress: Progress,
+) -> None:
     system = wp.tid()
     if status[system] == RUNNING:
-        limit = wp.max(_DRIFT_FACTOR**2 * progress.tolerance[system], _DRIFT_SHARE**2 * progress.start[system])
+        limit = _DRIFT_FACTOR**2 * progress.tolerance[system]
+        if wp.abs(x_dot_r[system]) <= shares[1] * wp.abs(x_dot_b[system]):
+            limit = wp.max(limit, shares[0] * shares[0] * progress.start[system])
         if not wp.isfinite(true_sq[system]):
             status[system] = NOT_FINITE
         elif true_sq[system] > limit:
@@ -125,19 +137,6 @@ def _report(
     elif status[system] != RUNNING or norm_sq <= limit:
         norm_sq = residual.dtype(wp.inf)
     residual[system], tolerance[system] = norm_sq, limit
-
-
-@contextlib.contextmanager
-def off_tape() -> Iterator[wp.Tape | None]:
-    """Pauses the tape that is recording, and gives it."""
-    if (tape := wp.Tape.current()) is None:
-        yield None
-        return
-    tape.is_recording = False
-    try:
-        yield tape
-    finally:
-        tape.is_recording = True
 
 
 class OwnStep:
@@ -248,6 +247,7 @@ class LinearSolverState:
         counters = (wp.zeros(1, dtype=int, device=device) for _ in range(3))
         self._progress = Progress(batch.number(), batch.number(), batch.number(), *counters)  # type: ignore[call-arg]
         self._norm_sq, self._rhs_sq = batch.number(), batch.number()
+        self._products_with_x = batch.number(), batch.number()
         self.rhs_norm_sq, self._residual_sq, self._tolerance_sq = (
             wp.zeros(batch.count, dtype=type(batch.zero), device=device) for _ in range(3)
         )
@@ -344,7 +344,10 @@ class LinearSolverState:
         (self._loop_on_host if self._check_every else self._loop_on_device)()
         if not self._has_true_residual:
             self._compute_residual()
-            batch.each_system(_check_drift, self._norm_sq, progress)
+            for vector, product in zip((self._r, self._b), self._products_with_x, strict=True):
+                batch.dot(self._x, vector, product)
+            shares = wp.vec2d(_DRIFT_SHARES.get(batch.scalar, _OTHER_DRIFT_SHARES))
+            batch.each_system(_check_drift, self._norm_sq, *self._products_with_x, shares, progress)
         if not self._check_every:
             self._report()
 
