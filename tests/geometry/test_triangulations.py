@@ -106,3 +106,19 @@ def test_a_bad_index_changes_nothing_even_in_a_graph(index):
 def test_misuse_is_named(keywords, error, message):
     with pytest.raises(error, match=message):
         delaunay_edge_flip(**{"positions": wp.zeros(3, wp.vec2), "indices": wp.zeros((1, 3), int)} | keywords())
+
+
+def test_the_numbers_of_vertices_may_lie_far_apart():
+    mesh = Delaunay(np.random.default_rng(2).random((20, 2)))
+    neighbours, _ = tri_tri_adjacency(wp.array(mesh.simplices * 10**8, dtype=int))
+    assert (neighbours.numpy() == mesh.neighbors).all()
+
+
+def test_neighbours_in_a_soup_of_triangles(anywhere):
+    triangles, edges = np.random.default_rng(3).integers(0, 12, (60, 3)), {}
+    for (triangle, corner), _ in np.ndenumerate(triangles):
+        edges.setdefault(frozenset(np.delete(triangles[triangle], corner)), []).append((triangle, corner))
+    expected = np.full((60, 3), -1)
+    for one, other in (pair for pair in edges.values() if len(pair) == 2 and pair[0][0] != pair[1][0]):
+        expected[one], expected[other] = other[0], one[0]
+    assert (tri_tri_adjacency(wp.array(triangles, dtype=int))[0].numpy() == expected).all()

@@ -1,15 +1,24 @@
 """Which triangles share an edge. Half-edge `3 * t + j` is the edge of triangle `t` that is opposite its corner `j`.
 
-Sorting the half-edges by their ends puts twins side by side, in a time that does not depend on the vertices' degrees.
+Half-edges are the triplets of a sparse matrix, with their lower end as the row and the higher as the column. Twins are
+the only two in their place. The CPU finds them by marking the columns of each row, and a GPU by sorting.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 import treadle as wp
-from treadle.geometry._arguments import check_array, check_size, whole_number
-from treadle.geometry._discrete import discrete_launcher, sort_pairs
+from treadle.geometry._arguments import MOST_ELEMENTS, check_array, check_size, whole_number
+from treadle.geometry._discrete import discrete_launcher, unrecorded
+from treadle.sparse._counting_sort import sort_by_row
+from treadle.sparse._grouping import group
+from treadle.sparse._rows import marking_stretches, stretch
+
+_ALONE, _CROWDED = -1, -2
+_MOST_NUMBERS_PER_CORNER = 4  # Grouping takes memory for each vertex, so a sparser numbering is closed up first.
 
 
 @wp.kernel(enable_backward=False)
@@ -20,33 +29,49 @@ def _find_range(indices: wp.array2d[int], ends: wp.array[int]) -> None:
 
 
 @wp.kernel(enable_backward=False)
-def _edge_keys(
-    indices: wp.array2d[int], vertex_count: int, keys: wp.array[wp.int64], half_edges: wp.array[int]
+def _list_ends(
+    indices: wp.array2d[int], ends: wp.array[int], limit: int, lows: wp.array2d[int], highs: wp.array2d[int]
 ) -> None:
-    half_edge = wp.tid()
-    a, b = indices[half_edge // 3, (half_edge + 1) % 3], indices[half_edge // 3, (half_edge + 2) % 3]
-    assert a >= 0 and a < vertex_count, "a triangle has a vertex index that is out of range"
-    keys[half_edge] = wp.int64(wp.min(a, b)) * wp.int64(vertex_count) + wp.int64(wp.max(a, b))
-    half_edges[half_edge] = half_edge
+    """All edges of a mesh with a bad index are left out, so that the rest of a graph leaves it alone."""
+    triangle, is_good = wp.tid(), ends[0] >= 0 and ends[1] < limit
+    for corner in range(3):
+        a, b = indices[triangle, (corner + 1) % 3], indices[triangle, (corner + 2) % 3]
+        lows[triangle, corner], highs[triangle, corner] = wp.where(is_good, wp.min(a, b), -1), wp.max(a, b)
+    assert is_good or triangle > 0, "a triangle has a vertex index that is out of range"
 
 
-@wp.func
-def _is_pair(keys: wp.array[wp.int64], count: int, first: int) -> bool:
-    """Whether a run of exactly two keys begins here."""
-    if first < 0 or first + 1 >= count or keys[first] != keys[first + 1]:
-        return False
-    return (first == 0 or keys[first - 1] != keys[first]) and (first + 2 == count or keys[first + 2] != keys[first])
+@wp.kernel(module="unique", module_options={"cpu_vectorize": False}, enable_backward=False)
+def _pair_by_marking(
+    bounds: wp.array[int], half_edges: wp.array[int], highs: wp.array[int], marks: wp.array2d[int], twins: wp.array[int]
+) -> None:
+    """A vertex's mark is the place of the first half-edge that led to it from the latest row."""
+    places = marks[wp.tid()]
+    first_row, stop = stretch(bounds.shape[0] - 1, marks.shape[0], wp.tid())
+    for row in range(first_row, stop):
+        begin = bounds[row]
+        for place in range(begin, bounds[row + 1]):
+            own = half_edges[place]
+            high, twins[own] = highs[own], _ALONE
+            if places[high] < begin:
+                places[high] = place
+                continue
+            first = half_edges[places[high]]
+            second, twins[first] = twins[first], _CROWDED
+            if second == _ALONE and first // 3 != own // 3:
+                twins[first], twins[own] = own, first
+            elif second >= 0:
+                twins[second] = _ALONE
 
 
 @wp.kernel(enable_backward=False)
-def _pair_up(
-    keys: wp.array[wp.int64], half_edges: wp.array[int], ends: wp.array[int], limit: int, twins: wp.array[int]
+def _pair_groups(
+    offsets: wp.array[int], starts: wp.array[int], half_edges: wp.array[int], twins: wp.array[int]
 ) -> None:
-    """A mesh with a bad index gets no twins, so that the rest of a graph leaves it alone."""
-    n = wp.tid()
-    step = int(_is_pair(keys, twins.shape[0], n)) - int(_is_pair(keys, twins.shape[0], n - 1))
-    own, other = half_edges[n], half_edges[n + step]
-    twins[own] = wp.where(own // 3 == other // 3 or ends[0] < 0 or ends[1] >= limit, -1, other)
+    edge = wp.tid()
+    if edge < offsets[offsets.shape[0] - 1] and starts[edge + 1] - starts[edge] == 2:
+        one, other = half_edges[starts[edge]], half_edges[starts[edge] + 1]
+        if one // 3 != other // 3:
+            twins[one], twins[other] = other, one
 
 
 @wp.kernel(enable_backward=False)
@@ -65,25 +90,34 @@ def check_triangles(indices: Any) -> None:
 
 
 def find_twins(indices: wp.array, vertex_count: int | None) -> wp.array:
-    """For each half-edge, that of the one other triangle on its edge, or -1."""
+    """For each half-edge, that of the one other triangle on its edge, or a negative number."""
     device, count = indices.device, indices.size
     if device.is_capturing and vertex_count is None:
         raise RuntimeError("in a graph, tri_tri_adjacency needs vertex_count")
-    launch, twins = discrete_launcher(device), wp.empty(count, int, device)
+    launch, twins = discrete_launcher(device), wp.full(count, _ALONE, int, device)
     if not count:
         return twins
     ends = wp.zeros(2, int, device)
     launch(_find_range, indices.shape[0], [indices, ends])
     if not device.is_capturing:
         low, high = ends.numpy().tolist()
-        vertex_count = min(high + 1, 2**31 - 1) if vertex_count is None else vertex_count
+        vertex_count = min(high + 1, MOST_ELEMENTS) if vertex_count is None else vertex_count
         if low < 0 or high >= vertex_count:
             raise IndexError(f"a triangle has the vertex {low if low < 0 else high}, but there are {vertex_count}")
+        if high > _MOST_NUMBERS_PER_CORNER * count:
+            ranks = np.unique(indices.numpy(), return_inverse=True)[1]
+            return find_twins(wp.array(ranks.reshape(indices.shape), dtype=int, device=device), None)
+        vertex_count = high + 1
     assert vertex_count is not None
-    keys, half_edges = wp.empty(2 * count, wp.int64, device), wp.empty(2 * count, int, device)
-    launch(_edge_keys, count, [indices, vertex_count, keys, half_edges])
-    sort_pairs(keys, half_edges, vertex_count**2)
-    launch(_pair_up, count, [keys, half_edges, ends, vertex_count, twins])
+    lows, highs = wp.empty(indices.shape, int, device), wp.empty(indices.shape, int, device)
+    launch(_list_ends, indices.shape[0], [indices, ends, vertex_count, lows, highs])
+    lows, highs = lows.flatten(), highs.flatten()
+    if device.is_cpu and (parts := marking_stretches(count, vertex_count)):
+        rows = unrecorded(sort_by_row, vertex_count, lows, lows, twins)
+        launch(_pair_by_marking, parts, [*rows, highs, wp.full((parts, vertex_count), -1, int, device), twins])
+    else:
+        edges = unrecorded(group, vertex_count, vertex_count, lows, highs)
+        launch(_pair_groups, count, [edges.offsets, edges.starts, edges.order, twins])
     return twins
 
 

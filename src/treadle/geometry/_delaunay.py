@@ -1,7 +1,8 @@
 """Lawson's flips, in parallel passes.
 
 Each triangle picks the one of its illegal edges that has the highest hash, and an edge flips if both its triangles pick
-it. Every thread writes only to its own triangle, so there are no locks, and the result is the same on every device.
+it. So there are no locks, and the result is the same on every device. After the first pass, only the triangles that
+flipped and their neighbours have any work.
 
       a               a
     /   \\           / | \\        The triangle (a, b, c) that picks the edge opposite `a` becomes (a, b, d). Its edge
@@ -70,13 +71,10 @@ def _pick(
     indices: wp.array2d[int],
     least_areas: wp.vec2d,
     twins: wp.array[int],
-    old_twins: wp.array[int],
     picks: wp.array[int],
     apexes: wp.array[int],
 ) -> None:
     triangle = wp.tid()
-    for corner in range(3):
-        old_twins[3 * triangle + corner] = twins[3 * triangle + corner]
     if picks[triangle] == _STALE:
         pick, best = _NO_EDGE, wp.uint32(0)
         for corner in range(3):
@@ -106,34 +104,34 @@ def _flip(
     apexes: wp.array[int],
     indices: wp.array2d[int],
     flipped: wp.array[int],
+    old_twins: wp.array[wp.vec2i],
     count: wp.array[int],
 ) -> None:
+    """`old_twins` keeps those of the edge that flips, and of the edge that takes its place."""
     triangle = wp.tid()
     pick = picks[triangle]
     flips = pick >= 0 and picks[twins[pick] // 3] == twins[pick]
     flipped[triangle] = wp.where(flips, pick, _NO_EDGE)
     if flips:
-        indices[triangle, (pick + 2) % 3] = apexes[triangle]
-        wp.atomic_add(count, 0, int(pick < twins[pick]))
+        twin = twins[pick]
+        indices[triangle, (pick + 2) % 3], old_twins[triangle] = apexes[triangle], wp.vec2i(twin, twins[_next(twin)])
+        wp.atomic_add(count, 0, int(pick < twin))
 
 
 @wp.kernel(enable_backward=False)
-def _relink(old_twins: wp.array[int], flipped: wp.array[int], twins: wp.array[int], picks: wp.array[int]) -> None:
+def _relink(flipped: wp.array[int], old_twins: wp.array[wp.vec2i], twins: wp.array[int], picks: wp.array[int]) -> None:
+    """A triangle that flipped links itself, and those of its neighbours that did not."""
     triangle = wp.tid()
     own = flipped[triangle]
-    for corner in range(3):
-        half_edge = 3 * triangle + corner
-        twin = old_twins[half_edge]
-        if half_edge == own:
-            twin = old_twins[_next(twin)]
-        theirs = flipped[twin // 3] if twin >= 0 else _NO_EDGE
-        if own >= 0 and half_edge == _next(own):
-            twin = _next(old_twins[own])
-        elif theirs >= 0 and twin == _next(theirs):
-            twin = old_twins[theirs]
-        twins[half_edge] = twin
-        if own >= 0 or theirs >= 0:
-            picks[triangle] = _STALE
+    if own >= 0:
+        last = _next(_next(own))
+        twins[_next(own)], picks[triangle] = _next(old_twins[triangle][0]), _STALE
+        for half_edge, twin in ((own, old_twins[triangle][1]), (last, twins[last])):
+            theirs = flipped[twin // 3] if twin >= 0 else _NO_EDGE
+            twins[half_edge] = old_twins[twin // 3][0] if theirs >= 0 and twin == _next(theirs) else twin
+            if twin >= 0 and theirs < 0:
+                twins[twin] = half_edge
+                wp.atomic_min(picks, twin // 3, _STALE)
 
 
 @wp.kernel(enable_backward=False)
@@ -169,13 +167,13 @@ def delaunay_edge_flip(
     if not triangles:
         return total
     twins, launch = find_twins(indices, positions.size), discrete_launcher(device)
-    old_twins, picks = wp.empty_like(twins), wp.full(triangles, _STALE, int, device)
+    old_twins, picks = wp.empty(triangles, wp.vec2i, device), wp.full(triangles, _STALE, int, device)
     apexes, flipped = wp.empty_like(picks), wp.empty_like(picks)
 
     def run_pass() -> None:
-        launch(_pick, triangles, [positions, ref_positions, indices, least_areas, twins, old_twins, picks, apexes])
-        launch(_flip, triangles, [twins, picks, apexes, indices, flipped, count])
-        launch(_relink, triangles, [old_twins, flipped, twins, picks])
+        launch(_pick, triangles, [positions, ref_positions, indices, least_areas, twins, picks, apexes])
+        launch(_flip, triangles, [twins, picks, apexes, indices, flipped, old_twins, count])
+        launch(_relink, triangles, [flipped, old_twins, twins, picks])
         launch(_end_pass, 1, [count, total, passes_left])
 
     with wp.ScopedDevice(device):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import treadle as wp
-from treadle._core.runtime.observers import own_scope
+from treadle.sparse._arrays import off_tape
 
 
 def discrete_launcher(device: wp.Device) -> Callable[..., Any]:
@@ -15,7 +15,7 @@ def discrete_launcher(device: wp.Device) -> Callable[..., Any]:
 
 
 def unrecorded(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-    with own_scope():
+    with off_tape():
         return function(*args, **keywords)
 
 
