@@ -153,3 +153,19 @@ def test_without_usd_the_error_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "treadle.render._stage", raising=False)
     with pytest.raises(ImportError, match=r"treadle\[usd\]"):
         UsdRenderer("scene.usd")
+
+
+def test_colours_that_are_not_given_again_fit_a_new_number_of_points(renderer):
+    renderer.render_points("dots", TRIANGLE, 0.1, colors=np.eye(3))
+    for frame, picks in ((1, [0, 1, 2, 2, 2]), (2, [0, 1])):
+        renderer.time = frame
+        renderer.render_points("dots", np.zeros((len(picks), 3)), 0.1)
+        assert values(renderer.stage, "/root/dots", "primvars:displayColor", frame) == np.eye(3)[picks].tolist()
+
+
+def test_points_and_lines_cannot_share_a_name(renderer):
+    renderer.render_points("dots", TRIANGLE, 0.1)
+    before = renderer.stage.ExportToString()
+    with pytest.raises(ValueError, match="another name"):
+        renderer.render_line_strip("dots", TRIANGLE)
+    assert renderer.stage.ExportToString() == before

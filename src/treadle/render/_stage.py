@@ -45,6 +45,10 @@ def _is_template(path: Any) -> bool:
     return path.GetParentPath().name == _TEMPLATES
 
 
+def _colour_interpolation(prim: Any) -> str:
+    return UsdGeom.PrimvarsAPI(prim).GetPrimvar("displayColor").GetInterpolation()
+
+
 class Scene:
     def __init__(self, stage: Any, up_axis: str, fps: float, scaling: float) -> None:
         if isinstance(stage, str | os.PathLike):
@@ -192,7 +196,10 @@ class Scene:
     def paint(self, prim: Any, colours: np.ndarray | None, count: int = 1) -> None:
         """`colours` has one, or one for each of `count` points. USD has one of those ways for all times."""
         if colours is None:
-            return
+            held = self.value(prim, "primvars:displayColor")
+            if held is None or len(held) in (0, count) or _colour_interpolation(prim) != "vertex":
+                return
+            colours = held[np.minimum(np.arange(count), len(held) - 1)]  # New points take the last one's.
         primvar = UsdGeom.PrimvarsAPI(prim).CreatePrimvar("displayColor", Sdf.ValueTypeNames.Color3fArray)
         if len(colours) > 1 and primvar.GetInterpolation() != "vertex":
             points = prim.GetAttribute("positions" if prim.IsA(UsdGeom.PointInstancer) else "points")

@@ -311,6 +311,8 @@ class UsdRenderer:
         """Of one shape, whose prim is the result."""
         scene, count = self._scene, len(arrays["positions"])
         prim = scene.define(scene.path_of(name), "PointInstancer")
+        if any(path.name != kind.lower() for path in prim.GetRelationship("prototypes").GetTargets()):
+            raise ValueError(f"{prim.GetPath()} is made of other shapes, so these need another name")
         prototype = scene.define(prim.GetPath().AppendChild(kind.lower()), kind)
         prim.GetRelationship("prototypes").SetTargets([prototype.GetPath()])
         scene.sample(prim, **arrays)
