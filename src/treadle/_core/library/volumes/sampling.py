@@ -9,13 +9,15 @@ from treadle._core.frontend.conversions import try_coerce
 from treadle._core.library.define import Constant, builtin, intrinsic, ref, wp
 from treadle._core.library.geometry.support import helper, intrinsic_helper, lowest_lane, require
 from treadle._core.library.precision import scalar_type
-from treadle._core.library.volumes.nanovdb import LEAF
+from treadle._core.library.volumes.nanovdb import AXIS_BITS, LEAF, LOWER
 from treadle._core.library.volumes.tree import (
     VolumeRecord,
     entry_in,
     grid_type_for,
+    holder_below,
     holder_of,
     index_at,
+    lower_node_of,
     numbered_volume,
     read_word,
     value_word,
@@ -60,8 +62,12 @@ def _holders_in_box(volume: VolumeRecord, low: wp.vec3i, first: wp.vec3i, last: 
     """Goes through a box of leaves that all lanes share, so each search is scalar code."""
     holders, leaf = _Holders(), first
     lows, highs = _leaf_of(low), _leaf_of(low + wp.vec3i(1))
+    spans_nodes = ((first[0] ^ last[0]) | (first[1] ^ last[1]) | (first[2] ^ last[2])) >> AXIS_BITS[LOWER] != 0
+    is_node, node, must_search = bool(False), int(0), bool(True)
     while leaf[0] <= last[0]:
-        holder = holder_of(volume, leaf * 8)
+        if must_search:
+            is_node, node = lower_node_of(volume, leaf * 8)
+        holder, must_search = holder_below(volume, is_node, node, leaf * 8), spans_nodes
         for n in range(8):
             is_there = True
             for axis in range(3):

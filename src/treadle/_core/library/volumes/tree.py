@@ -152,7 +152,8 @@ def _descend(volume: VolumeRecord, node: int, mask: int, table: wp.int64, n: int
 
 
 @helper
-def holder_of(volume: VolumeRecord, voxel: wp.vec3i) -> int:
+def lower_node_of(volume: VolumeRecord, voxel: wp.vec3i) -> tuple[bool, int]:
+    """As `_descend`, from the root to the last level above the leaves."""
     key, found, is_node = root_key(voxel), words(volume.background), bool(False)
     for position in range(wp.min(read_at(volume, volume.root + nanovdb.ROOT_TILE_COUNT, int), volume.tile_capacity)):
         tile = volume.tiles + wp.int64(position) * volume.tile_size
@@ -164,10 +165,22 @@ def holder_of(volume: VolumeRecord, voxel: wp.vec3i) -> int:
     if is_node:
         upper = _within(volume, found, UPPER)
         is_node, found = _descend(volume, upper, CHILD_MASK[UPPER], volume.tables[UPPER], entry_in(voxel, UPPER))
-        if is_node:
-            lower = _within(volume, found, LOWER)
-            is_node, found = _descend(volume, lower, CHILD_MASK[LOWER], volume.tables[LOWER], entry_in(voxel, LOWER))
+    return is_node, found
+
+
+@helper
+def holder_below(volume: VolumeRecord, is_node: bool, found: int, voxel: wp.vec3i) -> int:
+    """From what `lower_node_of` gave."""
+    if is_node:
+        lower = _within(volume, found, LOWER)
+        is_node, found = _descend(volume, lower, CHILD_MASK[LOWER], volume.tables[LOWER], entry_in(voxel, LOWER))
     return wp.where(is_node, _within(volume, found, LEAF), ~found)
+
+
+@helper
+def holder_of(volume: VolumeRecord, voxel: wp.vec3i) -> int:
+    is_node, found = lower_node_of(volume, voxel)
+    return holder_below(volume, is_node, found, voxel)
 
 
 @intrinsic_helper
