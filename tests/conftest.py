@@ -102,6 +102,12 @@ def _built_double(nvrtc_installed, tmp_path_factory):
 
 
 @pytest.fixture
+def on_the_cpu():
+    with wp.ScopedDevice("cpu"):
+        yield
+
+
+@pytest.fixture
 def double(_built_double):
     """The driver double, as the default device. It cannot run libmathdx's code."""
     wp.config.enable_mathdx_gemm = wp.config.enable_mathdx_solver = False

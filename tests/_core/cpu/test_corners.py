@@ -9,11 +9,7 @@ import treadle as wp
 
 from _core.frontend.support import declare
 
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with wp.ScopedDevice("cpu"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
 def test_views_that_differ_only_in_their_length():

@@ -7,11 +7,7 @@ import treadle as wp
 from treadle._core.passes import simplify
 from treadle._core.passes.buffers import assign_storage
 
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with wp.ScopedDevice("cpu"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
 @wp.kernel

@@ -10,12 +10,6 @@ import treadle as wp
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
-@pytest.fixture
-def on_the_cpu():
-    with wp.ScopedDevice("cpu"):
-        yield
-
-
 @wp.kernel
 def sample(id: wp.uint64, mode: int, at: wp.array[wp.vec3], values: wp.array[float], slopes: wp.array[wp.vec3]):
     i, slope = wp.tid(), wp.vec3()

@@ -14,11 +14,7 @@ import treadle as wp
 
 from processes import run_python
 
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with wp.ScopedDevice("cpu"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
 @pytest.fixture

@@ -10,11 +10,7 @@ from treadle._core.cpu.target import host_target
 
 from processes import run_python
 
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with wp.ScopedDevice("cpu"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
 def declared(function, **options):

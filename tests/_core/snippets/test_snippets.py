@@ -9,14 +9,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import treadle as wp
 
-pytestmark = pytest.mark.skipif(not any(map(shutil.which, ("c++", "g++", "clang++"))), reason="no C++ compiler")
+pytestmark = [
+    pytest.mark.skipif(not any(map(shutil.which, ("c++", "g++", "clang++"))), reason="no C++ compiler"),
+    pytest.mark.usefixtures("on_the_cpu"),
+]
 Long = wp.types.vector(20, wp.int16)
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with wp.ScopedDevice("cpu"):
-        yield
 
 
 @wp.struct

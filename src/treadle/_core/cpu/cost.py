@@ -240,13 +240,13 @@ def is_lane_by_lane(node: Node, uniformity: Uniformity) -> bool:
     return any(step and stride.const is None for step, stride in zip(steps, operands.array.strides, strict=True))
 
 
-def _nodes_within(region: Region) -> Iterator[Node]:
+def _reachable_in(region: Region) -> Iterator[Node]:
     return reachable_nodes(Function("", region))
 
 
 def _may_wait(loop: Node, counters: Set[Node]) -> bool:
     """Whether a loop may go round until another thread does something."""
-    atomics = (node for node in _nodes_within(loop.regions[0]) if node.op == "atomic" and node.results)
+    atomics = (node for node in _reachable_in(loop.regions[0]) if node.op == "atomic" and node.results)
     operations = {node.attr.operation for node in atomics if node not in counters}
     return "cas" in operations or bool(operations and find_counter(loop) is None and _exit_depends_on_memory(loop))
 
@@ -274,7 +274,7 @@ def _rising_counters(atomics: Sequence[Node]) -> set[Node]:
 
 
 def waits_for_threads(body: Region) -> bool:
-    nodes = list(_nodes_within(body))
+    nodes = list(_reachable_in(body))
     return _any_may_wait(nodes) or any(node.op == "native" and not node.attr.in_vectors for node in nodes)
 
 
@@ -309,7 +309,7 @@ def _has_one_small_loop(nodes: Sequence[Node], uniformity: Uniformity) -> bool:
     loops = [node for node in nodes if node.op == "loop"]
     if len(loops) != 1 or loops[0] in uniformity.divergent or len(nodes) > _MOST_NODES_TO_TRY_TWO_REGISTERS[True]:
         return False
-    return len(list(_nodes_within(loops[0].regions[0]))) <= _SMALL_BODY
+    return len(list(_reachable_in(loops[0].regions[0]))) <= _SMALL_BODY
 
 
 def _shares_loads(accesses: Sequence[Node], uniformity: Uniformity) -> bool:
@@ -320,7 +320,7 @@ def _shares_loads(accesses: Sequence[Node], uniformity: Uniformity) -> bool:
 
 def choose_width(body: Region, indices: Sequence[Value], target: Target) -> tuple[Width, float]:
     """The width for a body whose lanes count up in `indices`, and the nanoseconds that one lane then takes."""
-    nodes, scalar = list(_nodes_within(body)), scalar_time(body)
+    nodes, scalar = list(_reachable_in(body)), scalar_time(body)
     if reason := _why_scalar(nodes):
         return Width(1, reason), scalar
     nodes = [node for node, _ in weighted_nodes(body)]  # Rare functions have no say.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle._core.cuda.atomic_strategy import Reductions, last_axis
@@ -13,6 +13,7 @@ from treadle._core.cuda.privatisation import RESIDENT_WITH_COPIES
 from treadle._core.ir import ArrayParameter, Function, Kernel
 from treadle._core.ir.blocks import uses_blocks
 from treadle._core.passes.analysis.argument_use import ArrayUse, argument_use
+from treadle._core.types.layout import picker
 
 _HEADER = struct.Struct("=5q")  # in front of the arguments: the number of axes, and four extents
 MOST_THREADS = 2**31 - 2**12  # leaves room for a last block
@@ -52,7 +53,7 @@ class FactFinder:
         self._scattered = {position for array, position in self._arrays if array in scattered}
         codes = {at: "i" for each in uses for at in each.shape} | {at: "q" for each in uses for at in each.strides}
         codes = dict(sorted((codes | {each.pointer: "q" for each in uses}).items()))
-        self.key = _picker({at: struct.calcsize(code) for at, code in codes.items()})
+        self.key = picker(_HEADER.size, {at: struct.calcsize(code) for at, code in codes.items()})
         ends = [0, *(at + struct.calcsize(code) for at, code in codes.items())]
         fields = (f"{at - end}x{code}" for (at, code), end in zip(codes.items(), ends, strict=False))
         self._unpack = struct.Struct(_HEADER.format + "".join(fields)).unpack_from
@@ -152,13 +153,3 @@ def _place(use: ArrayUse) -> tuple[Any, ...]:
 def _place_of(kernel: Kernel, array: ArrayParameter) -> tuple[Any, ...]:
     shape, strides = (tuple(kernel.offsets[at] for at in each) for each in (array.shape, array.strides))
     return kernel.offsets[array.data], shape, strides, array.element_size
-
-
-def _picker(sizes: Mapping[int, int]) -> Callable[[bytes], tuple[bytes, ...]]:
-    """Takes the header from a block, and the arguments with these offsets and sizes, in as few pieces as can be."""
-    form, end, length = "=", 0, _HEADER.size
-    for offset, size in sorted(sizes.items()):
-        if offset > end:
-            form, length, end = f"{form}{length}s{offset - end}x", 0, offset
-        length, end = length + max(offset + size - end, 0), max(offset + size, end)
-    return struct.Struct(f"{form}{length}s").unpack_from

@@ -72,6 +72,10 @@ class Rewriter:
     def bind(self, old: Sequence[Value], new: Sequence[Value]) -> None:
         self.copies.update(zip(old, new, strict=True))
 
+    def copy(self, node: Node) -> None:
+        self.b.location = node.location
+        self.bind(node.results, self.rewrite(node, self.get(node.args)))
+
     def splice(self, region: Region) -> list[Value]:
         """Copy a region's nodes into the current one and give its yields. Its parameters must be bound."""
         b, get, rewrite = self.b, self.get, self.rewrite

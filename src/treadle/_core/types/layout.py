@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -209,3 +209,15 @@ def unpack(t: Any, data: bytes, find_array: Callable[[Any, bytes], Any] | None =
     if issubclass(t, ScalarValue):
         return scalars.to_host(t, scalars.from_stored(t, struct.unpack_from(t._format_, data)[0]))
     return t._wrap(np.frombuffer(data, t._wp_scalar_type_._storage_, t._length_).copy())
+
+
+def picker(header_bytes: int, sizes: Mapping[int, int]) -> Callable[[bytes], tuple[bytes, ...]]:
+    """Takes from packed arguments their header, and those with these offsets and sizes, in as few pieces as can be."""
+    stretches = [[-header_bytes, 0]]
+    for offset, size in sorted(sizes.items()):
+        if offset > stretches[-1][1]:
+            stretches.append([offset, offset])
+        stretches[-1][1] = max(stretches[-1][1], offset + size)
+    ends = [-header_bytes, *(end for _, end in stretches)]
+    pieces = (f"{start - before}x{end - start}s" for before, (start, end) in zip(ends, stretches, strict=False))
+    return struct.Struct("".join(pieces)).unpack_from

@@ -10,12 +10,6 @@ from generated.comparison import check_accesses, every_width, planned
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
-@pytest.fixture
-def on_the_cpu():
-    with wp.ScopedDevice("cpu"):
-        yield
-
-
 @wp.kernel
 def spread(x: wp.array2d[wp.vec3], out: wp.array2d[wp.vec3]):
     i, j = wp.tid()

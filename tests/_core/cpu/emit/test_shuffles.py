@@ -8,14 +8,10 @@ from treadle._core.cpu.target import host_target
 
 from generated.comparison import planned, shaped_for
 
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
+
 needs_avx512 = pytest.mark.skipif(host_target().vector_bits < 512, reason="needs AVX-512")
 needs_avx2 = pytest.mark.skipif(host_target().vector_bits < 256, reason="needs AVX2")
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with wp.ScopedDevice("cpu"):
-        yield
 
 
 def reversing(length, scalar):

@@ -10,6 +10,8 @@ from treadle._core.passes.analysis.dependences import witnesses
 
 from generated.comparison import check_dependences
 
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
+
 N = 5000  # more than a search looks at
 
 PRELUDE = """
@@ -55,12 +57,6 @@ def run_both(body, dim, shape, n):
     for got, expected in zip(given, arrays.values(), strict=True):
         np.testing.assert_array_equal(got.numpy(), expected)
     return wp.explain(kernel)
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with wp.ScopedDevice("cpu"):
-        yield
 
 
 @pytest.mark.parametrize(

@@ -58,10 +58,6 @@ class _Splitter(Rewriter):
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
         return [self.block] if node.op == "block" else super().rewrite(node, args)
 
-    def copy(self, node: Node) -> None:
-        self.b.location = node.location
-        self.bind(node.results, self.rewrite(node, self.get(node.args)))
-
     def region(self, region: Region, targets: Sequence[Value], results: Sequence[Value]) -> list[Value]:
         """The yields go to `targets`; gives those that are the same in all lanes. `results` are those of a loop."""
         for node in region.nodes:

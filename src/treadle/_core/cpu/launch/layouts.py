@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from treadle._core.cpu.launch.variant import HEADER_BYTES
 from treadle._core.ir import ArrayParameter
+from treadle._core.types.layout import picker
 
 _HEADER = struct.Struct("5q")
 _POINTER = struct.Struct("Q")
@@ -122,17 +123,17 @@ class BlockReader:
         if with_addresses:
             fields |= {offsets[position]: 4 for array in arrays for position in array.shape}
         self._pointers = [HEADER_BYTES + offsets[array.data] for array in arrays]
-        self.shapes = _picker(fields)
+        self.shapes = picker(HEADER_BYTES, fields)
         # From its address to its last stride, a descriptor is one piece.
         ends = ((offsets[x.data], offsets[x.strides[-1]] + 8 if x.strides else 0) for x in arrays if with_addresses)
         self._fields = fields | {
             start: end - start if 0 < end - start <= _DESCRIPTOR_BYTES else 8 for start, end in ends
         }
-        self.facts = _picker(self._fields)
+        self.facts = picker(HEADER_BYTES, self._fields)
 
     def facts_with(self, scalars: Mapping[int, int]) -> Callable[[bytes], tuple[bytes, ...]]:
         """As `facts`, with the arguments of these offsets and sizes too."""
-        return _picker({**scalars, **self._fields})
+        return picker(HEADER_BYTES, {**scalars, **self._fields})
 
     def apartness(self, block: bytes, written: Collection[int], accessed: Sequence[int]) -> Callable[[bytes], bool]:
         """A quick test, for launches with these `shapes`, that the arrays exist and none overlaps a written one."""
@@ -194,15 +195,3 @@ class Arrangements:
             overlaps = Overlaps(layouts, self._updated, self._accessed)
             known = self._known[shapes] = Arrangement(shapes, layouts, overlaps, {})
         return known
-
-
-def _picker(sizes: Mapping[int, int]) -> Callable[[bytes], tuple[bytes, ...]]:
-    """Takes the header from a block, and the arguments with these offsets and sizes, in as few pieces as can be."""
-    stretches = [[-HEADER_BYTES, 0]]
-    for offset, size in sorted(sizes.items()):
-        if offset > stretches[-1][1]:
-            stretches.append([offset, offset])
-        stretches[-1][1] = max(stretches[-1][1], offset + size)
-    ends = [-HEADER_BYTES, *(end for _, end in stretches)]
-    pieces = (f"{start - before}x{end - start}s" for before, (start, end) in zip(ends, stretches, strict=False))
-    return struct.Struct("".join(pieces)).unpack_from

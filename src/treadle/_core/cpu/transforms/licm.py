@@ -18,7 +18,8 @@ from typing import NamedTuple
 from treadle._core.cpu.cost import is_lane_by_lane
 from treadle._core.cpu.nodes import Tested, early_or, vector_bodies_with_loops
 from treadle._core.cpu.transforms.overlap import are_apart, has_fixed_array
-from treadle._core.ir import ACCESSES, BOOL, I32, U32, U64, AccessOperands, Function, Node, Region, Value
+from treadle._core.ir import BOOL, I32, U32, U64, AccessOperands, Function, Node, Region, Value
+from treadle._core.ir.primitives import WRITING_ACCESSES
 from treadle._core.passes.analysis.counted_loops import find_counter
 from treadle._core.passes.analysis.invariance import Invariance, take_invariants
 from treadle._core.passes.analysis.uniformity import Uniformity
@@ -48,7 +49,7 @@ class _Finder:
     def __init__(self, body: Region) -> None:
         uniformity = Uniformity(body, {body.params[0]: 1})
         self.hoists: dict[Node, _Hoist] = {}
-        self._written = {node.args[0] for node in body.walk() if node.op in ACCESSES and node.primitive.writes}
+        self._written = {node.args[0] for node in body.walk() if node.op in WRITING_ACCESSES}
         self._costly = {
             node
             for node in body.walk()
@@ -73,7 +74,7 @@ class _Finder:
         if self._costly.isdisjoint(nodes) or any(opaque):
             return None
         changing = Invariance(body.nodes, body.params).changing
-        writes = [node for node in nodes if node.op in ACCESSES and node.primitive.writes]
+        writes = [node for node in nodes if node.op in WRITING_ACCESSES]
         arrays = {(*AccessOperands.of(node)[:2], node.attr.count, node.attr.type): node for node in writes}
         if len(arrays) > _MOST_WRITTEN_ARRAYS or not all(has_fixed_array(node, changing) for node in writes):
             return None

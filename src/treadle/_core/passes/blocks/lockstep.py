@@ -105,10 +105,6 @@ class _Lockstep(Rewriter):
                     self.copy(node)
         self.under_mask(masked)
 
-    def copy(self, node: Node) -> None:
-        self.b.location = node.location
-        self.bind(node.results, self.rewrite(node, self.get(node.args)))
-
     def under_mask(self, nodes: Sequence[Node]) -> None:
         results = [result for node in nodes for result in node.results]
 
