@@ -42,6 +42,7 @@ class HostWrites:
         # For the name of each array that is watched, from which step on. Only the first run decides that, because the
         # program may hold other views, or print other arrays, by the time of the second.
         self._watched: dict[Hashable, int] = {} if first is None else first._watched
+        self.is_active = bool(self._watched)  # Until then, only an array that is lent needs `contents`.
         # By allocation.
         self._shown: set[int] = set()
         self._computed: set[int] = set()
@@ -51,11 +52,12 @@ class HostWrites:
         self._shown, self._computed, self._as_shown = set(), set(), {}
 
     def note_allocation(self, made: array) -> None:
-        self._shown.discard(allocation(made))
-        self._computed.discard(allocation(made))
+        self._shown.discard(key := allocation(made))
+        self._computed.discard(key)
 
     def note_lending(self, lent: array) -> None:
         if lent.device.is_cpu:
+            self.is_active = True
             self._shown.add(key := allocation(lent))
             if key in self._computed and key not in self._as_shown:
                 self._as_shown[key] = lent, _checksum_of_computed(lent)
@@ -73,5 +75,6 @@ class HostWrites:
         if (key := allocation(held)) in self._computed or not (held.size and held.device.is_cpu):
             return 0
         if self._is_first and (key in self._shown or held._is_lent):
+            self.is_active = True
             self._watched.setdefault(name, step)
         return _checksum(held, areas()) if self._watched.get(name, step + 1) <= step else 0

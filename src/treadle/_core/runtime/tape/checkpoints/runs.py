@@ -183,12 +183,14 @@ class Run(observers.Observer):
         written = () if code.is_users else [plain(held) for name, held in arrays.items() if name in code.writes]
         counts = code.is_users or any(held.requires_grad for held in written)
         is_new, graded = code.is_indirect, int(launch.record_tape)
-        self._note_host_changes()
+        contents = 0
+        if is_host_active := self._host.is_active:
+            self._note_host_changes()
         for name, held in arrays.items():
             made = self.made(held := plain(held))
             facts.append(self._name(held, made, counts))
-            if name in code.reads:
-                facts.append(self._from_host(held, facts[-1], functools.partial(_areas_read, launch, name)))
+            if (is_host_active or held._is_lent) and name in code.reads:
+                contents += self._from_host(held, facts[-1], functools.partial(_areas_read, launch, name))
             if name in code.writes:
                 self._host.note_computing(held)
             is_new = is_new or (made is None and name in code.uses and (held, name in code.writes) not in self.covered)
@@ -196,7 +198,7 @@ class Run(observers.Observer):
         if is_new or (code, graded) not in self._kinds or not self.may_skip():
             self._kinds.add((code, graded))
             facts += self._look_closely(launch, arrays, counts)
-        self._add(hash(tuple(facts)), written, counts)
+        self._add(hash((contents, *facts)), written, counts)
 
     def _look_closely(self, launch: Launch, arrays: dict[str, Any], counts: bool) -> list[tuple[int, ...]]:
         """Gives the names of the arrays that it reaches indirectly and that need a number."""
