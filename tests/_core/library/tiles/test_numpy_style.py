@@ -70,6 +70,7 @@ SMOOTH = [
     ("wp.where(t > row, column, 0.5)", "np.where(t > row, column, 0.5)"),
     ("wp.clamp(0.1, -column, t)", "np.minimum(0.1, t)"),
     ("wp.dot(wp.vec3d(t, row, 1.0), wp.vec3d(1.0, 2.0, 3.0))", "t + 2 * row + 3"),
+    ("wp.length_sq(wp.mat22d(0.0, 2.0, 1.0, 0.0) * wp.vec2d(t, row))", "4 * row**2 + t**2"),
     "leaky(t) + leaky(row, slope=column)",
     "folded(t) * centred(t) + cubed(row)",
     "polar(t, row)[0] * polar(row, column)[1]",

@@ -54,14 +54,16 @@ def map_elements(operation: str, function: Callable[..., Any], operands: Sequenc
     return tabulate(shape, lambda *index: function(*(x.get(*index) if isinstance(x, TileTerm) else x for x in views)))
 
 
-def _is_composite(operand: Any) -> bool:
-    return is_composite_type(operand.dtype) if isinstance(operand, TileTerm) else isinstance(operand, CompositeTerm)
+def _rank_of_elements(operand: Any) -> int:
+    """2 for matrices, 1 for vectors and their kin, and otherwise 0."""
+    element: Any = operand.dtype if isinstance(operand, TileTerm) else getattr(operand, "type", None)
+    return len(element._shape_) if is_composite_type(element) else 0
 
 
 def operate(name: str, operands: Sequence[Any]) -> TileTerm:
     if name == "matmul":
         return wp.tile_matmul(*operands)
-    if name in ("mul", "div") and all(map(_is_composite, operands)):
+    if name in ("mul", "div") and set(map(_rank_of_elements, operands)) in ({1}, {2}):
         raise NeedsElementError(
             f"'{name}' of {' and '.join(map(describe, operands))} needs scalars on one side; "
             "wp.tile_map applies any other function to the elements"
