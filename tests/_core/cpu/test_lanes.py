@@ -251,3 +251,18 @@ def test_an_output_too_large_for_the_caches_at_any_alignment(start):
     assert (written[:, 0] == np.arange(size)).all()
     assert (written.sum(1) == 7).all()
     assert not out.numpy()[start + size :].any()
+
+
+def test_lanes_that_are_off_read_nothing_wild_without_index_checks():
+    @wp.kernel(module="unique", module_options={"check_bounds": False})
+    def pick(x: wp.array[wp.vec2], order: wp.array[int], out: wp.array[wp.vec2]):
+        i = wp.tid()
+        out[i] = x[order[i]] if order[i] < x.shape[0] else wp.vec2(-1.0)
+
+    order = np.where(np.arange(43) % 3, np.arange(43) % 5, 2**30).astype(np.int32)
+    x, out = np.arange(10.0).reshape(5, 2), wp.zeros(43, wp.vec2)
+    wp.launch(pick, 43, [wp.array(x, wp.vec2), wp.array(order), out])
+    np.testing.assert_array_equal(out.numpy(), np.where(order[:, None] < 5, x[order % 5], -1))
+    assert "load volatile ptr" not in wp.inspect(pick, "llvm")  # Indices take half the work of whole addresses.
+    wp.launch(pick, 43, [None, wp.array(order), out])
+    assert (out.numpy() == -1).all()

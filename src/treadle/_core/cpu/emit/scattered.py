@@ -41,9 +41,11 @@ def _running_indices(addressing: Addressing, for_all_lanes: bool) -> tuple[str, 
         return None
     if f.mask is None or not for_all_lanes:
         return base, f.vector(index), stride
-    # A checked index that is valid shows that zero is valid too.
-    is_tested = (access.checked and f.module.check_bounds) or isinstance(access, Tested)
-    return (base, f.where_running(I32, f.vector(index), ZERO), stride) if is_tested else None
+    # An index that is valid shows that zero is valid too. Without a check, it takes a running lane to show that.
+    if not ((access.checked and f.module.check_bounds) or isinstance(access, Tested)):
+        spare = f.code.pure(f"inttoptr i64 {support.spare_address(f, access.count * access.type.size)} to ptr")
+        base = f.code.pure(f"select i1 {f.any(f.mask)}, ptr {base}, ptr {spare}")
+    return base, f.where_running(I32, f.vector(index), ZERO), stride
 
 
 def _element(f: Frame, base: str, index: str, stride: Value) -> str:
