@@ -57,6 +57,18 @@ def reassembly():
 
 
 @workload
+def masked_assembly():
+    """The same without a map."""
+    require_kernels()
+    size, *data = laplacian(48)
+    matrix, arrays = assembled(size, *data), [wp.array(each) for each in data]
+    matrix.nnz_sync()
+    matrix.values.zero_()
+    expected = with_scipy.assemble(size, *data)
+    return matrix_case(lambda: sparse.bsr_set_from_triplets(matrix, *arrays, topology="masked") or matrix, expected)
+
+
+@workload
 def block_mv():
     """Multiplies a vector by 440,000 blocks of 3 by 3."""
     (size, rows, columns, values), block = laplacian(40), uniform(81, (3, 3))
