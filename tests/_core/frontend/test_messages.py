@@ -1,6 +1,7 @@
 """Errors speak of the user's program, and never of Treadle's classes."""
 
 import operator
+import re
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import treadle as wp
 
 from _core.frontend import misuse
-from _core.frontend.support import result
+from _core.frontend.support import declare, result
 
 
 @pytest.mark.parametrize("sweep", [misuse.kernel_complaints, misuse.python_complaints])
@@ -49,3 +50,45 @@ def test_a_name_of_an_older_warp_gets_that_of_today(old, new):
     with pytest.raises(AttributeError, match=new):
         operator.attrgetter(old)(wp)
     assert operator.attrgetter(new.removeprefix("wp."))(wp)
+
+
+@pytest.mark.parametrize(
+    ("code", "way_out"),
+    [
+        ("x = data[0] ^ 2", "a power is written with **"),
+        ("x = data * 2.0", "index the array"),
+        ("x = wp.vec3() + 1.0", "build a vec3f from the number"),
+        ("v = wp.zeros(1, dtype=wp.vec2); v[0] = (1.0, 2.0)", "build a vec2f from it"),
+        ("out[0] = data", "an index for each axis"),
+        ("x = wp.vec3().length()", "wp.length(v)"),
+        ("x = wp.vec3().normalize()", "wp.normalize(...)"),
+        ("x = np.linalg.norm(wp.vec3())", "use wp.length"),
+        ("x = np.random.rand()", "wp.rand_init"),
+        ("x = sum(data)", "write a loop"),
+        ("x = wp.sum(data)", "wp.utils.array_sum"),
+        ("x = weights[three]", "make it a tuple"),
+        ("x = weights[0]", "wp.static"),
+    ],
+)
+def test_a_habit_from_numpy_gets_its_way_out(code, way_out):
+    with pytest.raises(Exception, match=re.escape(way_out)):
+        result(code, weights=[1.0, 2.0, 3.0, 4.0])
+
+
+@wp.struct
+class Material:
+    drag: float
+
+
+@pytest.mark.parametrize(
+    ("annotation", "make", "way_out"),
+    [
+        ("wp.array[float]", lambda: wp.array([1.0, 2.0]), "make it with dtype=float32"),
+        ("wp.array[wp.vec3]", lambda: wp.zeros((4, 3)), "make it with dtype=vec3f"),
+        ("wp.uint64", lambda: wp.HashGrid(2, 2, 2), "pass its .id"),
+        ("Material", lambda: Material, "pass an instance, as Material() makes"),
+    ],
+)
+def test_a_wrong_argument_gets_its_way_out(annotation, make, way_out):
+    with pytest.raises(TypeError, match=re.escape(way_out)):
+        wp.launch(declare("pass", f"x: {annotation}", Material=Material), 1, [make()])

@@ -36,6 +36,12 @@ from treadle._core.types.scalars import dtype_from_numpy
 _STANDARD_MODULES = ("builtins", "math", "numpy")
 _OTHER_NAMES = {"fabs": "abs", "absolute": "abs", "minimum": "min", "maximum": "max", "power": "pow", "fmod": "mod"}
 _OTHER_NAMES |= {f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2")}
+# What stands in for those that have no built-in.
+_INSTEAD = dict.fromkeys(("sum", "any", "all", "mean", "enumerate", "zip"), "write a loop over range(...)")
+_INSTEAD |= dict.fromkeys(
+    ("random", "rand", "uniform"), "use wp.randf(state), after state = wp.rand_init(seed, wp.tid())"
+)
+_INSTEAD |= {"norm": "use wp.length", "clip": "use wp.clamp", "array": "use a vector, or wp.zeros(n, dtype)"}
 _OPERATORS = frozenset(("add", "sub", "mul", "div", "mod", "neg", "pos", "bit_and", "bit_or", "bit_xor", "invert"))
 
 
@@ -103,11 +109,13 @@ def _standing_for(callee: Any) -> Function:
         return found
     if hasattr(callee, "definition"):
         raise WarpCodegenError(f"'{name}' is a kernel, and kernels cannot call kernels; declare it with @wp.func")
-    if hasattr(callee, "__code__") and not str(module).startswith("treadle"):
+    if hasattr(callee, "__code__") and str(module).partition(".")[0] not in ("treadle", "numpy", "random"):
         raise WarpCodegenError(f"'{name}' is a plain Python function; declare it with @wp.func, or use wp.static")
     if callable(callee) and not isinstance(callee, Term):
-        raise WarpCodegenError(f"'{name or callee}' cannot be called in a kernel")
-    raise WarpCodegenTypeError(f"{describe(callee)} cannot be called")
+        hint = f"; {_INSTEAD[name]}" if name in _INSTEAD else ""
+        raise WarpCodegenError(f"'{name or callee}' cannot be called in a kernel{hint}")
+    hint = "; if it is v.length, that counts components, and wp.length(v) measures" if type(callee) is int else ""
+    raise WarpCodegenTypeError(f"{describe(callee)} cannot be called{hint}")
 
 
 def call_overload(choice: Choice) -> Any:

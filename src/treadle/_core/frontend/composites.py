@@ -15,7 +15,7 @@ from treadle._core.errors import (
     WarpCodegenTypeError,
     WarpCodegenValueError,
 )
-from treadle._core.frontend import conversions
+from treadle._core.frontend import conversions, registry
 from treadle._core.frontend.context import builder
 from treadle._core.frontend.conversions import (
     coerce,
@@ -169,7 +169,8 @@ class CompositeTerm(Term):
             return self.type._length_
         if name in ("dtype", "shape"):
             return getattr(self, name)
-        raise WarpCodegenAttributeError(f"a {type_repr(self.type)} has no component '{name}'")
+        hint = f"; use the function wp.{name}(...)" if registry.find(name) else ""
+        raise WarpCodegenAttributeError(f"a {type_repr(self.type)} has no component '{name}'{hint}")
 
     def with_attribute(self, name: str, value: Any) -> Term:
         member = member_of(self.type, name)

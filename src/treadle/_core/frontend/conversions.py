@@ -19,7 +19,16 @@ from treadle._core.frontend.reads import read
 from treadle._core.frontend.terms import IR_TYPES, ScalarTerm, Term
 from treadle._core.frontend.varying import Varying, VaryingFloat, VaryingInt, decided
 from treadle._core.types import scalars
-from treadle._core.types.annotations import AnnotationType, ArrayBase, StructValue, canonical_type, matches, type_repr
+from treadle._core.types.annotations import (
+    AnnotationType,
+    ArrayBase,
+    ArrayLikeType,
+    StructValue,
+    canonical_type,
+    is_composite_type,
+    matches,
+    type_repr,
+)
 from treadle._core.types.composites import Composite
 from treadle._core.types.missing import Missing
 from treadle._core.types.structs import Struct
@@ -215,8 +224,13 @@ def coerce(value: Any, t: Any, what: str = "this value") -> Any:
         require_held(ir.I32, value, as_bits=True)
     result = try_coerce(value, t)
     if result is None:
-        is_number = t in IR_TYPES and type_of_value(value) in IR_TYPES
-        hint = f"; convert it with wp.{type_repr(t)}(...)" if is_number else ""
+        given, hint = type_of_value(value), ""
+        if t in IR_TYPES and given in IR_TYPES:
+            hint = f"; convert it with wp.{type_repr(t)}(...)"
+        elif isinstance(given, ArrayLikeType) and given.dtype == t:
+            hint = "; an element takes an index for each axis"
+        elif is_composite_type(t) and (isinstance(value, tuple) or given in IR_TYPES):
+            hint = f"; build a {type_repr(t)} from it"
         raise WarpCodegenTypeError(f"{what} must be {type_repr(t)}, but is {describe(value)}{hint}")
     return result
 

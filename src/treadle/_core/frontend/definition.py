@@ -126,7 +126,7 @@ class Definition:
         from treadle._core.frontend.functions import Function
 
         values = [*(value for _, value in self.captures()), *self.statics.values.values()]
-        values += [getattr(t, "dtype", t) for t in self.annotations.values()]
+        values += [t if isinstance(t, Struct) else getattr(t, "dtype", t) for t in self.annotations.values()]
         return [value for value in values if isinstance(value, Function | Struct)]
 
     def fingerprint(self) -> str:

@@ -21,6 +21,7 @@ from treadle._core.frontend.conversions import (
     describe,
     holds_exactly,
     literal_as,
+    type_of_value,
     unified,
 )
 from treadle._core.frontend.literals import float_fate, require_held
@@ -29,6 +30,7 @@ from treadle._core.frontend.reads import Comparison, is_namespace, note_unlisted
 from treadle._core.frontend.terms import IR_TYPES, ScalarTerm, Term
 from treadle._core.frontend.varying import decided, derived
 from treadle._core.types import scalars
+from treadle._core.types.annotations import ArrayLikeType
 
 # For each operator: how it is written, and the primitive that does it on scalars.
 _OPERATORS = {
@@ -79,8 +81,15 @@ def operate(name: str, *operands: Any) -> Any:
 
 def _undefined(name: str, operands: tuple[Any, ...]) -> Exception:
     symbol, hint = _COMPARISONS.get(name) or _OPERATORS[name][0], ""
+    composites = [x for x in operands if isinstance(x, CompositeTerm)]
     dtypes = {x.dtype if isinstance(x, CompositeTerm) else as_term(x).type for x in operands if _is_numeric(x)}
-    if len(dtypes) > 1 and not (name == "pow" and isinstance(operands[0], CompositeTerm)):
+    if name == "bit_xor" and any(IR_TYPES[t].is_float for t in dtypes):
+        hint = "; a power is written with **"
+    elif any(isinstance(type_of_value(x), ArrayLikeType) for x in operands):
+        hint = "; a kernel computes on elements, so index the array, as in x[wp.tid()]"
+    elif name in ("add", "sub") and len(composites) == 1 and all(map(_is_numeric, operands)):
+        hint = f"; build a {describe(composites[0])} from the number"
+    elif len(dtypes) > 1 and not (name == "pow" and isinstance(operands[0], CompositeTerm)):
         wider = max(dtypes, key=lambda t: (IR_TYPES[t].is_float, IR_TYPES[t].bits, t.__name__))
         hint = f"; convert one side, as with wp.{wider.__name__}(...)"
     elif name in ("mul", "div") and all(isinstance(x, CompositeTerm) for x in operands):

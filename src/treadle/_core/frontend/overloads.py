@@ -181,7 +181,7 @@ def _shared_scalar_types(bound: Sequence[tuple[str, Any, Any]]) -> dict[Any, Any
         if is_open(value):
             if usual.get(variable) is not scalars.float32:
                 usual[variable] = scalars.float32 if variable is scalars.Float else type_of_value(value)
-        elif isinstance(value, Term) and _takes(getattr(pattern, "target", pattern), value):
+        elif isinstance(value, Term) and _takes(pattern.target if isinstance(pattern, RefType) else pattern, value):
             scalar = _scalar_in(value.type)
             if fixed.setdefault(variable, scalar) is not scalar:
                 raise Mismatch(f"'{name}' must be made of {{}} like the arguments before it, but is {{}}",

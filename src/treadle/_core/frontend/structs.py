@@ -43,6 +43,12 @@ def _declared(function: Any) -> Function:
     return notes.get(function) or notes.setdefault(function, declare_function(function))
 
 
+def class_attribute(t: Struct, name: str) -> Any:
+    """A constant or a function of the class that declares a struct."""
+    found = read("attribute", t.cls, name)
+    return _declared(found) if isinstance(found, FunctionType) else conversions.from_python(found)
+
+
 class StructTerm(Term):
     """One whose class has a static method `_advance_(struct) -> (has_item, item, struct)` can be looped over."""
 
@@ -70,15 +76,13 @@ class StructTerm(Term):
 
     def _class_attribute(self, name: str) -> Any:
         """What Python would find on an instance: a property, a method, a function or a constant."""
-        if name.startswith("__") or not hasattr(self.type.cls, name):
+        if not self.type.has_class_attribute(name):
             field_type(self.type, name)
-        found = read("attribute", self.type.cls, name)
+        found = class_attribute(self.type, name)
         if isinstance(found, property):
             return registry.call(_declared(found.fget), self)
-        if not isinstance(found, FunctionType):
-            return conversions.from_python(found)
-        is_static = isinstance(inspect.getattr_static(self.type.cls, name), staticmethod)
-        return _declared(found) if is_static else method(functools.partial(registry.call, _declared(found), self))
+        is_method = isinstance(inspect.getattr_static(self.type.cls, name), FunctionType)
+        return method(functools.partial(registry.call, found, self)) if is_method else found
 
     def with_attribute(self, name: str, value: Any) -> Term:
         t, parts = field_type(self.type, name), list(self.parts)

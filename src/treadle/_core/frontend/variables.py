@@ -31,11 +31,13 @@ from treadle._core.frontend.conversions import (
     select,
 )
 from treadle._core.frontend.reads import read
+from treadle._core.frontend.structs import class_attribute
 from treadle._core.frontend.terms import Place, ScalarTerm, Term
 from treadle._core.types import layout
 from treadle._core.types.annotations import ArrayBase, is_composite_type
 from treadle._core.types.composites import Composite
 from treadle._core.types.scalars import ScalarValue
+from treadle._core.types.structs import Struct
 
 Bindings = dict[str, Any]
 
@@ -127,6 +129,8 @@ def attribute_of(owner: Any, name: str) -> Any:
         raise WarpCodegenTypeError(f"a kernel cannot use {describe(owner)}")
     if name in ("float", "int") and owner is sys.modules["treadle"]:  # Warp has these in kernels only.
         return getattr(builtins, name)
+    if isinstance(owner, Struct) and owner.has_class_attribute(name):
+        return class_attribute(owner, name)
     try:
         return from_python(read("attribute", owner, name))
     except AttributeError as error:
@@ -146,9 +150,12 @@ def item_of(owner: Any, indices: tuple[Any, ...]) -> Any:
     if isinstance(owner, tuple) and isinstance(key, Term) and owner:
         return _chosen_member(owner, key)
     if isinstance(owner, list | dict):
-        raise WarpCodegenTypeError(
-            f"a kernel cannot index {describe(owner)}; put the whole expression in wp.static(...)"
+        way_out = (
+            "make it a tuple, or pass an array"
+            if isinstance(key, Term)
+            else "put the whole expression in wp.static(...)"
         )
+        raise WarpCodegenTypeError(f"a kernel cannot index {describe(owner)}; {way_out}")
     try:
         return from_python(read("item", owner, constant_of(key, f"an index into {describe(owner)}")))
     except LookupError:

@@ -158,7 +158,23 @@ def convert(t: Any, value: Any) -> Any:
         )
     elif scalars.is_number(value) or _acts_as_number(value):
         return t(scalars.rounded(t, value))
-    raise ArgumentTypeError(f"expected {type_repr(t)}, got {describe_value(value)}")
+    raise ArgumentTypeError(f"expected {type_repr(t)}, got {describe_value(value)}{_way_out(t, value)}")
+
+
+def _way_out(t: Any, value: Any) -> str:
+    """The end of the message about a value that is not a `t`, for the commonest slips."""
+    if isinstance(t, Record) and value is t:
+        return f"; pass an instance, as {type_repr(t)}() makes"
+    if t is scalars.uint64 and hasattr(value, "id"):
+        return "; pass its .id"
+    if (
+        isinstance(t, ArrayLikeType)
+        and isinstance(value, ArrayBase)
+        and not is_generic(t.dtype)
+        and t.dtype != value.dtype
+    ):
+        return f"; make it with dtype={type_repr(t.dtype)}"
+    return ""
 
 
 def _acts_as_number(value: Any) -> bool:

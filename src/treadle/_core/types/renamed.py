@@ -1,4 +1,4 @@
-"""What the names of older Warp versions are called today. They only go into messages."""
+"""What to use for names that older Warp versions or NumPy have. They only go into messages."""
 
 import sys
 
@@ -20,6 +20,11 @@ _HINTS = {
     "dlpack": "use wp.from_dlpack and wp.to_dlpack",
     "sim": "it has become the package newton",
     "ScopedCudaGuard": "use wp.ScopedDevice",
+    "norm": "use wp.length",
+    "sum": "use wp.utils.array_sum, or total[0] += x in a kernel",
+    "mean": "use wp.utils.array_sum, or NumPy on .numpy()",
+    "arange": "use wp.array(np.arange(...), dtype=...)",
+    "linspace": "use wp.array(np.linspace(...), dtype=...)",
     "types.type_length": "use wp.types.type_size",
     "types.type_to_warp": "use wp.dtype_from_numpy, or the scalar type itself",
     "types.warp_type_to_np_dtype": "use wp.dtype_to_numpy",
@@ -28,7 +33,7 @@ _HINTS = {
 
 
 def hint_for(name: str) -> str:
-    """The end of a message about `wp.<name>`, which does not exist; empty if it never did."""
+    """The end of a message about `wp.<name>`, which does not exist; empty if nothing stands for it."""
     treadle = sys.modules["treadle"]
     module, _, own = name.rpartition(".")
     hint = _HINTS.get(name) or _HINTS.get(name.partition(".")[0])

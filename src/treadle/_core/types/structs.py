@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from types import SimpleNamespace
-from typing import Any, Self
+from types import MethodType, SimpleNamespace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class Struct(AnnotationType, layout.Record, Declared):
         self._declare(cls, key or qualified_key(cls), module, resolve_annotations(cls))
 
     def _declare(self, cls: type, key: str, module: Any, fields: dict[str, Any]) -> None:
-        self.cls, self.key, self.module, self.fields = cls, key, module, fields
+        self.key, self.module, self.fields = key, module, fields
         self.__name__, self.__qualname__ = cls.__name__, cls.__qualname__
         self.__module__, self.__doc__ = cls.__module__, cls.__doc__
         for name, t in self.fields.items():
@@ -51,6 +51,32 @@ class Struct(AnnotationType, layout.Record, Declared):
         self._hash = hash(self._identity)
         attributes = {"_struct_": self, "__module__": cls.__module__}
         self.instance_type: Any = type(cls.__name__, (StructInstance, cls), attributes)
+        self.cls = cls  # Last, since from here on its attributes show through.
+
+    def has_class_attribute(self, name: str) -> bool:
+        """Whether the declaring class has this constant or method. Special names are never taken from it."""
+        return not name.startswith("__") and "cls" in vars(self) and hasattr(self.cls, name)
+
+    def _shows_class_attribute(self, name: str) -> bool:
+        """Private names stay with the class, as they would be taken for the hooks of other kinds of type."""
+        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        return not is_own and self.has_class_attribute(name)
+
+    if not TYPE_CHECKING:  # A checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if not self._shows_class_attribute(name):
+                owner = vars(self).get("__name__", "?")
+                raise AttributeError(f"struct {owner} has no class attribute '{name}'", name=name, obj=self)
+            found = getattr(self.cls, name)
+            is_class_method = isinstance(found, MethodType) and found.__self__ is self.cls
+            return MethodType(found.__func__, self) if is_class_method else found  # Its `cls()` makes a struct.
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if self._shows_class_attribute(name):
+                setattr(self.cls, name, value)  # Instances see it too.
+            else:
+                super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Make an instance. Fields that are not given, by position or by name, are zero."""

@@ -15,6 +15,7 @@ from treadle._core.library.tiles.annotations import tile
 from treadle._core.library.tiles.arguments import NeedsElementError, TileTypeError, TileValueError, broadcast_shape
 from treadle._core.library.tiles.elementwise import call_for_element
 from treadle._core.library.tiles.term import TileTerm, tabulate
+from treadle._core.types.annotations import RefType
 
 # The built-ins outside this package that take any value as a whole.
 _FOR_WHOLE_VALUES = frozenset(("address_of", "copy", "extract", "len", "print", "static"))
@@ -68,7 +69,7 @@ def _declares_tile(overload: Overload, key: Key) -> bool:
     definition = overload.definition
     name = dict(enumerate(definition.positional)).get(key) if isinstance(key, int) else key
     pattern = definition.parameters.get(name or "")
-    pattern = getattr(pattern, "target", pattern)
+    pattern = pattern.target if isinstance(pattern, RefType) else pattern
     return pattern is tile or isinstance(pattern, tile)
 
 

@@ -14,6 +14,7 @@ from treadle._core.frontend.reads import is_namespace, is_same, snapshot
 from treadle._core.frontend.source import nested_code
 from treadle._core.runtime.launch.kernels import Kernel
 from treadle._core.runtime.launch.modules import Module, calling_frame, get_module
+from treadle._core.types.structs import Struct
 
 _latest: weakref.WeakValueDictionary[CodeType, Kernel] = weakref.WeakValueDictionary()  # of each declaration
 _superseded: weakref.WeakSet[Kernel] = weakref.WeakSet()
@@ -62,16 +63,30 @@ def _stay_equal(old: Definition, new: Definition, seen: set[Definition]) -> bool
     cells = zip(new.func.__code__.co_freevars, old.func.__closure__ or (), new.func.__closure__ or (), strict=False)
     if _may_be_assigned({name for name, first, second in cells if first is not second}, new.func.__code__):
         return False
+    if not all(map(_have_equal_classes, old.annotations.values(), new.annotations.values())):
+        return False
     firsts, seconds = dict(old.captures()), dict(new.captures())
     frozen = {name for name in new.statics.names if isinstance(seconds.get(name), list | dict)}
     paths = firsts.keys() - frozen
     return firsts.keys() == seconds.keys() and all(_are_equal(firsts[path], seconds[path], seen) for path in paths)
 
 
+def _have_equal_classes(old: Any, new: Any) -> bool:
+    """Two structs of one type can differ in their constants and methods, which no fingerprint covers."""
+    if old is new or not (isinstance(old, Struct) and isinstance(new, Struct)):
+        return True
+    firsts, seconds = (
+        {name: getattr(t.cls, name) for name in dir(t.cls) if t.has_class_attribute(name)} for t in (old, new)
+    )
+    return firsts.keys() == seconds.keys() and all(is_same(firsts[name], seconds[name]) for name in firsts)
+
+
 def _are_equal(old: Any, new: Any, seen: set[Definition]) -> bool:
     if old is new:
         return True
     if type(old) is not type(new) or is_namespace(old) or isinstance(old, dict):
+        return False
+    if not _have_equal_classes(old, new):
         return False
     if isinstance(old, Function):
         pairs = zip(old.overloads, new.overloads, strict=False)
