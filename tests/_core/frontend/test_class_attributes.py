@@ -83,3 +83,33 @@ def test_unique_kernels_tell_apart_structs_that_differ_only_in_them():
         wp.launch(by_name, 1, [out])
         wp.launch(by_argument, 1, [spring(), out])
         assert out.list() == [stiffness] * 2
+
+
+@pytest.mark.parametrize("module", [None, "unique"])
+def test_elements_have_those_of_the_declaration_that_the_kernel_names(module):
+    def make(stiffness):
+        spring = make_spring(stiffness)
+
+        @wp.struct
+        class Chain:
+            link: spring
+
+        @wp.func
+        def pull(springs: wp.array[spring]):
+            return springs[0].force()
+
+        @wp.kernel(module=module)
+        def forces(chains: wp.array[Chain], springs: wp.array[spring], out: wp.array[float]):
+            out[0] = chains[0].link.STIFFNESS + pull(springs)
+
+        return spring, Chain, forces
+
+    (spring, chain, first), (_, _, second) = make(2.0), make(5.0)
+    chains, springs = wp.zeros(1, dtype=chain), wp.array([spring(10.0)], dtype=spring, requires_grad=True)
+    for kernel, stiffness in ((second, 5.0), (first, 2.0)):  # The types are equal, so both take the same arrays.
+        out = wp.zeros(1, requires_grad=True)
+        with wp.Tape() as tape:
+            wp.launch(kernel, 1, [chains, springs, out])
+        tape.backward(out)
+        assert (out.list(), springs.grad.list()[0].stretch) == ([11 * stiffness], stiffness)
+        tape.zero()

@@ -22,6 +22,9 @@ MAX_DIMENSIONS = 4
 class AnnotationType:
     """Base of the types that are objects, not classes. Lets them appear in `T | None`."""
 
+    # Tells apart equal types whose structs were declared twice with constants or methods, which may differ.
+    _declaration_: int | None = None
+
     def __or__(self, other: Any) -> Any:
         return typing.Union[self, other]  # noqa: UP007
 
@@ -30,15 +33,20 @@ class AnnotationType:
 
 
 class ArrayLikeType(AnnotationType):
-    """One kind of array, with one element type and number of dimensions. Equal types are the same object."""
+    """One kind of array, with one element type and number of dimensions. There is one object for each.
+
+    A struct with constants or methods gets another, equal one for each declaration, so that elements have their own.
+    """
 
     _interned: ClassVar[dict[tuple[Any, ...], Any]] = {}
     kind: ClassVar[str]
     dtype: Any
     ndim: Any  # 1 to 4, or Any.
+    _hash: int
 
     def __new__(cls, dtype: Any, ndim: Any = 1) -> Self:
-        known = cls._interned.get((cls, dtype, ndim))
+        declaration = getattr(dtype, "_declaration_", None)
+        known = cls._interned.get((cls, dtype, ndim, declaration))
         if known is not None:
             return known
         if typing.get_origin(ndim) is typing.Literal:
@@ -49,7 +57,14 @@ class ArrayLikeType(AnnotationType):
             raise ArgumentValueError(f"an array has 1 to {MAX_DIMENSIONS} dimensions, got {ndim!r}")
         made = super().__new__(cls)
         made.dtype, made.ndim = canonical_type(dtype), ndim
-        return cls._interned.setdefault((cls, made.dtype, ndim), made)
+        made._declaration_, made._hash = getattr(made.dtype, "_declaration_", None), hash((cls, made.dtype, ndim))
+        return cls._interned.setdefault((cls, made.dtype, ndim, made._declaration_), made)
+
+    def __eq__(self, other: Any) -> bool:
+        return self is other or (type(other) is type(self) and (self.dtype, self.ndim) == (other.dtype, other.ndim))
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, (getattr(sys.modules["treadle"], self.kind), (self.dtype, self.ndim))

@@ -52,6 +52,9 @@ class Struct(AnnotationType, layout.Record, Declared):
         attributes = {"_struct_": self, "__module__": cls.__module__}
         self.instance_type: Any = type(cls.__name__, (StructInstance, cls), attributes)
         self.cls = cls  # Last, since from here on its attributes show through.
+        has_own = any(name not in fields and self.has_class_attribute(name) for name in dir(cls))
+        if has_own or any(getattr(t, "_declaration_", None) for t in fields.values()):
+            self._declaration_ = id(self)  # An array type keeps its struct alive, so this is not reused.
 
     def has_class_attribute(self, name: str) -> bool:
         """Whether the declaring class has this constant or method. Special names are never taken from it."""

@@ -229,7 +229,7 @@ class array(ArrayOperators, Generic[Element, Rank]):
         handles.gradient_changes += 1
 
     def _take_gradient(self, grad: array) -> None:
-        if not isinstance(grad, array) or grad.array_type is not self.array_type or grad.shape != self.shape:
+        if not isinstance(grad, array) or grad.array_type != self.array_type or grad.shape != self.shape:
             raise ArgumentValueError(f"the gradient of {self!r} must have its type and shape, got {grad!r}")
         if grad.device is not self.device:
             raise ArgumentValueError(f"the gradient must be on device '{self.device}', not '{grad.device}'")

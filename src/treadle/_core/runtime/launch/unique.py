@@ -14,6 +14,7 @@ from treadle._core.frontend.reads import is_namespace, is_same, snapshot
 from treadle._core.frontend.source import nested_code
 from treadle._core.runtime.launch.kernels import Kernel
 from treadle._core.runtime.launch.modules import Module, calling_frame, get_module
+from treadle._core.types.annotations import ArrayLikeType
 from treadle._core.types.structs import Struct
 
 _latest: weakref.WeakValueDictionary[CodeType, Kernel] = weakref.WeakValueDictionary()  # of each declaration
@@ -73,12 +74,18 @@ def _stay_equal(old: Definition, new: Definition, seen: set[Definition]) -> bool
 
 def _have_equal_classes(old: Any, new: Any) -> bool:
     """Two structs of one type can differ in their constants and methods, which no fingerprint covers."""
+    if isinstance(old, ArrayLikeType) and isinstance(new, ArrayLikeType):
+        return _have_equal_classes(old.dtype, new.dtype)
     if old is new or not (isinstance(old, Struct) and isinstance(new, Struct)):
         return True
     firsts, seconds = (
         {name: getattr(t.cls, name) for name in dir(t.cls) if t.has_class_attribute(name)} for t in (old, new)
     )
-    return firsts.keys() == seconds.keys() and all(is_same(firsts[name], seconds[name]) for name in firsts)
+    return (
+        firsts.keys() == seconds.keys()
+        and all(is_same(firsts[name], seconds[name]) for name in firsts)
+        and all(map(_have_equal_classes, old.fields.values(), new.fields.values()))
+    )
 
 
 def _are_equal(old: Any, new: Any, seen: set[Definition]) -> bool:

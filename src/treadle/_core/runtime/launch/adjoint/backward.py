@@ -126,7 +126,7 @@ def _given_gradients(launch: Launch) -> dict[str, tuple[array, array]]:
         if name not in primals or not adjoint.size:
             continue
         primal, gradient = pairs[name] = plain(primals[name]), plain(adjoint)
-        if gradient.array_type is not primal.array_type or gradient.shape != primal.shape or gradient.read_only:
+        if gradient.array_type != primal.array_type or gradient.shape != primal.shape or gradient.read_only:
             raise ArgumentValueError(
                 f"the gradient of argument '{name}' of kernel '{kernel.key}' must be a writable array of "
                 f"{type_repr(primal.dtype)} with the shape {primal.shape}, got {gradient!r}"
