@@ -48,10 +48,13 @@ def test_one_launch_builds_the_same_tree_as_several(make, options, count, monkey
 
 
 @pytest.mark.parametrize("make", [mesh_of, bvh_of])
-def test_a_small_tree_takes_one_launch(make, monkeypatch):
+def test_a_small_tree_takes_one_launch_which_is_set_up_once(make, monkeypatch):
+    monkeypatch.setattr("treadle._core.accel.tree._builders", {})
     kernels, launch = [], wp.launch
     monkeypatch.setattr(wp, "launch", lambda *args, **options: (kernels.append(args[0]), launch(*args, **options)))
     make(100)
+    assert len(kernels) == 1
+    make(90)
     assert len(kernels) == 1
 
 

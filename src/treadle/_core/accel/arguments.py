@@ -25,6 +25,6 @@ def checked_line(what: str, given: Any, dtype: Any, device: Device | None = None
 def checked_integer(what: str, given: Any, lowest: int) -> int:
     if not hasattr(given, "__index__"):
         raise ArgumentTypeError(f"{what} must be an integer, got {given!r}")
-    if not lowest <= operator.index(given) < 2**31:
+    if not lowest <= (number := operator.index(given)) < 2**31:
         raise ArgumentValueError(f"{what} must be from {lowest} to {2**31 - 1}, got {given}")
-    return operator.index(given)
+    return number

@@ -96,7 +96,8 @@ class Bvh(Tree):
 
     def refit(self) -> None:
         """Take up changes to the contents of `lowers` and `uppers`. The tree keeps its shape."""
-        self.fit(fit_level, _fit_leaves, *self._corners, self.tables.boxes)
+        if not self.fit_again():
+            self.fit(fit_level, _fit_leaves, *self._corners, self.tables.boxes)
 
     def rebuild(self, constructor: BvhConstructor | str | None = None) -> None:
         """As `refit`, but with a new shape, which makes queries quicker after large changes. The id stays the same."""

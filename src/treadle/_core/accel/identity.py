@@ -4,8 +4,9 @@ import collections
 import ctypes
 import functools
 import struct
+import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import treadle as wp
 from treadle._core.library.geometry.records import ADDRESS_BITS, RECORD_SIZE, seal
@@ -19,34 +20,69 @@ from treadle._core.types import layout, scalars
 _RECORDS_PER_ALLOCATION = 128
 
 
-# The low bits of ids: the address of a record, plus how often it has been used.
-_free: dict[Device, collections.deque[int]] = collections.defaultdict(collections.deque)
+class _Slot:
+    """A record's memory on a GPU, which is cleared and used again when this is collected."""
+
+    # The low bits of ids: the address of a record, plus how often it has been used.
+    _free: dict[Device, collections.deque[int]] = collections.defaultdict(collections.deque)
+
+    def __init__(self, device: Device, kind: Any) -> None:
+        free = self._free[device]
+        while True:
+            try:
+                low_bits = free.popleft()
+                break
+            except IndexError:
+                free.extend(_new_records(device))
+        self.id = id = seal(low_bits, kind, False) << ADDRESS_BITS | low_bits
+        self.address = low_bits & -RECORD_SIZE
+
+        def release() -> None:
+            live.pop(id, None)
+            if (low_bits + 1) % RECORD_SIZE:  # No id is given out twice.
+                free.append(low_bits + 1)
+
+        live = handles.live
+        device.clear_with(self, self.address, RECORD_SIZE, release)
 
 
-def _add_slots(device: Device) -> None:
+class _HostSlot:
+    """The same on the CPU, where finalisers and calls of `ctypes` would be most of the time to build a small mesh."""
+
+    __slots__ = ("_low_bits", "address", "id", "memory")
+    _free: collections.deque[tuple[int, memoryview]] = collections.deque()
+    # `__del__` may run when the globals of this module have been cleared.
+    _is_exiting, _live, _zeros = staticmethod(sys.is_finalizing), handles.live, bytes(RECORD_SIZE)
+
+    def __new__(cls, device: Device, kind: Any) -> Self:
+        while True:
+            try:
+                low_bits, memory = cls._free.popleft()
+                break
+            except IndexError:
+                records = ((at, (ctypes.c_char * RECORD_SIZE).from_address(at)) for at in _new_records(device))
+                cls._free.extend([(at, memoryview(record).cast("B")) for at, record in records])
+        id = seal(low_bits, kind, True) << ADDRESS_BITS | low_bits
+        self = object.__new__(cls)
+        self._low_bits, self.address, self.id, self.memory = low_bits, low_bits & -RECORD_SIZE, id, memory
+        return self
+
+    def __del__(self) -> None:
+        if not self._is_exiting():  # Daemon threads and other finalisers may still launch.
+            self.memory[:] = self._zeros
+            self._live.pop(self.id, None)
+            if (self._low_bits + 1) % RECORD_SIZE:
+                self._free.append((self._low_bits + 1, self.memory))
+
+
+def _new_records(device: Device) -> range:
     start, owner = device.allocate((_RECORDS_PER_ALLOCATION + 1) * RECORD_SIZE)
     start += -start % RECORD_SIZE
     if (start + _RECORDS_PER_ALLOCATION * RECORD_SIZE) >> ADDRESS_BITS:
         raise MemoryError(f"the addresses of device '{device}' are too large for geometry ids") from None
     # Never freed, not even at exit, because a kernel may look at a record with any id that there ever was.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
-    _free[device].extend(range(start, start + _RECORDS_PER_ALLOCATION * RECORD_SIZE, RECORD_SIZE))
-
-
-class _Slot:
-    """A record's memory, which is cleared and used again when this is collected."""
-
-    def __init__(self, device: Device) -> None:
-        free = _free[device]
-        while True:
-            try:
-                self.low_bits = low_bits = free.popleft()
-                break
-            except IndexError:
-                _add_slots(device)
-        self.address = low_bits & -RECORD_SIZE
-        following = [low_bits + 1] if (low_bits + 1) % RECORD_SIZE else []  # No id is given out twice.
-        device.clear_with(self, self.address, RECORD_SIZE, functools.partial(free.extend, following))
+    return range(start, start + _RECORDS_PER_ALLOCATION * RECORD_SIZE, RECORD_SIZE)
 
 
 def address(table: wp.array | None) -> int:
@@ -80,15 +116,16 @@ class Identified:
     device: Device
     _latest: tuple[bytes, Any] = (b"", None)
     _referenced: references.Table | None = None
+    _slot: Any = None
+    _has_record = False
     _live = handles.live
 
     def _take_id(self, device: Device, kind: Any, during_capture: bool = False) -> None:
         """`during_capture` allows for a capture on the CPU."""
-        if device.is_cpu and device.is_capturing and not during_capture:
+        if recordings.active and device.is_cpu and device.is_capturing and not during_capture:
             raise NotImplementedError(f"a wp.{kind.cls._owner_} cannot be made during a capture; make it before")
-        self._slot = slot = _Slot(device)
-        self.device, self._kind = device, kind
-        self.id = seal(slot.low_bits, kind, device.is_cpu) << ADDRESS_BITS | slot.low_bits
+        self._slot = slot = (_HostSlot if device.is_cpu else _Slot)(device, kind)
+        self.device, self._kind, self.id = device, kind, slot.id
         handles.add(self)
 
     @functools.cached_property
@@ -97,19 +134,19 @@ class Identified:
         region = Region(self._slot.address, (layout.size_of(self._kind),), (1,), None)
         record = wp.array._over(region, wp.uint8, self.device)
         record._is_foreign, record._referenced = False, self._referenced or {}
-        vars(record)["_slot"] = self._slot
+        vars(record)["_slot"], self._has_record = self._slot, True
         return record
 
     def _refer_to(self, arrays: references.Table) -> None:
         """Those whose descriptors the record holds. A tape updates their gradients in it."""
         self._referenced = arrays
-        if "_record" in vars(self):
+        if self._has_record:
             self._record._referenced = arrays
 
     def _publish(self, record: bytes) -> None:
         """Have kernels see this record, from this point of the device's work on."""
         if self.device.is_cpu and not (observers.active or recordings.active):
-            ctypes.memmove(self._slot.address, record, len(record))
+            self._slot.memory[: len(record)] = record
         else:
             self._copy_in(record)
 
@@ -134,6 +171,9 @@ class Identified:
 
     def __del__(self) -> None:
         # A program may call this itself. At exit it runs when the globals of this module have been cleared.
-        vars(self).pop("_record", None)
-        if vars(self).pop("_slot", None) is not None:
+        if self._has_record:
+            self._has_record = False
+            del self._record
+        if self._slot is not None:
+            self._slot = None
             self._live.pop(self.id, None)

@@ -131,8 +131,9 @@ class Mesh(Identified, metaclass=_AlsoInKernels):
         if groups is not None:
             groups = checked_line("the groups of a Mesh", groups, wp.int32, device, count)
         constructor = checked_constructor(bvh_constructor, groups is not None)
-        least = 0 if constructor is BvhConstructor.CUBQL else 1  # There, zero asks for the default.
-        leaf_size = 0 if bvh_leaf_size is None else checked_integer("bvh_leaf_size", bvh_leaf_size, least)
+        leaf_size = 0
+        if bvh_leaf_size is not None:  # With "cubql", zero asks for the default.
+            leaf_size = checked_integer("bvh_leaf_size", bvh_leaf_size, int(constructor is not BvhConstructor.CUBQL))
 
         self._take_id(device, MeshRecord)
         self._points, self._velocities, self.indices, self.groups = points, velocities, indices, groups
@@ -165,7 +166,8 @@ class Mesh(Identified, metaclass=_AlsoInKernels):
 
     def refit(self) -> None:
         """Take up changes to the contents of `points`. Until then, queries are slower or see the mesh as it was."""
-        self._tree.fit(fit_level, _fit_leaves, self.id, self._corners, self._tree.tables.triangles)
+        if not self._tree.fit_again():
+            self._tree.fit(fit_level, _fit_leaves, self.id, self._corners, self._tree.tables.triangles)
 
     @property
     def points(self) -> wp.array:

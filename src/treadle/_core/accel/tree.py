@@ -16,6 +16,7 @@ from treadle._core.library.geometry.records import TreeRecord
 from treadle._core.runtime import observers
 from treadle._core.runtime.devices import recordings
 from treadle._core.runtime.devices.device import Device
+from treadle._core.runtime.launch import arguments
 from treadle._core.settings import scopes
 
 MOST_ITEMS = 2**30 - 1
@@ -23,6 +24,12 @@ _IN_RECORD = frozenset(TreeRecord.cls.__annotations__)
 # How many items a thread's subtree should have, and the most levels above those subtrees. On a GPU only exported code
 # works so; see `flat_trees.py`.
 CPU_TASKS, GPU_TASKS = (1024, 8), (4, 24)
+
+_SCRATCH_BYTES = 2 * CPU_TASKS[0] * small_trees.SCRATCH_PER_ITEM  # for any tree of one task
+_idle_scratch: list[tuple[int, Any]] = []
+# The version of the settings, and how to pack and launch under them. These kernels read nothing else that may change.
+_builders: dict[wp.Kernel, tuple[int, Any, Any]] = {}
+_NO_BUILDER, _ONE_THREAD = (-1, None, None), arguments.pack_dim(1)
 
 
 class BvhConstructor(enum.IntEnum):
@@ -43,6 +50,9 @@ class BvhConstructor(enum.IntEnum):
         return cls[value.upper()]
 
 
+_SAH, _LBVH = BvhConstructor.SAH, BvhConstructor.LBVH  # An enum's members are slow to look up.
+
+
 def is_cubql_available() -> bool:
     """False: Treadle does not use that library. Its own builders stand in for the constructor "cubql"."""
     return False
@@ -50,7 +60,7 @@ def is_cubql_available() -> bool:
 
 def checked_constructor(given: Any, has_groups: bool) -> BvhConstructor:
     if given is None:
-        return BvhConstructor.SAH
+        return _SAH
     is_member = isinstance(given, int) and given in list(BvhConstructor)
     chosen = BvhConstructor(given) if is_member else BvhConstructor.from_str(str(given))
     if chosen is BvhConstructor.CUBQL and has_groups:
@@ -104,11 +114,12 @@ class Tree(Identified):
         if count > MOST_ITEMS:
             raise ArgumentValueError(f"a tree holds at most {MOST_ITEMS} boxes or triangles, got {count}")
         self._leaf_size = leaf_size
-        kind = count, has_groups, leaf_size > 1, device.is_cpu, is_mesh, has_dipoles
-        self._levels, arrangement, offsets, pack = _shape(*kind)
-        self.tables = Tables(device, arrangement)
+        shape = _shape(count, has_groups, leaf_size > 1, device.is_cpu, is_mesh, has_dipoles)
+        self._levels, arrangement, offsets, pack = shape
+        self.tables = tables = Tables(device, arrangement)
         self._take_id(device, TreeRecord)
-        self.record = pack(self.id, *map(self.tables.start.__add__, offsets), count)
+        start = tables.start
+        self.record = pack(self.id, *[start + offset for offset in offsets], count)
         self._publish(self.record)
 
     def _tables(self) -> list[wp.array]:
@@ -117,14 +128,26 @@ class Tree(Identified):
     def is_built_at_once(self, constructor: BvhConstructor) -> bool:
         """Whether `build_at_once` will do. Tapes and graphs have to see which arrays a launch writes."""
         is_small = self._levels == 1 and self.device.is_cpu
-        needs_sort = constructor is BvhConstructor.LBVH or self.tables.lengths["groups"] > 0
+        needs_sort = constructor is _LBVH or self.tables.lengths["groups"] > 0
         return is_small and not (needs_sort or observers.active or recordings.active)
 
     def build_at_once(self, kernel: wp.Kernel, *source: Any) -> None:
         """Shape the tree and fit its boxes, with `kernel(workspace, *source)`, which calls `small_trees.build`."""
+        try:
+            scratch = _idle_scratch.pop()
+        except IndexError:
+            scratch = self.device.allocate(_SCRATCH_BYTES)
         start, at = self.tables.start, self.tables.offsets
-        scratch, _owner = self.device.allocate(self.tables.lengths["links"] * small_trees.SCRATCH_PER_ITEM)
-        self._run(kernel, 1, (start + at["tasks"], start + at["visits"], scratch, self._leaf_size), *source)
+        args = (start + at["tasks"], start + at["visits"], scratch[0], self._leaf_size), *source
+        version, pack, launch = _builders.get(kernel, _NO_BUILDER)
+        if version == scopes.version and (packed := pack(args)):
+            launch(_ONE_THREAD + packed)
+        else:
+            self._run(kernel, 1, *args)
+            if not wp.config.print_launches:
+                build = kernel.compiled(self.device)
+                _builders[kernel] = scopes.version, build.pack_quickly, build.program.launch
+        _idle_scratch.append(scratch)
         self._is_fitted = True
 
     def build(self, constructor: BvhConstructor, groups: wp.array | None, gather: wp.Kernel, *source: Any) -> None:
@@ -161,22 +184,25 @@ class Tree(Identified):
             self._run(packing.add_sizes, 1 << level, tables.tasks, level)
         self._run(packing.pack, tables.tasks.size - 1, *shared, tables.nodes, tables.links, tables.first_items)
 
+    def fit_again(self) -> bool:
+        """Repeat the launches that `fit` has kept packed, if they will do."""
+        if self._packed_at != scopes.version or observers.active or recordings.active:
+            return False
+        for launch, block in self._packed:
+            launch(block)
+        return True
+
     def fit(self, kernel: wp.Kernel, on_gpu: wp.Kernel, *source: Any) -> None:
         """Make each node's box that of its items. `kernel` calls `fitting.fit_boxes`; `on_gpu`, `fitting.fit_leaf`.
 
-        The arguments are always the same. From the third time on they stay packed, as that is most of a small fit.
+        The arguments are always the same. The second time it keeps them packed, as that is most of a small fit.
         """
         if not self.device.is_cpu:
             from treadle._core.accel import flat_trees
 
             flat_trees.fit(self.tables, on_gpu, *source)
             return
-        is_plain = not (observers.active or recordings.active)
-        if is_plain and self._packed_at == scopes.version:
-            for launch, block in self._packed:
-                launch(block)
-            return
-        tables = self.tables
+        tables, is_plain = self.tables, not (observers.active or recordings.active)
         sweeps: list[tuple[wp.Kernel, tuple[Any, ...]]] = [(kernel, (tables.links, *source))]
         sweeps += [(fitting.fit_dipoles, (tables.triangles, tables.dipoles))] * (tables.dipoles.size > 0)
         launches = [

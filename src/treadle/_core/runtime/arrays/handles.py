@@ -28,20 +28,26 @@ class Handle(Protocol):
         """
 
 
-live: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()  # by id
+# By id. Whoever adds one removes it: a `WeakValueDictionary` would add a sixth to the time to build a small mesh.
+live: dict[int, weakref.ref[Handle]] = {}
 
 # Rises when an existing array gains or loses a gradient, since records and arrays of structs point to the old one.
 gradient_changes = 0
 
 
 def add(handle: Handle) -> None:
-    live[handle.id] = handle
+    live[handle.id] = weakref.ref(handle)
     for recording in recordings.active:
         recording.handles.append(handle)
 
 
+def find(id: int) -> Handle | None:
+    reference = live.get(id)
+    return reference and reference()
+
+
 def all_live() -> list[Handle]:
-    return [handle for reference in live.valuerefs() if (handle := reference()) is not None]
+    return [handle for reference in live.copy().values() if (handle := reference()) is not None]
 
 
 @atexit.register
@@ -54,7 +60,7 @@ def _outlive_daemon_threads() -> None:
 def named_in(block: bytes) -> list[Handle]:
     """Those whose ids are among the packed arguments."""
     words = memoryview(block)[: len(block) // 8 * 8].cast("Q") if live else ()
-    return [handle for handle in map(live.get, set(words)) if handle is not None]
+    return [handle for handle in map(find, filter(live.__contains__, set(words))) if handle is not None]
 
 
 def reached_by(nodes: Sequence[graph_nodes.Node], candidates: list[Handle]) -> list[Handle]:

@@ -26,21 +26,6 @@ if TYPE_CHECKING:
 _FILL_RUN_BYTES = 1 << 18
 
 
-class _Clearing:
-    """Goes with its owner. `weakref.finalize` would add an eighth to the time to build a small mesh."""
-
-    __slots__ = ("_ptr", "_size", "_then")
-    _is_exiting = staticmethod(sys.is_finalizing)  # By then the globals of this module may have been cleared.
-
-    def __init__(self, ptr: int, size: int, then: Body) -> None:
-        self._ptr, self._size, self._then = ptr, size, then
-
-    def __del__(self) -> None:
-        if not self._is_exiting():  # Daemon threads and other finalisers may still launch.
-            ctypes.memset(self._ptr, 0, self._size)
-            self._then()
-
-
 class CpuDevice(Device):
     target = "cpu"
     is_cpu = True
@@ -62,9 +47,6 @@ class CpuDevice(Device):
             raise MemoryError from None
         start = ctypes.addressof(ctypes.c_char.from_buffer(block))  # type: ignore[arg-type]
         return start + -start % memory.ALIGNMENT, block
-
-    def clear_with(self, owner: object, ptr: int, size: int, then: Body) -> None:
-        vars(owner)["_clearing"] = _Clearing(ptr, size, then)
 
     @functools.cached_property
     def default_allocator(self) -> Allocator:

@@ -145,9 +145,9 @@ class Device(abc.ABC):
         """Makes this device's CUDA context, if it has one, the calling thread's inside a `with` block."""
         return contextlib.nullcontext()
 
-    @abc.abstractmethod
     def clear_with(self, owner: object, ptr: int, size: int, then: Body) -> None:
-        """When `owner` is collected, zero some bytes and call `then`. No capture records this."""
+        """When `owner` is collected, zero some bytes of a GPU and call `then`. No capture records this."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def copy(self, dest: Span, src: Span, stream: Any = None, origin: Any = None) -> None:

@@ -153,7 +153,7 @@ class Launch:
         value = arguments.convert_parameter(self.kernel.key, name, t, value, self.device)
         if isinstance(value, ScalarValue):
             if t is uint64:
-                self._handles = {**self._handles, name: handles.live.get(value.value)}
+                self._handles = {**self._handles, name: handles.find(value.value)}
             return value.value
         return value if isinstance(value, StructInstance) else owned_copy(value)
 
