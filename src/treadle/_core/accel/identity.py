@@ -50,6 +50,10 @@ class _HostSlot:
     """The same on the CPU, where finalisers and calls of `ctypes` would be most of the time to build a small mesh."""
 
     __slots__ = ("_low_bits", "address", "id", "memory")
+    _low_bits: int
+    address: int
+    id: int
+    memory: memoryview
     _free: collections.deque[tuple[int, memoryview]] = collections.deque()
     # `__del__` may run when the globals of this module have been cleared.
     _is_exiting, _live, _zeros = staticmethod(sys.is_finalizing), handles.live, bytes(RECORD_SIZE)

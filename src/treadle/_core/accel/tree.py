@@ -29,7 +29,8 @@ _SCRATCH_BYTES = 2 * CPU_TASKS[0] * small_trees.SCRATCH_PER_ITEM  # for any tree
 _idle_scratch: list[tuple[int, Any]] = []
 # The version of the settings, and how to pack and launch under them. These kernels read nothing else that may change.
 _builders: dict[wp.Kernel, tuple[int, Any, Any]] = {}
-_NO_BUILDER, _ONE_THREAD = (-1, None, None), arguments.pack_dim(1)
+_NO_BUILDER = -1, None, None
+_ONE_THREAD: bytes = arguments.pack_dim(1)
 
 
 class BvhConstructor(enum.IntEnum):

@@ -114,3 +114,21 @@ def test_sums_in_a_branch_join_the_queue_and_keep_their_order(width):
         with pytest.raises(IndexError, match="thread 4000"):
             wp.launch(add_some, len(x), [places, x, np.zeros(5003, "i"), sums])
     add_some.unload()
+
+
+@pytest.mark.parametrize(
+    "index, wraps", [("i - shift", 1), ("(i - shift) % 50", 1), ("i * i % 90 - 45", 2), ("places[i] - 1", 2)]
+)
+def test_indices_that_many_threads_make_negative_are_wrapped_in_line(index, wraps):
+    header = "def pick(x: wp.array[float], places: wp.array[int], shift: int, out: wp.array[float]):"
+    source = f"import treadle as wp\n@wp.kernel\n{header}\n    i = wp.tid()\n    out[i] = x[{index}]\n"
+    pick, x, out = wp.exec_source(source)["pick"], np.arange(200, dtype="f"), np.zeros(300, "f")
+    i, shift = np.arange(300), 150
+    places = (i * 7 % 300 - 150).astype("i")
+    expected = np.fmod(i - shift, 50) if "% 50" in index else eval(index, {"i": i, "shift": shift, "places": places})
+    with planned(every_width()[1]):
+        wp.launch(pick, 300, [x, places, shift, out])
+        np.testing.assert_array_equal(out, x[expected])
+        assert wp.inspect(pick, "passes").partition("=== partition_loops")[2].count("uint32 = min") >= wraps
+        with pytest.raises(IndexError, match=f"index {expected[0]} is out"):
+            wp.launch(pick, 300, [x[:0] if expected[0] == 0 else x[:10], places, shift, out])

@@ -9,7 +9,10 @@ from collections.abc import Callable
 
 from treadle._core.ir import I32, U32, U64, Builder, Kernel, Value
 from treadle._core.ir.folding import made_by, unguarded
+from treadle._core.passes.analysis.affine import affine
 from treadle._core.passes.analysis.counted_loops import Counter
+
+_WIDEST_EDGE = 16  # elements, for which the slow path will do
 
 
 def is_clamped(index: Value, extent: Value) -> bool:
@@ -50,6 +53,13 @@ def comes_from_memory(index: Value, depth: int = 3) -> bool:
     if node is None or node.op == "load":
         return node is not None
     return depth > 0 and not node.regions and any(comes_from_memory(arg, depth - 1) for arg in node.args)
+
+
+def may_be_far_below_zero(index: Value) -> bool:
+    """Whether it looks like `i - shift`, `i - 100` or a remainder of those, which many threads may make negative."""
+    line = affine(index)
+    lines = line, *(affine(pair[0]) for term in line.terms if (pair := made_by(term, "rem")))
+    return any(shift < -_WIDEST_EDGE or min(terms.values(), default=0) < 0 for terms, shift in lines)
 
 
 def remainders_by_extents(kernel: Kernel) -> dict[Value, int]:

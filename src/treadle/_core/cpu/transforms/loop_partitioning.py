@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 
 from treadle._core.cpu.nodes import Lanes, Proof
 from treadle._core.cpu.target import Target
-from treadle._core.cpu.transforms.indices import comes_from_memory, from_the_start
+from treadle._core.cpu.transforms.indices import comes_from_memory, from_the_start, may_be_far_below_zero
 from treadle._core.cpu.transforms.spans import SimpleRange
 from treadle._core.cpu.transforms.speculative_checks import Bound, Speculation
 from treadle._core.ir import ACCESSES, BOOL, I32, I64, U32, U64, AccessOperands, Function, Node, Region, Value
@@ -59,13 +59,18 @@ def _repeats(lanes: Node) -> int:
     return 4 if is_tiny and lanes.attr == Lanes(1) else 1
 
 
-def _loaded_by_each_lane(lanes: Node) -> set[Value]:
+def _gathered_by(lanes: Node) -> set[Value]:
+    """The bases of indices that each lane loads or works out for itself, and that may well be negative."""
     body = lanes.regions[0]
-    loaded = [x for node in body.walk() if node.op == "load" for x in node.results if x.type in (I32, I64)]
-    if not loaded or lanes.attr.width == 1:
+    if lanes.attr.width == 1:
+        return set()
+    bases = [x for node in body.walk() if node.op == "load" for x in node.results if x.type in (I32, I64)]
+    indices = (x for node in body.walk() if node.op in ACCESSES for x in AccessOperands.of(node).indices)
+    bases += filter(None, (along(index, None).base for index in indices if may_be_far_below_zero(index)))
+    if not bases:
         return set()
     uniformity = Uniformity(body, {body.params[0]: 1})
-    return {value for value in loaded if uniformity.likely(value) is None}
+    return {value for value in bases if uniformity.likely(value) is None}
 
 
 class _Partitioner(Rewriter):
@@ -76,8 +81,8 @@ class _Partitioner(Rewriter):
         self.simple: SimpleRange | None = None  # while the steady state is made
         self.speculation: Speculation | None = None  # likewise, if it may bail out
         # While the general body is made: the accesses and axes at which the steady state may bail out.
-        self.tolerated: set[tuple[Node, int]] = set()
-        # Indices that each lane loads. Beside the gather that follows, it costs the steady state little to wrap them.
+        self.tolerated: set[tuple[Node, int]] | None = None
+        # Beside the gather that follows, it costs the steady state little to wrap these.
         self.listed: set[Value] = set()
 
     def rewrite(self, node: Node, args: list[Value]) -> Sequence[Value]:
@@ -91,8 +96,10 @@ class _Partitioner(Rewriter):
             return self.b.loop(args, body, [result.type for result in node.results])
         elif self.simple is not None:
             return self.steady(node, args, self.simple)
-        elif self.tolerated and node.op in ACCESSES:
-            args = self.tolerant(node, args, lambda axis, x: (node, axis) in self.tolerated and comes_from_memory(x))
+        elif (tolerated := self.tolerated) is not None and node.op in ACCESSES and node.attr.checked:
+            args = self.tolerant(
+                node, args, lambda k, x: may_be_far_below_zero(x) or ((node, k) in tolerated and comes_from_memory(x))
+            )
         return super().rewrite(node, args)
 
     def tolerant(self, node: Node, args: list[Value], may_be_negative: Callable[[int, Value], bool]) -> list[Value]:
@@ -118,7 +125,7 @@ class _Partitioner(Rewriter):
             return [simple.simpler[node.results[0]]()]
         if speculation is not None and node.op in ACCESSES and node.attr.checked:
             lines = [along(index, None) for index in AccessOperands.of(node).indices]
-            args = self.tolerant(node, args, lambda axis, _: lines[axis].base in self.listed and not lines[axis].shift)
+            args = self.tolerant(node, args, lambda axis, _: lines[axis].base in self.listed and lines[axis].shift <= 0)
         results = super().rewrite(node, args)
         if node.op in ACCESSES and node.attr.checked:
             axes = [(node, axis) for axis in range(node.attr.ndim)]
@@ -134,12 +141,12 @@ class _Partitioner(Rewriter):
             start, stop, extent = (b.cast(x, U32) for x in self.get([counter.start, counter.stop, bound.extent]))
             return b.op("le", b.op("max", start, stop), extent if self.check_bounds else (1 << 31) - 1)
         low = high = b.const(I32, 0) if bound.base is None else self.get([bound.base])[0]
-        if bound.base in self.listed and bound.counter is None and bound.least == bound.most == 0:
-            low = high = from_the_start(b, low, *self.get([bound.extent]))
         if bound.counter is not None:
             start, stop = self.rising_range(bound.counter)
             low, high = b.op("add", low, start), b.op("add", high, b.op("add", stop, -1))
         low, high = b.op("add", low, bound.least), b.op("add", high, bound.most)
+        if bound.base in self.listed and bound.counter is None and bound.least == bound.most <= 0:
+            low = high = from_the_start(b, low, *self.get([bound.extent]))
         unsigned = U32 if low.type is I32 else U64
         if self.check_bounds:
             holds = b.op("lt", b.cast(high, unsigned), b.cast(self.get([bound.extent])[0], unsigned))
@@ -186,7 +193,7 @@ class _Partitioner(Rewriter):
     def cut(self, node: Node, start: Value, stop: Value) -> None:
         """Each round runs an edge and then the steady stretch after it, so that all edges share their code."""
         b, width, edge_width = self.b, node.attr.width, self.edge_of(node).width
-        self.listed = _loaded_by_each_lane(node)
+        self.listed = _gathered_by(node)
         with b.inside(Region([I64, I64])) as body:
             (position, least_edge), limit = body.params, b.cast(stop, I64)
             simple = SimpleRange(b, self.get, node, b.op("add", b.op("add", position, least_edge), width))
@@ -201,7 +208,7 @@ class _Partitioner(Rewriter):
             reached = end = b.select(exists, b.op("add", first, length), first)
             self.tolerated = speculation.proven - simple.valid
             self.lanes(node, b.cast(position, I32), b.cast(first, I32))
-            self.tolerated, self.speculation = set(), speculation
+            self.tolerated, self.speculation = None, speculation
             if worth_a_copy and (stopped := self.lanes(node, b.cast(first, I32), b.cast(end, I32), simple)):
                 reached = b.cast(stopped[0], I64)
             self.speculation = None
