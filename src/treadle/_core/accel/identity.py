@@ -6,7 +6,7 @@ import functools
 import struct
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import treadle as wp
 from treadle._core.library.geometry.records import ADDRESS_BITS, RECORD_SIZE, seal
@@ -24,7 +24,7 @@ class _Slot:
     """A record's memory on a GPU, which is cleared and used again when this is collected."""
 
     # The low bits of ids: the address of a record, plus how often it has been used.
-    _free: dict[Device, collections.deque[int]] = collections.defaultdict(collections.deque)
+    _free: ClassVar[dict[Device, collections.deque[int]]] = collections.defaultdict(collections.deque)
 
     def __init__(self, device: Device, kind: Any) -> None:
         free = self._free[device]
@@ -54,7 +54,7 @@ class _HostSlot:
     address: int
     id: int
     memory: memoryview
-    _free: collections.deque[tuple[int, memoryview]] = collections.deque()
+    _free: ClassVar[collections.deque[tuple[int, memoryview]]] = collections.deque()
     # `__del__` may run when the globals of this module have been cleared.
     _is_exiting, _live, _zeros = staticmethod(sys.is_finalizing), handles.live, bytes(RECORD_SIZE)
 

@@ -30,7 +30,6 @@ _idle_scratch: list[tuple[int, Any]] = []
 # The version of the settings, and how to pack and launch under them. These kernels read nothing else that may change.
 _builders: dict[wp.Kernel, tuple[int, Any, Any]] = {}
 _NO_BUILDER = -1, None, None
-_ONE_THREAD: bytes = arguments.pack_dim(1)
 
 
 class BvhConstructor(enum.IntEnum):
@@ -142,7 +141,7 @@ class Tree(Identified):
         args = (start + at["tasks"], start + at["visits"], scratch[0], self._leaf_size), *source
         version, pack, launch = _builders.get(kernel, _NO_BUILDER)
         if version == scopes.version and (packed := pack(args)):
-            launch(_ONE_THREAD + packed)
+            launch(arguments.pack_dim(1) + packed)
         else:
             self._run(kernel, 1, *args)
             if not wp.config.print_launches:

@@ -43,7 +43,7 @@ def add(handle: Handle) -> None:
 
 def find(id: int) -> Handle | None:
     reference = live.get(id)
-    return reference and reference()
+    return None if reference is None else reference()
 
 
 def all_live() -> list[Handle]:
