@@ -245,3 +245,16 @@ def test_a_mesh_of_unknown_size_is_refused_in_a_graph(extract):
 def test_misuse_is_named(use, error, message):
     with pytest.raises(error, match=message):
         use()
+
+
+@pytest.mark.parametrize("signs", [(-1, 1, 1), (-1, -1, 1), (-1, -1, -1)])
+def test_faces_look_outwards_between_mirrored_bounds(signs):
+    def ball(points):
+        return wp.array(np.linalg.norm(points.numpy(), axis=1) - 0.7, dtype=float)
+
+    field = ball(wp.array(np.indices((9, 9, 9)).reshape(3, -1).T / 4 - 1)).reshape((9, 9, 9))
+    bounds = {"lower": [-sign for sign in signs], "upper": signs}
+    kinds = wp.geometry.IsoSurfaceMarchingCubes, wp.geometry.IsoSurfaceNets
+    meshes = [kind.extract(field, **bounds) for kind in kinds]
+    for vertices, indices in (*meshes, wp.geometry.sparse_marching_cubes(ball, 9, 9, 9, **bounds)):
+        assert (np.linalg.det(vertices.numpy()[indices.numpy().reshape(-1, 3)]) > 0).all()

@@ -8,7 +8,7 @@ from typing import Any
 import treadle as wp
 from treadle.geometry._arguments import check_array, point
 from treadle.geometry._cube_cases import CORNERS
-from treadle.geometry._discrete import discrete_launcher
+from treadle.geometry._discrete import discrete_launcher, unrecorded
 
 
 class IsoSurfaceBase(abc.ABC):
@@ -52,6 +52,12 @@ def placement(shape: tuple[int, ...], lower: Any, upper: Any) -> tuple[wp.vec3, 
     origin = wp.vec3() if lower is None else wp.vec3(point("lower", wp.vec3(lower)))
     extent = (cells if upper is None else wp.vec3(point("upper", wp.vec3(upper)))) - origin
     return origin, wp.vec3([extent[axis] / cells[axis] for axis in range(3)])
+
+
+def oriented(indices: wp.array, spacing: Any) -> wp.array:
+    """Bounds that mirror the grid would turn its faces inside out."""
+    is_mirrored = sum(step < 0 for step in spacing) % 2
+    return unrecorded(indices[::-1].contiguous) if is_mirrored and indices.size else indices
 
 
 @wp.func

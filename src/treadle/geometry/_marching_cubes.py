@@ -21,6 +21,7 @@ from treadle.geometry._iso_surface import (
     classify,
     crossing,
     cut_axes,
+    oriented,
     placement,
     unit_step,
 )
@@ -182,7 +183,7 @@ class IsoSurfaceMarchingCubes(IsoSurfaceBase):
         edges, indices = _topology(field, threshold)
         vertices = wp.empty(edges.size, wp.vec3, field.device, requires_grad=field.requires_grad)
         wp.launch(_interpolate, edges.size, [field, threshold, origin, spacing, edges], [vertices], device=field.device)
-        return vertices, indices
+        return vertices, oriented(indices, spacing)
 
     @staticmethod
     def extract_surface_marching_cubes(

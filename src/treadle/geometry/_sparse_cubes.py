@@ -16,7 +16,7 @@ import treadle as wp
 from treadle.geometry._arguments import check_size, point, positive, refuse_capture, whole_number
 from treadle.geometry._cube_cases import CASE_STARTS, EDGE_PLACES, EDGES, TRIANGLE_EDGES
 from treadle.geometry._discrete import discrete_launcher, running_totals, sort_pairs
-from treadle.geometry._iso_surface import corner_bit, crossing, placement, unit_step
+from treadle.geometry._iso_surface import corner_bit, crossing, oriented, placement, unit_step
 from treadle.geometry._octree import MOST_LEVELS, Field, Grid, evaluate, find_leaves
 
 _STARTS = np.array(CASE_STARTS, np.int32)
@@ -182,7 +182,7 @@ def _mesh(
     launch(_connect, cells.size, [nodes.of_corners, cases, starts, places, first_indices, *edges, indices])
     inputs = [values, threshold, wp.vec3d(*origin), wp.vec3d(*spacing), cells, nodes.first_corners, *edges]
     wp.launch(_interpolate, values.size, inputs, [vertices], device=device)
-    return vertices, indices
+    return vertices, oriented(indices, spacing)
 
 
 def _no_mesh(device: wp.Device, requires_grad: bool = False) -> tuple[wp.array, wp.array]:

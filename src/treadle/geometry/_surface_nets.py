@@ -24,6 +24,7 @@ from treadle.geometry._iso_surface import (
     classify,
     crossing,
     cut_axes,
+    oriented,
     placement,
     unit_step,
 )
@@ -241,4 +242,4 @@ class IsoSurfaceNets(IsoSurfaceBase):
         patches, indices = _topology(field, threshold, topology)
         vertices = wp.empty(patches.size, wp.vec3, field.device, requires_grad=field.requires_grad)
         wp.launch(_average, patches.size, [field, threshold, origin, spacing, patches], [vertices], device=field.device)
-        return vertices, indices
+        return vertices, oriented(indices, spacing)
