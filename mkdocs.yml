@@ -51,6 +51,7 @@ nav:
       - textures.md
       - volumes.md
       - gradients.md
+      - forward-mode.md
       - snippets.md
   - Programs:
       - utilities.md
