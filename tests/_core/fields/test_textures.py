@@ -283,6 +283,7 @@ def test_cuda_objects_are_shared_and_given_back(double):
         assert sampled(alias, np.zeros((1, 3)))[0, 0] == 5
         del alias, owner
         gc.collect()
+        wp.synchronize()  # A release never waits, so it is put off while the device may still be sampling.
     names = [call["call"].removesuffix("_v2") for call in calls]
     made = [names.count(name) for name in ("cuArray3DCreate", "cuTexObjectCreate", "cuSurfObjectCreate")]
     destroyed = [names.count(f"cu{kind}Destroy") for kind in ("Array", "TexObject", "SurfObject")]
