@@ -170,7 +170,7 @@ def test_radix_sort_whichever_bits_differ(size, bits, pattern, threads):
         "falling": counting[::-1] * 999,
         "equal": np.full(size, random[0]),
         "far bits": random & np.uint64(1 << 63 | 1 << 40 | 7 << 4),
-        "last differs": np.where(counting == size - 1, 0, random[0]),
+        "last differs": np.where(counting == size - 1, np.uint64(0), random[0]),
     }[pattern]
     keys, values = wp.array(np.tile(data, 2)), wp.array(np.arange(4 * size).reshape(-1, 2), dtype=wp.vec2i)
     utils.radix_sort_pairs(keys, values, size, *bits)
