@@ -7,6 +7,7 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import treadle as wp
@@ -123,6 +124,31 @@ def test_code_for_macos_links(name):
     somewhere = ctypes.cast(ctypes.pythonapi.Py_IncRef, ctypes.c_void_p).value
     imports = {f"{prefix}treadle_{routine}": somewhere for routine in ("access", "poll", "report")}
     assert jit.load_object(code, imports).address(prefix + binary.ENTRY)
+
+
+@pytest.mark.skipif(not host_target().triple.startswith("x86_64-unknown-linux"), reason="runs code for an Intel Mac")
+def test_halves_convert_on_an_intel_mac_without_instructions_for_it():
+    target = PLATFORMS["macos-x86"][0]
+    text = """
+        define void @square(ptr %at) {
+          %x = load half, ptr %at
+          %wide = fpext half %x to float
+          %product = fmul float %wide, %wide
+          %y = fptrunc float %product to half
+          store half %y, ptr %at
+          ret void
+        }
+    """
+    routines = jit.load_object(jit.compile_object(jit._conversion_source(target), target))
+    imports = {name: routines.address(name) for name in ("___extendhfsf2", "___truncsfhf2")}
+    library, x = jit.load_object(jit.compile_object(text, target), imports), np.array([-1.5], np.float16)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address("_square"))(x.ctypes.data)
+    assert x[0] == 2.25
+
+
+def test_windows_on_arm_is_refused():
+    with pytest.raises(RuntimeError, match="Python for x86-64"):
+        jit.compile_object("", Target("aarch64-pc-windows-msvc", "generic", "+neon"))
 
 
 @pytest.mark.parametrize(("cpu", "feature"), [("x86-64", "sse2"), ("haswell", "avx2")])

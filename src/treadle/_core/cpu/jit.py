@@ -44,7 +44,7 @@ def standalone_assembly(
     Its other symbols end in `suffix`, so that texts for several processors can share a file.
     """
     llvm = binding()
-    with _own_context() as context, llvm.parse_assembly(_conversion_source(), context) as module:
+    with _own_context() as context, llvm.parse_assembly(_conversion_source(target), context) as module:
         for text in llvm_texts:
             module.link_in(llvm.parse_assembly(text, context))
         for function in module.functions:
@@ -202,6 +202,8 @@ def _machine(target: Target, level: int) -> Iterator[tuple[Any, str]]:
 
 
 def _new_machine(target: Target, level: int) -> tuple[Any, str]:
+    if target.is_windows and target.is_arm:  # LLVM would abort on the ELF objects that llvmlite asks for there.
+        raise RuntimeError("Treadle cannot compile for Windows on Arm; use a Python for x86-64, which Windows emulates")
     model = {"reloc": "pic", "codemodel": "small"} if _USE_JITLINK else {"jit": True}
     if target.triple != host_target().triple:
         binding().initialize_all_targets()
@@ -213,9 +215,11 @@ def _new_machine(target: Target, level: int) -> tuple[Any, str]:
 
 @functools.cache
 def _conversion_routines() -> bytes:
-    return compile_object(_conversion_source(), host_target())
+    return compile_object(_conversion_source(host_target()), host_target())
 
 
-def _conversion_source() -> str:
+def _conversion_source(target: Target) -> str:
     with open(os.path.join(os.path.dirname(__file__), "jit_conversions.ll"), encoding="utf-8") as file:
-        return file.read()
+        text = file.read()
+    # On Intel Macs, LLVM passes a half to these routines in an integer register.
+    return text.replace("half ", "i16 ").replace(" half", " i16") if target.triple.startswith("x86_64-apple") else text
