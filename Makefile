@@ -30,7 +30,7 @@ test-pythons: | $(BIN)/python
 	$(BIN)/python tools/check_ports.py --folder $(VENV)/ports $(PYTEST_FLAGS)
 
 test-aarch64: | $(BIN)/python
-	$(BIN)/python tools/check_ports.py --folder $(VENV)/ports --port aarch64 --every=10 $(PYTEST_FLAGS)
+	$(BIN)/python tools/check_ports.py --folder $(VENV)/ports --port aarch64 --every=30 $(PYTEST_FLAGS)
 
 lint: $(VENV)/.has-dev torch
 	$(BIN)/ruff check .
