@@ -88,7 +88,8 @@ def install(port, prefix, wheel):
         command += ["--only-binary=:all:", *(f"--platform=manylinux{x}_aarch64" for x in ("2014", "_2_27", "_2_28"))]
         python = emulated_python(prefix)
     elif port.installer == "uv":
-        command = [python, "-m", "uv", "pip", "install", "--quiet", "--compile-bytecode", "--python", python]
+        command = [shutil.which("uv", path=os.pathsep.join(str(prefix / x) for x in ("bin", "Library/bin")))]
+        command += ["pip", "install", "--quiet", "--compile-bytecode", "--python", python]
         command += ["--reinstall-package", "treadle"]
     else:
         subprocess.run([python, *PIP, "--quiet", "uninstall", "--yes", "treadle"], check=True)

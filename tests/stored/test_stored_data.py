@@ -53,6 +53,7 @@ def contents(value):
 
 @ARCHIVES
 @PROTOCOLS
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.0.0", reason="NumPy 1 cannot open the pickles of NumPy 2")
 def test_stored_pickles_open_whole(samples, archive, protocol):
     opened = pickle.loads(zipfile.Path(archive, f"{protocol}.pickle").read_bytes())
     assert contents(opened) == contents(samples.data() | (samples.declared() if protocol >= 4 else {}))
