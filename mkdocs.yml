@@ -32,6 +32,7 @@ validation:
 nav:
   - index.md
   - getting-started.md
+  - platforms.md
   - Tutorial:
       - tutorial/first-kernel.md
       - tutorial/particles.md
