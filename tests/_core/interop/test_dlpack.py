@@ -11,6 +11,8 @@ from processes import run_python
 SCALARS = [np.bool_, np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
 SCALARS += [np.float16, np.float32, np.float64]
 
+needs_dlpack_1 = pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="needs NumPy 2.1")
+
 
 class OldProducer:
     """Knows nothing of versions."""
@@ -80,6 +82,7 @@ def test_a_capsule_is_used_once():
         wp.from_dlpack(capsule)
 
 
+@needs_dlpack_1
 def test_read_only_memory_stays_read_only():
     data = np.arange(4.0)
     data.flags.writeable = False
@@ -89,7 +92,7 @@ def test_read_only_memory_stays_read_only():
         shared.zero_()
 
 
-@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="needs NumPy 2.1")
+@needs_dlpack_1
 def test_a_copy_on_request():
     values = wp.ones(4, dtype=float, device="cpu")
     copied = np.from_dlpack(values, copy=True)

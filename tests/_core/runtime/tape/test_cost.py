@@ -185,7 +185,8 @@ def test_a_step_leaves_the_garbage_collector_few_objects_to_visit():
     with tape:
         for _ in range(100):
             wp.launch(sine, N, [x], [y])
-    assert 100 < reachable(tape) - before < 900
+    plain_dictionaries = 100 * (sys.version_info >= (3, 14))  # It tracks even those that hold no container.
+    assert 100 < reachable(tape) - before - plain_dictionaries < 900
 
 
 def test_the_index_finds_exactly_the_areas_that_share_a_byte():
