@@ -15,13 +15,13 @@ import numpy as np
 import pytest
 
 import treadle as wp
-from treadle._core.cli import main
 
 from _core.aot.exporting import build, load, run_c
 from _core.cuda import configs
 from generated.accesses import generate_accesses
 from generated.dependences import generate_dependences
 from generated.programs import generate
+from processes import finish, run_python, start_python
 
 tvm_ffi = pytest.importorskip("tvm_ffi")
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -605,14 +605,14 @@ def test_what_cannot_be_exported(tmp_path, monkeypatch):
         wp.export(axpy, tmp_path).build()
 
 
-def test_the_command(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path[:])
-    monkeypatch.setattr(sys, "argv", [])
+def test_the_command(tmp_path):
+    """In a process of its own, since it makes `import warp` give Treadle for good."""
     source = tmp_path / "counting.py"
     source.write_text("import treadle as wp\n@wp.kernel\ndef count(a: wp.array[int]):\n    a[wp.tid()] = wp.tid()\n")
-    common = ["export", str(source), "-o", str(tmp_path), "--target", "cpu", "--grid", "2"]
-    assert main(common) == 1
-    assert main([*common, "--block", "2", "--build"]) == 0
+    code = "import sys; from treadle._core.cli import main; sys.exit(main(sys.argv[1:]))"
+    common = [code, "export", source, "-o", tmp_path, "--target", "cpu", "--grid", "2"]
+    finish(start_python(*common), status=1)
+    library = run_python(*common, "--block", "2", "--build").splitlines()[-1]
     values = np.zeros(6, np.int32)
-    tvm_ffi.load_module(capsys.readouterr().out.splitlines()[-1])["count"](values)
+    tvm_ffi.load_module(library)["count"](values)
     assert values.tolist() == [0, 1, 2, 3, 0, 0]
