@@ -21,6 +21,9 @@ from treadle._core.types.structs import StructInstance
 HERE = Path(__file__).parent
 ARCHIVES = pytest.mark.parametrize("archive", sorted(HERE.glob("*.zip")), ids=lambda path: path.stem)
 PROTOCOLS = pytest.mark.parametrize("protocol", range(2, 6))
+NEEDS_NUMPY_2 = pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) < "2.0.0", reason="NumPy 1 cannot open the pickles of NumPy 2"
+)
 
 
 @pytest.fixture
@@ -53,7 +56,7 @@ def contents(value):
 
 @ARCHIVES
 @PROTOCOLS
-@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.0.0", reason="NumPy 1 cannot open the pickles of NumPy 2")
+@NEEDS_NUMPY_2
 def test_stored_pickles_open_whole(samples, archive, protocol):
     opened = pickle.loads(zipfile.Path(archive, f"{protocol}.pickle").read_bytes())
     assert contents(opened) == contents(samples.data() | (samples.declared() if protocol >= 4 else {}))
@@ -65,6 +68,7 @@ def test_stored_pickles_open_whole(samples, archive, protocol):
 
 
 @ARCHIVES
+@NEEDS_NUMPY_2
 def test_they_open_where_nothing_has_imported_treadle(archive):
     script = """
 import pickle, sys, zipfile
