@@ -305,3 +305,18 @@ def test_a_counter_for_each_row_needs_no_lock_and_gives_the_same_slots_on_all_co
         wp.launch(number, shape, [wp.zeros(shape), counts, out])
     assert_array_equal(out.numpy(), np.broadcast_to(2 * shape[1] + np.arange(shape[1]), shape))
     assert runs_at_full_speed(number) and "no lock" in wp.explain(number)
+
+
+def test_blocks_whose_first_lane_takes_their_slots_run_on_all_cores():
+    @wp.kernel
+    def reserve(sizes: wp.array2d[int], count: wp.array[int], starts: wp.array[int]):
+        block, lane = wp.tid()
+        total = wp.tile_sum(wp.tile(sizes[block, lane]))[0]
+        if lane == 0:
+            starts[block] = wp.atomic_add(count, 0, total)
+
+    wp.config.enable_cpu_blocks = True
+    count, starts = wp.zeros(1, int), wp.zeros(4000, int)
+    wp.launch_tiled(reserve, [4000], [wp.ones((4000, 256), int), count, starts], block_dim=256)
+    assert_array_equal(np.sort(starts.numpy()), 256 * np.arange(4000))
+    assert "runs on all cores" in wp.explain(reserve)

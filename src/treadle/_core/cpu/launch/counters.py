@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from treadle._core.cpu import cost
 from treadle._core.cpu.transforms.atomic_strategy import Updates
-from treadle._core.ir import Node
+from treadle._core.ir import Node, Region
 from treadle._core.ir.nodes import nodes_within
 from treadle._core.passes.analysis.atomics import ThreadAxes, address_operands
 from treadle._core.passes.analysis.effects import SHARED
+from treadle._core.passes.analysis.invariance import defined_in
 
 MOST_THREADS_IN_ORDER = 1024
 _MOST_WITH_UNKNOWN_LOOPS = 128  # More may well be a fixed crew that loops over a long list.
@@ -49,3 +50,18 @@ def shared_by_lanes(updates: Updates, axis: int) -> set[Node]:
         if axes is not None and axis not in axes and node.attr.operation == "add" and node.attr.type.is_int:
             found.add(node)
     return found
+
+
+def elected_shares(body: Region) -> dict[Node, float]:
+    """For the nodes under a test such as `if lane == 0`, the share of their weight in the cost model that is real."""
+    shares: dict[Node, float] = {}
+    for loop in (node for node in body.walk() if node.op == "parallel" and len(node.args) == 1):
+        (lanes,) = loop.regions
+        varying = defined_in(lanes)
+        for branch in (node for node in lanes.walk() if node.op == "if"):
+            test = branch.args[0].node
+            compared = [x for x in test.args if x in varying and x.const is None] if test and test.op == "eq" else []
+            if compared == [lanes.params[0]]:
+                share = min(1 / (cost.trips(loop) * cost.trips(branch)), 1)
+                shares.update(dict.fromkeys(branch.regions[0].walk(), share))
+    return shares

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from treadle._core.cpu import cost, pipeline
 from treadle._core.cpu.launch import privatisation
 from treadle._core.cpu.launch.axis_order import AxisOrder
-from treadle._core.cpu.launch.counters import Counters, shared_by_lanes
+from treadle._core.cpu.launch.counters import Counters, elected_shares, shared_by_lanes
 from treadle._core.cpu.launch.layouts import Layout
 from treadle._core.cpu.launch.plan import Plan, Traits
 from treadle._core.cpu.launch.variant import FEW_THREADS, HEADER_BYTES, Variant
@@ -255,23 +255,22 @@ class Planner:
         updates, locked = self.updates_for(variant.layout), defaultdict[frozenset[Origin], float](float)
         body, contended = updates.function.body, set[Node]()
         contended.update(node for node, kind in updates.classify(variant).items() if kind is Update.CONTENDED)
-        has_counters, claims, lanes = bool(contended - updates.unused), set[Node](), 1
+        has_counters, shares = bool(contended - updates.unused), dict[Node, float]()
         if variant.layout is not None:
             from treadle._core.cpu.blocks.choice import time_within
 
-            each = time_within(body)
+            each, shares = time_within(body), elected_shares(body)
         elif has_counters:
             axis = variant.inner_axes[0]
             tids = [node.results[0] for node in body.walk() if node.op == "tid" and node.attr == axis]
             (lanes, _, _), each = cost.choose_width(body, tids, host_target())
-            claims = shared_by_lanes(updates, axis)
+            shares = dict.fromkeys(shared_by_lanes(updates, axis), min(_CLAIM / lanes, 1))
         else:
             is_regular = _are_evenly_spaced(body, contended, variant.inner_axes[0])
             each = cost.scalar_time(body) / (max(host_target().lanes, _VECTOR_GAIN) if is_regular else _VECTOR_GAIN)
-        for_each_lane = min(_CLAIM / lanes, 1)
         for node, weight in cost.weighted_nodes(body):
             if node in contended:
-                locked[updates.origins[node]] += weight * node.attr.count * (for_each_lane if node in claims else 1)
+                locked[updates.origins[node]] += weight * node.attr.count * shares.get(node, 1)
         return _Contention(each, locked, has_counters)
 
     def _plan_atomics(self, plan: Plan, rows: int, layouts: Sequence[Layout]) -> Plan:
