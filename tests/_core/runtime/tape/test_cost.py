@@ -172,6 +172,7 @@ def test_so_does_a_tape_for_each_step(snapshots):
 
 def test_a_step_leaves_the_garbage_collector_few_objects_to_visit():
     def reachable(tape):
+        gc.collect()  # A tuple of plain values is tracked only until its first collection.
         found, pending = {}, [tape]
         while pending:
             if gc.is_tracked(each := pending.pop()) and id(each) not in found and not isinstance(each, shared):
